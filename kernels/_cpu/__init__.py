@@ -1,0 +1,101 @@
+"""What the CPU kernels are made of: SIMD vectors, unrolled register tiles and threads.
+
+Everything here but `team`, `as_storage`, `aligned_empty` and `lanes_of` is called from `@njit` code
+or from `@staged` functions. Vectors have the usual operators in both.
+
+    @staged                                    # runs at compile time: its loops unroll
+    def step(tile, a, b, LANES):               # tile[row][column] is a vector in a register
+        columns = [load(b, j * LANES, LANES) for j in range(len(tile[0]))]
+        return [[fma(a[i], v, t) for v, t in zip(columns, row)] for i, row in enumerate(tile)]
+
+    @autotune(configs=..., key=["team", "x"], outputs=["out"])
+    @njit(nogil=True)
+    def double(team, x, out, LANES, CHUNK):
+        def task(index, thread, x, out, n):    # config values fold into an inner function
+            for i in range(index * CHUNK, min(n, (index + 1) * CHUNK), LANES):
+                store(out, i, load(x, i, LANES, n - i) * 2, n - i)
+
+        parallel_for(team, (x.size + CHUNK - 1) // CHUNK, task, (pointer(x), pointer(out), x.size))
+
+    double(team(), as_storage(x), as_storage(out))
+"""
+
+from kernels._cpu.half import HALF, as_storage
+from kernels._cpu.memory import (
+    CACHE_LINE,
+    address,
+    aligned_empty,
+    fence,
+    first_lanes,
+    gather,
+    load,
+    pointer,
+    prefetch,
+    stack,
+    store,
+    store_streaming,
+)
+from kernels._cpu.numba_types import compile_time
+from kernels._cpu.parallel import parallel_for
+from kernels._cpu.pointers import Pointer
+from kernels._cpu.pool import team
+from kernels._cpu.staging import loop, staged, when
+from kernels._cpu.target import REGISTERS, VECTOR_BYTES, lanes_of
+from kernels._cpu.values import Value, lanewise
+from kernels._cpu.vectors import (
+    bitcast,
+    broadcast,
+    cast,
+    fma,
+    full_tile,
+    horizontal,
+    iota,
+    maximum,
+    minimum,
+    shuffle,
+    sqrt,
+    transpose,
+    where,
+)
+
+__all__ = [
+    "CACHE_LINE",
+    "HALF",
+    "REGISTERS",
+    "VECTOR_BYTES",
+    "Pointer",
+    "Value",
+    "address",
+    "aligned_empty",
+    "as_storage",
+    "bitcast",
+    "broadcast",
+    "cast",
+    "compile_time",
+    "fence",
+    "first_lanes",
+    "fma",
+    "full_tile",
+    "gather",
+    "horizontal",
+    "iota",
+    "lanes_of",
+    "lanewise",
+    "load",
+    "loop",
+    "maximum",
+    "minimum",
+    "parallel_for",
+    "pointer",
+    "prefetch",
+    "shuffle",
+    "sqrt",
+    "stack",
+    "staged",
+    "store",
+    "store_streaming",
+    "team",
+    "transpose",
+    "when",
+    "where",
+]

@@ -1,0 +1,136 @@
+"""Moving vectors to and from memory.
+
+Every `source` and `target` is a pointer or an array (its first element), at any alignment.
+A `mask` is a boolean vector, or a count of leading lanes, which may be negative or too large.
+Memory under the lanes that are off is not touched.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from kernels._cpu.pointers import Pointer
+from kernels._cpu.staging import staged
+from kernels._cpu.target import X86
+from kernels._cpu.values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
+from kernels._cpu.vectors import iota, maximum, minimum, where
+
+CACHE_LINE = 64
+
+
+@staged
+def pointer(array: Pointer) -> Pointer:
+    """The address of an array's first element. It does not keep the array alive.
+
+    An array that the kernel allocated is freed after its last use: pass the array itself to
+    `parallel_for`, and take the pointer in the task.
+    """
+    return array
+
+
+@staged
+def address(source: Pointer) -> Value:
+    """A pointer as a number, to test its alignment."""
+    return Value(builder().ptrtoint(source.ir, ir.IntType(64)), np.int64)
+
+
+@staged
+def stack(size: int, dtype: Any) -> Pointer:
+    """Uninitialised room for `size` elements on the thread's stack, aligned to a cache line.
+
+    It lasts until the calling function returns. Keep it under a few hundred kilobytes.
+    """
+    emit = builder()
+    with emit.goto_entry_block():
+        room = emit.alloca(ir.ArrayType(ir.IntType(8), size * np.dtype(dtype).itemsize))
+    room.align = CACHE_LINE
+    return Pointer(room, dtype)
+
+
+@staged
+def first_lanes(count: Any, lanes: int) -> Value:
+    """The mask of the first `count` lanes."""
+    clamped = minimum(maximum(as_value(count, np.int64), 0), lanes)
+    return iota(lanes) < clamped
+
+
+def _as_mask(mask: Any, lanes: int) -> ir.Value:
+    return (mask if isinstance(mask, Value) and mask.lanes else first_lanes(mask, lanes)).ir
+
+
+@staged
+def load(source: Pointer, offset: Any, lanes: int, mask: Any = None, fill: Any = None) -> Value:
+    """The `lanes` elements from `source[offset]`; float16 arrives as float32.
+
+    Lanes that `mask` turns off hold `fill`, or zero.
+    """
+    at = (source + offset).typed(lanes)
+    if mask is None:
+        return source.decode(builder().load(at, align=1), lanes)
+    kind, on = llvm_type(source.bits, lanes), _as_mask(mask, lanes)
+    stored = call(f"llvm.masked.load.{suffix(kind)}.p0", kind, at, I32(1), on, kind(None))
+    value = source.decode(stored, lanes)
+    return value if fill is None else where(Value(on, bool, lanes), value, fill)
+
+
+@staged
+def gather(source: Pointer, offset: Any, step: Any, lanes: int, mask: Any = None) -> Value:
+    """Like `load`, for elements that are `step` apart. Several times slower."""
+    emit = builder()
+    kind = llvm_type(source.bits, lanes)
+    numbers = iota(lanes, np.int64) * (step * source.bits.itemsize) + address(source + offset)
+    places = emit.inttoptr(numbers.ir, ir.VectorType(kind.element.as_pointer(), lanes))
+    on = _as_mask(lanes if mask is None else mask, lanes)
+    name = f"llvm.masked.gather.{suffix(kind)}.v{lanes}p0"
+    return source.decode(call(name, kind, places, I32(1), on, kind(None)), lanes)
+
+
+@staged
+def store(target: Pointer, offset: Any, value: Value, mask: Any = None) -> None:
+    """Write a vector from `target[offset]` on, converted to the target's dtype."""
+    lanes = value.lanes or 1
+    at, stored = (target + offset).typed(lanes), spread(target.encode(value), lanes).ir
+    if mask is None:
+        builder().store(stored, at, align=1)
+    else:
+        name = f"llvm.masked.store.{suffix(stored.type)}.p0"
+        call(name, ir.VoidType(), stored, at, I32(1), _as_mask(mask, lanes))
+
+
+@staged
+def store_streaming(target: Pointer, offset: Any, value: Value) -> None:
+    """Like `store`, past the caches, so that the old contents are not read first.
+
+    The address must be a multiple of the bytes written, or the process crashes. Write whole cache
+    lines, and call `fence` before the task ends.
+    """
+    emit = builder()
+    at, stored = (target + offset).typed(value.lanes), target.encode(value).ir
+    written = emit.store(stored, at, align=(value.lanes or 1) * target.bits.itemsize)
+    written.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
+
+
+@staged
+def fence() -> None:
+    """Make this thread's streaming stores visible to the others."""
+    if X86:
+        call("llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        builder().fence("seq_cst")
+
+
+@staged
+def prefetch(source: Pointer, offset: Any, level: int = 1, write: bool = False) -> None:
+    """Ask for the cache line of `source[offset]` in cache `level` (1 to 3). Never faults."""
+    at = (source + offset).ir
+    call("llvm.prefetch.p0", ir.VoidType(), at, I32(int(write)), I32(4 - level), I32(1))
+
+
+def aligned_empty(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty` starting on a cache line, for use outside kernels. NumPy promises 16 bytes."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)

@@ -1,0 +1,160 @@
+"""Staged functions: Python that runs while a kernel compiles, and leaves instructions behind."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import errors, types
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, fold_arguments, infer_global
+from numba.extending import lower_builtin
+
+from kernels._cpu.numba_types import PointerType, VectorType, unwrap, wrap
+from kernels._cpu.pointers import Pointer
+from kernels._cpu.values import Value, as_value, builder, emitting
+
+
+def _emit(function: Any, context: Any, into: Any, kinds: Any, values: Any) -> tuple[Any, Any]:
+    with emitting(into):
+        arguments = [unwrap(context, *pair) for pair in zip(kinds, values, strict=True)]
+        if kinds and isinstance(kinds[-1], types.StarArgTuple | types.StarArgUniTuple):
+            arguments.extend(arguments.pop())
+        return wrap(context, function(*arguments))
+
+
+@lru_cache(maxsize=4096)
+def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
+    """Find what a staged function returns by running it into a module that is thrown away."""
+    context = cpu_target.target_context
+    signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(kind) for kind in kinds])
+    draft = ir.Function(ir.Module(), signature, "draft")
+    into = ir.IRBuilder(draft.append_basic_block())
+    try:
+        return _emit(function, context, into, kinds, draft.args)[0]
+    except (TypeError, ValueError, IndexError) as error:
+        frame = inspect.trace(0)[-1]
+        raise errors.TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
+
+
+def _register(function: Any, typer: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+    members = {"key": function, "generic": typer, "prefer_literal": True}
+    template = type(f"Staged_{function.__name__}", (AbstractTemplate,), members)
+    infer_global(function, types.Function(template))
+
+    def lower(context: Any, into: Any, signature: Any, values: Any) -> ir.Value:
+        return _emit(function, context, into, signature.args, values)[1]
+
+    for pattern in patterns:
+        lower_builtin(function, *pattern)(lower)
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a Python function callable from `@njit` code, as instructions emitted in place.
+
+    The function runs at compile time, so its loops unroll and its lists become registers, at a
+    small part of what Numba takes to type the same statements. It receives
+
+    - literal integers, strings and booleans, None, dtypes, other staged functions and instances
+      of `compile_time` classes as themselves;
+    - other numbers (float literals too) and vectors as `Value`;
+    - pointers, and arrays, as `Pointer`;
+    - tuples as tuples of these.
+
+    It may call any Python, other staged functions included, and returns None, a number, a Value,
+    a Pointer or nested lists of them, which the kernel sees as tuples. Branch and loop on
+    run-time values in the kernel, or here with `where`, `when` and `loop`.
+    """
+    parameters = inspect.signature(function)
+
+    def typer(_: Any, args: Any, keywords: Any) -> Any:
+        kinds = fold_arguments(
+            parameters,
+            args,
+            keywords,
+            lambda index, parameter, kind: kind,
+            lambda index, parameter, default: types.Omitted(default),
+            lambda index, parameter, rest: types.StarArgTuple(rest),
+        )
+        return _result_type(function, tuple(kinds))(*kinds).replace(pysig=parameters)
+
+    _register(function, typer, (types.VarArg(types.Any),))
+    return function
+
+
+@contextmanager
+def when(condition: Value | bool) -> Iterator[None]:
+    """In a staged function, run the block only if a scalar is true. Its values end with it."""
+    with builder().if_then(as_value(condition, bool).ir):
+        yield
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    if isinstance(trees[0], list | tuple):
+        return [_map(function, *branches) for branches in zip(*trees, strict=True)]
+    return function(*trees)
+
+
+def loop(start: Any, stop: Any, body: Callable[[Value, Any], Any], state: Any = ()) -> Any:
+    """In a staged function, a loop that is not unrolled: `state = body(i, state)` for each `i`.
+
+    `state` is a Value, a Pointer or nested lists of them. Returns the last one.
+    """
+    emit = builder()
+    first, last = as_value(start, np.int64), as_value(stop, np.int64)
+    before = emit.block
+    head, inside, after = (emit.append_basic_block(name) for name in ("head", "body", "after"))
+    state = _map(lambda item: item if isinstance(item, Pointer) else as_value(item), state)
+    emit.branch(head)
+
+    def carry(item: Any) -> Any:
+        phi = emit.phi(item.ir.type)
+        phi.add_incoming(item.ir, before)
+        return Pointer(phi, item.dtype) if isinstance(item, Pointer) else item.like(phi)
+
+    emit.position_at_end(head)
+    index, carried = _map(carry, [first, state])
+    emit.cbranch((index < last).ir, inside, after)
+    emit.position_at_end(inside)
+    result = body(index, carried)
+    following = [index + 1, () if result is None else result]
+    _map(lambda old, new: old.ir.add_incoming(new.ir, emit.block), [index, carried], following)
+    emit.branch(head)
+    emit.position_at_end(after)
+    return carried
+
+
+def _register_operator(function: Any, *patterns: tuple[Any, ...]) -> None:
+    def typer(_: Any, args: Any, keywords: Any) -> Any:
+        for pattern in patterns:
+            if len(pattern) == len(args) and all(map(isinstance, args, pattern)):
+                return _result_type(function, tuple(args))(*args)
+        return None
+
+    _register(function, typer, *patterns)
+
+
+def _register_operators() -> None:
+    scalars = (types.Number, types.Boolean)
+    pairs: list[tuple[Any, ...]] = [(VectorType, other) for other in (VectorType, *scalars)]
+    pairs += [(scalar, VectorType) for scalar in scalars]
+    moved = (PointerType, types.Integer)
+    for name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift"):
+        patterns = [*pairs, moved] if name in ("add", "sub") else pairs
+        _register_operator(getattr(operator, f"__{name}__"), *patterns)
+        _register_operator(getattr(operator, f"__i{name}__"), *patterns)
+    for name in ("lt", "le", "gt", "ge", "eq", "ne"):
+        _register_operator(getattr(operator, name), *pairs)
+    for function in (operator.neg, operator.invert, abs):
+        _register_operator(function, (VectorType,))
+    _register_operator(operator.getitem, moved, (VectorType, types.Integer))
+    _register_operator(operator.setitem, *((*moved, scalar) for scalar in scalars))
+
+
+_register_operators()

@@ -1,0 +1,221 @@
+"""Run-time scalars and vectors, as a staged function sees them: operators emit LLVM IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+BOOL = np.dtype(bool)
+I32 = ir.IntType(32)
+
+# Numba compiles under one global lock, so one stack serves every thread.
+_builders: list[ir.IRBuilder] = []
+
+
+@contextmanager
+def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    """Direct the instructions of the operations inside to `into`."""
+    _builders.append(into)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def builder() -> ir.IRBuilder:
+    """The LLVM builder of the function being compiled."""
+    if not _builders:
+        raise RuntimeError("a staged function can only be called from code that Numba compiles")
+    return _builders[-1]
+
+
+def llvm_type(dtype: np.dtype, lanes: int | None = None) -> ir.Type:
+    """The LLVM type of a scalar, or of a vector of `lanes`."""
+    if dtype.kind == "f":
+        element = {2: ir.HalfType, 4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
+    else:
+        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def suffix(kind: ir.Type) -> str:
+    """How LLVM spells a type in the name of an overloaded intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{suffix(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else kind.intrinsic_name
+
+
+def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic or a C function by name."""
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder().module, signature, name)
+    return builder().call(function, operands)
+
+
+def _arithmetic(floats: str | None, signed: str, unsigned: str | None = None) -> Callable[..., Any]:
+    def operate(left: Any, right: Any) -> Any:
+        if not all(isinstance(side, Value | int | float | np.generic) for side in (left, right)):
+            return NotImplemented
+        a, b = unify(left, right)
+        name = {"f": floats, "i": signed}.get(a.dtype.kind, unsigned or signed)
+        if name is None:
+            raise TypeError(f"this operator needs integers, not {a.dtype}")
+        return a.like(getattr(builder(), name)(a.ir, b.ir))
+
+    return operate
+
+
+def _reflected(operate: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda right, left: operate(left, right)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def compare(left: Any, right: Any) -> Value:
+        a, b = unify(left, right)
+        if a.dtype.kind == "f":
+            emit = builder().fcmp_unordered if symbol == "!=" else builder().fcmp_ordered
+        else:
+            emit = builder().icmp_signed if a.dtype.kind == "i" else builder().icmp_unsigned
+        return Value(emit(symbol, a.ir, b.ir), BOOL, a.lanes)
+
+    return compare
+
+
+def _divide(left: Any, right: Any) -> Value:
+    a, b = unify(left, right)
+    if a.dtype.kind != "f":
+        a, b = convert(a, np.float64), convert(b, np.float64)
+    return a.like(builder().fdiv(a.ir, b.ir))
+
+
+class Value:
+    """A scalar (`lanes` is None) or a vector that exists only when the kernel runs.
+
+    Operators follow NumPy, except that a scalar never widens a vector of its own kind, and that
+    `//` and `%` are for integers and round towards zero.
+    """
+
+    __array_ufunc__ = None  # so that np.float32(2) * value reaches __rmul__
+
+    def __init__(self, value: ir.Value, dtype: DTypeLike, lanes: int | None = None) -> None:
+        self.ir = value
+        self.dtype = np.dtype(dtype)
+        self.lanes = lanes
+
+    def like(self, value: ir.Value) -> Value:
+        """Another value of this dtype and width."""
+        return Value(value, self.dtype, self.lanes)
+
+    __add__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = _arithmetic("fmul", "mul")
+    __floordiv__ = _arithmetic(None, "sdiv", "udiv")
+    __mod__ = _arithmetic(None, "srem", "urem")
+    __and__ = _arithmetic(None, "and_")
+    __or__ = _arithmetic(None, "or_")
+    __xor__ = _arithmetic(None, "xor")
+    __lshift__ = _arithmetic(None, "shl")
+    __rshift__ = _arithmetic(None, "ashr", "lshr")
+    __truediv__ = _divide
+    __radd__, __rsub__, __rmul__ = map(_reflected, (__add__, __sub__, __mul__))
+    __rand__, __ror__, __rxor__ = map(_reflected, (__and__, __or__, __xor__))
+    __rlshift__, __rrshift__ = map(_reflected, (__lshift__, __rshift__))
+    __rfloordiv__, __rmod__, __rtruediv__ = map(_reflected, (__floordiv__, __mod__, _divide))
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_comparison, ("==", "!="))
+
+    def __neg__(self) -> Value:
+        return self.like(builder().fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ as_value(np.invert(self.dtype.type(0)))
+
+    def __abs__(self) -> Value:
+        if self.dtype.kind == "f":
+            return lanewise("fabs", self)
+        return self.like(builder().select((self < 0).ir, (-self).ir, self.ir))
+
+    def __getitem__(self, lane: Value | int) -> Value:
+        if self.lanes is None or (isinstance(lane, int) and not 0 <= lane < self.lanes):
+            raise IndexError(f"{self!r} has no lane {lane}")
+        return Value(builder().extract_element(self.ir, as_value(lane).ir), self.dtype)
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is only known at run time: use where(), when() or loop()")
+
+    def __repr__(self) -> str:
+        return f"run-time {self.dtype}" + (f" x {self.lanes}" if self.lanes else "")
+
+
+def as_value(number: Any, dtype: DTypeLike | None = None) -> Value:
+    """A scalar or vector as a Value, in `dtype` if one is given."""
+    if isinstance(number, Value):
+        return number if dtype is None else convert(number, dtype)
+    with np.errstate(over="ignore"):
+        constant = np.array(number) if dtype is None else np.array(number).astype(dtype)
+    return Value(ir.Constant(llvm_type(constant.dtype), constant.item()), constant.dtype)
+
+
+def convert(value: Value, dtype: DTypeLike) -> Value:
+    """Convert as `astype` does. Floats out of an integer's range give an unspecified integer."""
+    source, target = value.dtype, np.dtype(dtype)
+    if source == target:
+        return value
+    if target == BOOL:
+        return value != 0
+    grows = source == BOOL or target.itemsize > source.itemsize
+    if source.kind == target.kind == "f":
+        name = "fpext" if grows else "fptrunc"
+    elif target.kind == "f":
+        name = "sitofp" if source.kind == "i" else "uitofp"
+    elif source.kind == "f":
+        name = "fptosi" if target.kind == "i" else "fptoui"
+    elif grows:
+        name = "sext" if source.kind == "i" else "zext"
+    else:
+        name = "trunc" if target.itemsize < source.itemsize else "bitcast"
+    converted = getattr(builder(), name)(value.ir, llvm_type(target, value.lanes))
+    return Value(converted, target, value.lanes)
+
+
+def permute(first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
+    """LLVM's shufflevector."""
+    indices = ir.Constant(ir.VectorType(I32, len(order)), list(order))
+    return builder().shuffle_vector(first, second, indices)
+
+
+def spread(value: Value, lanes: int | None) -> Value:
+    """A scalar repeated over `lanes`; a vector of that width as it is."""
+    if value.lanes == lanes:
+        return value
+    if value.lanes is not None or lanes is None:
+        raise TypeError(f"cannot combine vectors of {value.lanes} and {lanes} lanes")
+    kind = llvm_type(value.dtype, lanes)
+    one = builder().insert_element(ir.Constant(kind, ir.Undefined), value.ir, I32(0))
+    return Value(permute(one, one, [0] * lanes), value.dtype, lanes)
+
+
+def unify(*operands: Any) -> list[Value]:
+    """Bring operands to one dtype and one width."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    leaders = [value for value in values if value.lanes] or values or map(as_value, operands)
+    dtype = np.result_type(*(value.dtype for value in leaders))
+    for operand in operands:
+        other = as_value(operand).dtype
+        if (other.kind == "f" and dtype.kind != "f") or dtype == BOOL:
+            dtype = np.result_type(dtype, other)
+    lanes = next((value.lanes for value in values if value.lanes), None)
+    return [spread(as_value(operand, dtype), lanes) for operand in operands]
+
+
+def lanewise(name: str, *operands: Any) -> Value:
+    """Apply `llvm.<name>` (sqrt, floor, rint, copysign, ...) to operands of one type."""
+    values = unify(*operands)
+    kind = values[0].ir.type
+    return values[0].like(call(f"llvm.{name}.{suffix(kind)}", kind, *(v.ir for v in values)))

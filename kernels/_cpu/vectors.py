@@ -1,0 +1,141 @@
+"""Operations on vectors. All but the ones that move lanes take scalars too."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from kernels._cpu.half import reinterpret
+from kernels._cpu.staging import staged
+from kernels._cpu.values import (
+    BOOL,
+    Value,
+    as_value,
+    builder,
+    lanewise,
+    llvm_type,
+    permute,
+    spread,
+    unify,
+)
+
+
+@staged
+def broadcast(value: Any, lanes: int, dtype: Any = None) -> Value:
+    """A vector with `value` in every lane."""
+    return spread(as_value(value, dtype), lanes)
+
+
+@staged
+def iota(lanes: int, dtype: Any = np.int32) -> Value:
+    """The vector 0, 1, 2, ..."""
+    numbers = np.arange(lanes, dtype=dtype)
+    return Value(ir.Constant(llvm_type(numbers.dtype, lanes), numbers.tolist()), dtype, lanes)
+
+
+@staged
+def cast(value: Any, dtype: Any) -> Value:
+    """Convert each lane, as `astype` does."""
+    return as_value(value, dtype)
+
+
+@staged
+def bitcast(value: Value, dtype: Any) -> Value:
+    """Read each lane's bits as another dtype of the same size, as `view` does."""
+    return reinterpret(value, dtype)
+
+
+@staged
+def fma(a: Any, b: Any, c: Any) -> Value:
+    """`a * b + c`, in one instruction and one rounding where the processor has it."""
+    a, b, c = unify(a, b, c)
+    return lanewise("fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
+
+
+@staged
+def where(condition: Any, yes: Any, no: Any) -> Value:
+    """`yes` in the lanes where `condition` holds, else `no`."""
+    condition = as_value(condition, BOOL)
+    yes, no = (spread(side, condition.lanes or side.lanes) for side in unify(yes, no))
+    return yes.like(builder().select(condition.ir, yes.ir, no.ir))
+
+
+@staged
+def minimum(a: Any, b: Any) -> Value:
+    """The smaller; NaN if either is. `where(a < b, a, b)` is one instruction, and gives b then."""
+    a, b = unify(a, b)
+    return where(a != a, a, where(a < b, a, b))
+
+
+@staged
+def maximum(a: Any, b: Any) -> Value:
+    """The larger; NaN if either is. `where(a > b, a, b)` is one instruction, and gives b then."""
+    a, b = unify(a, b)
+    return where(a != a, a, where(a > b, a, b))
+
+
+@staged
+def sqrt(value: Value) -> Value:
+    """The square root of each lane."""
+    return lanewise("sqrt", value)
+
+
+@staged
+def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
+    """Pick lanes, by their position in `first` followed by `second`."""
+    return Value(permute(first.ir, second.ir, order), first.dtype, len(order))
+
+
+_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+@staged
+def horizontal(value: Value, combine: Any) -> Value:
+    """Reduce a vector to a scalar by halves, always in the same order.
+
+    `combine` is "add", "mul", "min", "max", "and", "or", or a staged function of two values.
+    """
+    combine = _COMBINERS.get(combine, combine)
+    lanes = value.lanes or 1
+    if lanes & (lanes - 1):
+        raise ValueError(f"horizontal() needs a power of two of lanes, not {lanes}")
+    while lanes > 1:
+        lanes //= 2
+        low, high = (shuffle(value, value, range(at, at + lanes)) for at in (0, lanes))
+        value = combine(low, high)
+    return value[0] if value.lanes else value
+
+
+@staged
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square of n vectors of n lanes, where n is a power of two."""
+    size = len(rows)
+    if size & (size - 1) or any(row.lanes != size for row in rows):
+        raise ValueError("transpose() needs n vectors of n lanes, where n is a power of two")
+    result = list(rows)
+    # Each round swaps the off-diagonal blocks of every square twice the block's size.
+    for block in (1 << bit for bit in range(size.bit_length() - 1)):
+        upper = [size + i - block if i & block else i for i in range(size)]
+        lower = [size + i if i & block else i + block for i in range(size)]
+        for i in range(size):
+            if not i & block:
+                a, b = result[i], result[i + block]
+                result[i], result[i + block] = shuffle(a, b, upper), shuffle(a, b, lower)
+    return result
+
+
+@staged
+def full_tile(value: Any, rows: int, columns: int, lanes: int, dtype: Any) -> list[list[Value]]:
+    """A register tile, `tile[row][column]`, of vectors that all hold `value`."""
+    return [[broadcast(value, lanes, dtype)] * columns for _ in range(rows)]
