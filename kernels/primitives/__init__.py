@@ -1,0 +1,46 @@
+"""Building blocks for fast ``@cuda.jit`` kernels, the library's and yours.
+
+Each name is callable only inside a kernel or a device function, and compiles to one or two
+instructions. Counts, widths and dtypes must be compile-time constants: literals or config values.
+
+    @cuda.jit
+    def double(x, n):
+        i = (index(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x) * 4
+        tile = registers(4, float32)
+        store(tile, load(pointer(x) + i, 4, i < n))    # one 128-bit load
+        for j in unroll(4):
+            tile[j] = fma(tile[j], 2.0, tile[j])       # float32, despite the Python float
+        store(pointer(x) + i, load(tile, 4), i < n)
+
+See docs/primitives.md.
+"""
+
+from ._arithmetic import convert, fma, shuffle, shuffle_down, shuffle_up, shuffle_xor
+from ._async import commit_copies, copy_async, wait_copies
+from ._index import index, index_range, unroll
+from ._memory import is_aligned, load, pointer, registers, shared, store
+from ._tensor import load_matrices, mma, round_to_tf32
+
+__all__ = [
+    "commit_copies",
+    "convert",
+    "copy_async",
+    "fma",
+    "index",
+    "index_range",
+    "is_aligned",
+    "load",
+    "load_matrices",
+    "mma",
+    "pointer",
+    "registers",
+    "round_to_tf32",
+    "shared",
+    "shuffle",
+    "shuffle_down",
+    "shuffle_up",
+    "shuffle_xor",
+    "store",
+    "unroll",
+    "wait_copies",
+]
