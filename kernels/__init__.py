@@ -1,0 +1,60 @@
+"""Autotuned depthwise convolution, matmul and reductions, for CUDA and the CPU.
+
+Every function takes NumPy, Numba, PyTorch, CuPy and other DLPack arrays, with `out=`, `stream=` and
+`device=`. Device arrays are used in place. Host arrays run on the GPU if there is one, else on the
+CPU. The result is the same kind of array as the first input.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernels.conv import depthwise
+    from kernels.gemm import matmul
+    from kernels.reduction import (
+        argmax,
+        argmin,
+        layer_norm,
+        log_softmax,
+        max,
+        mean,
+        min,
+        prod,
+        reduce,
+        rms_norm,
+        softmax,
+        sum,
+        var,
+    )
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "depthwise",
+    "layer_norm",
+    "log_softmax",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "reduce",
+    "rms_norm",
+    "softmax",
+    "sum",
+    "var",
+]
+
+# Each package is imported when one of its functions is first used.
+_PACKAGES = {**dict.fromkeys(__all__, "reduction"), "depthwise": "conv", "matmul": "gemm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGES:
+        raise AttributeError(f"module 'kernels' has no attribute {name!r}")
+    globals()[name] = function = getattr(import_module(f"kernels.{_PACKAGES[name]}"), name)
+    return function
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,156 @@
+"""Building expressions, with NumPy's rules for dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from kernels._expr import table
+from kernels._expr.table import dtype_of, is_float, name_of
+
+
+class Expr(NDArrayOperatorsMixin):
+    """One element's value. Operators and NumPy's ufuncs on it give further expressions.
+
+    Every conversion is an explicit "cast" among `args`. `dtype` is a name from the table, and
+    `detail` is a constant's value or the combiner of a "reduce".
+    """
+
+    __slots__ = ("args", "detail", "dtype", "op")
+
+    def __init__(self, op: str, args: tuple[Expr, ...], dtype: str, detail: str = "") -> None:
+        self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
+
+    def astype(self, dtype: Any) -> Expr:
+        """Convert as NumPy does. Floats outside an integer's range give an unspecified integer."""
+        name = name_of(dtype)
+        return self if name == self.dtype else Expr("cast", (self,), name)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            raise TypeError(f"only plain calls of {ufunc.__name__}, without options, are supported")
+        return operate(ufunc.__name__, *inputs)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value until it runs; use where()")
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {self.op}>"
+
+
+def variable(dtype: Any) -> Expr:
+    """An input of a program."""
+    return Expr("input", (), name_of(dtype))
+
+
+def constant(number: Any, dtype: Any) -> Expr:
+    """A number, rounded to `dtype`."""
+    name = name_of(dtype)
+    with np.errstate(over="ignore"):
+        value = dtype_of(name).type(number)
+    return Expr("constant", (), name, repr(float(value)) if is_float(name) else str(int(value)))
+
+
+def _kind(operand: Any) -> Any:
+    """A dtype name, or the type of a Python number."""
+    if isinstance(operand, Expr):
+        return operand.dtype
+    if isinstance(operand, bool | np.generic) or (
+        isinstance(operand, np.ndarray) and not operand.ndim
+    ):
+        return name_of(np.asarray(operand).dtype)
+    if isinstance(operand, int | float):
+        return float if isinstance(operand, float) else int
+    raise TypeError(f"expected an expression or a real number, not {type(operand).__name__}")
+
+
+def _typed(operand: Any, dtype: str) -> Expr:
+    return operand.astype(dtype) if isinstance(operand, Expr) else constant(operand, dtype)
+
+
+def _common(*operands: Any) -> list[Expr]:
+    kind = _kind(operands[0])
+    for operand in operands[1:]:
+        kind = table.resolve("add", [kind, _kind(operand)])[-1]
+    return [_typed(operand, kind) for operand in operands]
+
+
+def operate(op: str, *operands: Any) -> Expr:
+    """Apply an operation of the table, by name, to expressions and numbers."""
+    if op not in table.ARITY or op == "cast":
+        raise TypeError(f"{op!r} is not a supported elementwise operation")
+    if len(operands) != table.ARITY[op]:
+        raise TypeError(f"{op} takes {table.ARITY[op]} arguments, not {len(operands)}")
+    if op in ("where", "fma"):
+        return (where if op == "where" else fma)(*operands)
+    kinds = [_kind(operand) for operand in operands]
+    if op in table.COMPARISONS and int in kinds:
+        # NumPy compares integers by value, so 300 may meet a uint8.
+        kinds = [_holding(*each) for each in zip(operands, kinds, kinds[::-1], strict=True)]
+    *wanted, result = table.resolve(op, kinds)
+    args = tuple(_typed(*pair) for pair in zip(operands, wanted, strict=True))
+    if op == "power" and args[1].op == "constant":
+        return _constant_power(*args)
+    return Expr(op, args, result)
+
+
+def _holding(operand: Any, kind: Any, other: Any) -> Any:
+    if kind is not int or not isinstance(other, str) or "int" not in other:
+        return kind
+    for name in (other, "int64", "uint64"):
+        if np.iinfo(name).min <= operand <= np.iinfo(name).max:
+            return name
+    return "float64"
+
+
+def _constant_power(base: Expr, exponent: Expr) -> Expr:
+    """Small powers are a few multiplications; `pow` is a call for each lane."""
+    number = float(exponent.detail)
+    if number < 0 and not is_float(base.dtype):
+        raise ValueError("integers to negative integer powers are not allowed")
+    x = base.astype("float32") if base.dtype in table.HALVES else base
+    shortcuts = {
+        -1.0: lambda: 1 / x,
+        0.5: lambda: operate("sqrt", x),
+        1.0: lambda: x,
+        2.0: lambda: x * x,
+        3.0: lambda: x * x * x,
+        4.0: lambda: operate("square", x * x),
+    }
+    if number in shortcuts:
+        return shortcuts[number]().astype(base.dtype)
+    return Expr("power", (base, exponent), base.dtype)
+
+
+def where(condition: Any, yes: Any, no: Any) -> Expr:
+    """`np.where`."""
+    choices = _common(yes, no)
+    return Expr("where", (_typed(condition, "bool"), *choices), choices[0].dtype)
+
+
+def fma(a: Any, b: Any, c: Any) -> Expr:
+    """`a * b + c`, rounded once where the processor can."""
+    x, y, z = _common(a, b, c)
+    return Expr("fma", (x, y, z), x.dtype) if is_float(x.dtype) else x * y + z
+
+
+def erf(x: Expr) -> Expr:
+    """The error function."""
+    return operate("erf", x)
+
+
+def position(dtype: Any = "int64") -> Expr:
+    """An element's index in its row. Only kernels.reduction runs this."""
+    return Expr("position", (), name_of(dtype))
+
+
+def reduce(x: Expr, combiner: str, identity: Any) -> Expr:
+    """`x` combined over its row, in its own dtype. Only kernels.reduction runs this."""
+    return Expr("reduce", (x, constant(identity, x.dtype)), x.dtype, combiner)
+
+
+def first_extreme(op: str, x: Expr, index: Expr) -> Expr:
+    """`index` where `x` first reaches its row's "argmax" or "argmin". `index` grows along rows."""
+    return Expr(op, (x, index), index.dtype)

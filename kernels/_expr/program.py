@@ -1,0 +1,196 @@
+"""An expression frozen into plain data: hashable, printable, and safe to read back from JSON."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numba.extending import models, register_model
+
+from kernels._cpu.numba_types import ConstantType
+from kernels._expr import table
+from kernels._expr.graph import Expr, constant
+
+_SYMBOLS = {
+    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"},
+    **{"floor_divide": "//", "remainder": "%", "left_shift": "<<", "right_shift": ">>"},
+    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+    **dict(zip(table.COMPARISONS, ("<", "<=", ">", ">=", "==", "!="), strict=True)),
+}
+
+
+class Step(NamedTuple):
+    """One operation. `args` number the program's values: its inputs, then its steps."""
+
+    op: str
+    args: tuple[int, ...]
+    dtype: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """Straight-line code from inputs of given dtypes to outputs. `str()` shows it as source."""
+
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Program:
+        """The program that computes `outputs`, each distinct operation once.
+
+        An input may be any expression: the graph is cut there.
+        """
+        numbers = {id(expr): number for number, expr in enumerate(inputs)}
+        steps: dict[Step, int] = {}
+        pending = list(reversed(outputs))
+        while pending:
+            expr = pending.pop()
+            if id(expr) in numbers:
+                continue
+            if expr.op == "input":
+                raise ValueError("the outputs depend on a variable that is not among the inputs")
+            if missing := [arg for arg in expr.args if id(arg) not in numbers]:
+                pending += [expr, *reversed(missing)]
+                continue
+            step = Step(expr.op, tuple(numbers[id(a)] for a in expr.args), expr.dtype, expr.detail)
+            numbers[id(expr)] = steps.setdefault(step, len(inputs) + len(steps))
+        results = tuple(numbers[id(expr)] for expr in outputs)
+        return cls(tuple(expr.dtype for expr in inputs), tuple(steps), results)
+
+    def values(self, *inputs: Expr) -> list[Expr]:
+        """An expression for each of the program's values, given its inputs."""
+        if (given := tuple(expr.dtype for expr in inputs)) != self.inputs:
+            raise TypeError(f"the program takes {self.inputs}, not {given}")
+        values = list(inputs)
+        for op, args, dtype, detail in self.steps:
+            values.append(Expr(op, tuple(values[number] for number in args), dtype, detail))
+        return values
+
+    def __call__(self, *inputs: Expr) -> list[Expr]:
+        """The outputs as expressions of `inputs`, to build a larger program from."""
+        values = self.values(*inputs)
+        return [values[number] for number in self.outputs]
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtype of each value."""
+        return (*self.inputs, *(step.dtype for step in self.steps))
+
+    @cached_property
+    def output_dtypes(self) -> tuple[str, ...]:
+        return tuple(self.dtypes[number] for number in self.outputs)
+
+    @cached_property
+    def digest(self) -> str:
+        """A name for the program that is the same in every process."""
+        return hashlib.sha256(json.dumps(self.to_state()).encode()).hexdigest()[:16]
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Program({self.digest})"
+
+    def __str__(self) -> str:
+        names = [f"x{number}" for number in range(len(self.inputs))]
+        parameters = ", ".join(map("{}: {}".format, names, self.inputs))
+        lines = [f"def program({parameters}):"]
+        for step in self.steps:
+            if step.op == "constant":
+                names.append(f"({step.detail})" if step.detail.startswith("-") else step.detail)
+                continue
+            source = _source(step, [names[number] for number in step.args])
+            names.append(f"t{len(lines) - 1}")
+            lines.append(f"    {names[-1]}: {step.dtype} = {source}")
+        return "\n".join([*lines, f"    return {', '.join(names[n] for n in self.outputs)}"])
+
+    @property
+    def _numba_type_(self) -> ProgramType:
+        return ProgramType(self)
+
+    def to_state(self) -> dict[str, Any]:
+        """The program as lists, strings and integers."""
+        steps = [[op, list(args), dtype, detail] for op, args, dtype, detail in self.steps]
+        return {"inputs": list(self.inputs), "steps": steps, "outputs": list(self.outputs)}
+
+    @classmethod
+    def from_state(cls, state: Any) -> Program:
+        """Read what `to_state` gave. Anything but a well-typed program is a ValueError."""
+        try:
+            steps = tuple(Step(op, tuple(args), *rest) for op, args, *rest in state["steps"])
+            program = cls(tuple(state["inputs"]), steps, tuple(state["outputs"]))
+            _check(program)
+        except (TypeError, ValueError, KeyError, OverflowError) as error:
+            raise ValueError(f"damaged program: {error}") from error
+        return program
+
+
+class ProgramType(ConstantType):
+    """The Numba type of one program. Staged functions receive the program itself."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.program, self.name = program, repr(program)
+
+
+register_model(ProgramType)(models.OpaqueModel)
+
+
+def _source(step: Step, args: list[str]) -> str:
+    if step.op in _SYMBOLS:
+        return f" {_SYMBOLS[step.op]} ".join(args)
+    if step.op == "reduce":
+        return f"{step.detail}.reduce({args[0]}, initial={args[1]})"
+    return f"{step.dtype if step.op == 'cast' else step.op}({', '.join(args)})"
+
+
+def _check(program: Program) -> None:
+    dtypes = program.dtypes
+    for dtype in dtypes:
+        if dtype not in table.DTYPES:
+            raise ValueError(f"unknown dtype {dtype!r}")
+    for count, step in enumerate(program.steps, len(program.inputs)):
+        _check_references(step.args, count)
+        if not _is_well_typed(step, [dtypes[number] for number in step.args]):
+            raise ValueError(f"invalid step {list(step)}")
+    _check_references(program.outputs, len(dtypes))
+
+
+def _check_references(numbers: tuple[int, ...], count: int) -> None:
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < count:
+            raise ValueError(f"value {number!r} is used before it is defined")
+
+
+def _is_well_typed(step: Step, args: list[str]) -> bool:
+    op, _, dtype, detail = step
+    if op == "constant":
+        number = float(detail) if table.is_float(dtype) else int(detail)
+        return not args and constant(number, dtype).detail == detail
+    if op == "reduce":
+        return (
+            args == [dtype, dtype]
+            and detail in table.COMBINERS
+            and (detail == table.OPERATOR or table.resolve(detail, args) == [dtype] * 3)
+        )
+    if detail != "":
+        return False
+    if op == "position":
+        return not args and dtype in ("int32", "int64")
+    if op in table.REDUCTIONS:
+        return args[1:] == [dtype] and dtype in ("int32", "int64")
+    if op not in table.ARITY:
+        raise ValueError(f"unknown operation {op!r}")
+    if len(args) != table.ARITY[op]:
+        return False
+    if op == "where":
+        return args == ["bool", dtype, dtype]
+    if op == "fma":
+        return args == [dtype] * 3 and table.is_float(dtype)
+    return op == "cast" or table.resolve(op, args) == [*args, dtype]
