@@ -1,0 +1,71 @@
+"""Fresh memory: results, and scratch space on the device."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from kernels._operands.views import Array, Shape, address, dense_strides, device_view
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_ALIGNED_FROM = 16 << 10  # bytes; below this, aligning takes longer than it saves
+_DEVICE_ALIGNMENT = 256
+
+_local = threading.local()
+
+
+def empty(shape: Shape, dtype: np.dtype, order: Shape | None = None) -> np.ndarray:
+    """An uninitialised host array, dense in `order`, that is quick to write for the first time."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_FROM and order is None:
+        return np.empty(shape, dtype)
+    # NumPy asks for huge pages from 4 MiB, and gets them only for whole, aligned ones: each saves
+    # 511 page faults. The padding before the array is never touched, so it takes no memory.
+    boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
+    room = np.empty(-(-size // boundary) * boundary + boundary, np.uint8)
+    strides = dense_strides(shape, order, dtype.itemsize)
+    return np.ndarray(shape, dtype, room, -address(room) % boundary, strides)
+
+
+def device_empty(shape: Shape, dtype: np.dtype, order: Shape | None, stream: Any) -> Array:
+    """An uninitialised Numba device array, dense in `order`."""
+    from numba import cuda
+
+    return cuda.device_array(shape, dtype, dense_strides(shape, order, dtype.itemsize), "C", stream)
+
+
+def handle_of(stream: Any) -> int:
+    """The driver's handle of a Numba stream; 0 for the default stream."""
+    return int(stream) if stream else 0
+
+
+def workspace(stream: Any, *requests: tuple[int, Any]) -> list[Array]:
+    """Flat, uninitialised device arrays, one for each (count, dtype), for work on `stream`.
+
+    They are this thread's until its next call for that stream, which reuses the memory.
+    """
+    from numba import cuda
+
+    context = cuda.current_context()
+    key = context, handle_of(stream)
+    buffers, views = vars(_local).setdefault(key, ([], {}))
+    if buffers and buffers[-1].gpu_data.device_pointer_value not in context.allocations:
+        buffers.clear()  # The context was reset.
+        views.clear()
+    if requests not in views:
+        sizes = [count * np.dtype(dtype).itemsize for count, dtype in requests]
+        sizes = [-(-size // _DEVICE_ALIGNMENT) * _DEVICE_ALIGNMENT for size in sizes]
+        if not buffers or buffers[-1].size < sum(sizes):
+            # Outgrown buffers stay, since a captured graph may refer to them. They add up to less.
+            buffers.append(cuda.device_array(1 << max(sum(sizes), 1024).bit_length(), np.uint8))
+        if len(views) > 256:
+            views.clear()
+        views[requests] = [
+            device_view(buffers[-1], (count,), (np.dtype(kind).itemsize,), kind, sum(sizes[:i]))
+            for i, (count, kind) in enumerate(requests)
+        ]
+    return list(views[requests])
