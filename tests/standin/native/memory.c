@@ -1,0 +1,217 @@
+/* Allocations and pointer queries.
+ *
+ * Device addresses lie outside the host's address space, so the host crashes on one as it would
+ * with a real GPU. They are far apart and never reused, so a stray or stale pointer hits nothing. */
+#include "standin.h"
+
+#define SPACING (1ull << 36)
+static u64 next_address = (1ull << 56) + 512; /* no more aligned than hardware promises */
+static LIST(Allocation) allocations;          /* sorted by base */
+
+/* The number of allocations that start at or before an address. */
+static size_t rank(u64 address) {
+    size_t low = 0, high = allocations.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (allocations.items[middle].base <= address) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+Allocation *allocation_at(u64 address) {
+    size_t before = rank(address);
+    Allocation *found = before ? &allocations.items[before - 1] : NULL;
+    return found && address - found->base < found->size ? found : NULL;
+}
+
+/* The allocation that a stray address was probably meant for. */
+Allocation *allocation_near(u64 address) {
+    size_t before = rank(address);
+    Allocation *below = before ? &allocations.items[before - 1] : NULL;
+    Allocation *above = before < allocations.count ? &allocations.items[before] : NULL;
+    u64 past = below ? address - below->base - MIN(below->size, address - below->base) : UINT64_MAX;
+    u64 short_of = above ? above->base - address : UINT64_MAX;
+    if (MIN(past, short_of) >= SPACING / 4) return NULL;
+    return past <= short_of ? below : above;
+}
+
+void *host_pointer(u64 address) {
+    Allocation *found = allocation_at(address);
+    return found ? found->host + (address - found->base) : (void *)address;
+}
+
+static void insert(Allocation allocation) {
+    size_t at = rank(allocation.base);
+    (void)APPEND(allocations);
+    Allocation *place = &allocations.items[at];
+    memmove(place + 1, place, (allocations.count - 1 - at) * sizeof *place);
+    *place = allocation;
+}
+
+static void release(Allocation *allocation) {
+    if (allocation->kind == DEVICE_MEMORY) allocation->device->memory_used -= ROUND_UP(allocation->size, 512);
+    if (allocation->kind != REGISTERED_MEMORY) free(allocation->host);
+    Allocation *end = allocations.items + --allocations.count;
+    memmove(allocation, allocation + 1, (end - allocation) * sizeof *allocation);
+}
+
+void free_device_memory(Device *device) {
+    for (size_t i = allocations.count; i--;)
+        if (allocations.items[i].device == device && allocations.items[i].kind == DEVICE_MEMORY)
+            release(&allocations.items[i]);
+}
+
+static u64 free_bytes(const Device *device) {
+    return MAX(standin_options.memory_bytes - (s64)device->memory_used, 0);
+}
+
+static Result allocate(u64 *address, u64 size, MemoryKind kind, u32 flags) {
+    Device *device = current_device();
+    if (!size) return INVALID_VALUE;
+    if (kind == DEVICE_MEMORY && size > free_bytes(device))
+        return refuse(OUT_OF_MEMORY, "%lu bytes asked for, %lu free", size, free_bytes(device));
+    void *host;
+    if (posix_memalign(&host, 512, size)) return OUT_OF_MEMORY;
+    memset(host, POISON, size);
+    *address = (u64)host;
+    if (kind == DEVICE_MEMORY || kind == MODULE_MEMORY) {
+        *address = next_address;
+        next_address += ROUND_UP(size, SPACING) + SPACING;
+    }
+    if (kind == DEVICE_MEMORY) device->memory_used += ROUND_UP(size, 512);
+    insert((Allocation){*address, size, host, device, kind, flags});
+    return SUCCESS;
+}
+
+/* A module's variable. It belongs to every device and lasts as long as the process. */
+EXPORT u64 standin_allocate_variable(u64 size) {
+    LOCKED;
+    u64 address = 0;
+    allocate(&address, MAX(size, 1), MODULE_MEMORY, 0);
+    return address;
+}
+
+EXPORT void standin_fill_variable(u64 address, const char *data, u64 size) {
+    LOCKED;
+    memcpy(host_pointer(address), data, size);
+}
+
+#define OUTSIDE_CAPTURE IN_CONTEXT; TRY(check_unsafe_call(__func__))
+
+EXPORT Result cuMemAlloc_v2(u64 *address, size_t size) {
+    OUTSIDE_CAPTURE;
+    return allocate(address, size, DEVICE_MEMORY, 0);
+}
+
+EXPORT Result cuMemAllocManaged(u64 *address, size_t size, u32 flags) {
+    OUTSIDE_CAPTURE;
+    return allocate(address, size, MANAGED_MEMORY, flags);
+}
+
+EXPORT Result cuMemHostAlloc(u64 *address, size_t size, u32 flags) {
+    OUTSIDE_CAPTURE;
+    if (size) return allocate(address, size, PINNED_MEMORY, flags);
+    *address = 0;
+    return SUCCESS;
+}
+
+EXPORT Result cuMemAllocHost_v2(u64 *address, size_t size) { return cuMemHostAlloc(address, size, 0); }
+
+EXPORT Result cuMemHostRegister_v2(char *host, size_t size, u32 flags) {
+    OUTSIDE_CAPTURE;
+    if (!size) return INVALID_VALUE;
+    if (allocation_at((u64)host) || rank((u64)host) != rank((u64)host + size - 1))
+        return HOST_MEMORY_ALREADY_REGISTERED;
+    insert((Allocation){(u64)host, size, host, current_device(), REGISTERED_MEMORY, flags});
+    return SUCCESS;
+}
+
+static Result free_kind(u64 address, u32 kinds, Result otherwise) {
+    if (!address) return SUCCESS;
+    Allocation *found = allocation_at(address);
+    if (!found || found->base != address || !(kinds >> found->kind & 1)) return otherwise;
+    wait_for_device(found->device);
+    release(found);
+    return SUCCESS;
+}
+
+#define FREEING INITIALISED; TRY(sticky_error()); TRY(check_unsafe_call(__func__))
+
+EXPORT Result cuMemFree_v2(u64 address) {
+    FREEING;
+    return free_kind(address, 1 << DEVICE_MEMORY | 1 << MANAGED_MEMORY, INVALID_VALUE);
+}
+
+EXPORT Result cuMemFreeHost(u64 address) {
+    FREEING;
+    return free_kind(address, 1 << PINNED_MEMORY, INVALID_VALUE);
+}
+
+EXPORT Result cuMemHostUnregister(u64 address) {
+    FREEING;
+    return free_kind(address, 1 << REGISTERED_MEMORY, HOST_MEMORY_NOT_REGISTERED);
+}
+
+EXPORT Result cuMemGetInfo_v2(size_t *available, size_t *total) {
+    IN_CONTEXT;
+    *available = free_bytes(current_device());
+    *total = standin_options.memory_bytes;
+    return SUCCESS;
+}
+
+EXPORT Result cuMemGetAddressRange_v2(u64 *base, size_t *size, u64 address) {
+    IN_CONTEXT;
+    Allocation *found = allocation_at(address);
+    if (!found) return NOT_FOUND;
+    if (base) *base = found->base;
+    if (size) *size = found->size;
+    return SUCCESS;
+}
+
+EXPORT Result cuMemHostGetDevicePointer_v2(u64 *address, u64 host, u32 flags) {
+    IN_CONTEXT;
+    Allocation *found = allocation_at(host);
+    if (!found || found->kind < PINNED_MEMORY) return INVALID_VALUE;
+    *address = host;
+    return SUCCESS;
+}
+
+EXPORT Result cuMemHostGetFlags(u32 *flags, u64 host) {
+    IN_CONTEXT;
+    Allocation *found = allocation_at(host);
+    if (!found || found->kind < PINNED_MEMORY) return INVALID_VALUE;
+    *flags = found->flags;
+    return SUCCESS;
+}
+
+static Result pointer_attribute(void *value, int attribute, u64 address, const Allocation *a) {
+    Device *device = !a ? NULL : a->device ? a->device : device_at(0);
+#define ANSWER(name, code, type, answer) case code: *(type *)value = a ? (answer) : 0; return SUCCESS
+    switch (attribute) {
+        ANSWER(CONTEXT, 1, Device *, device);
+        ANSWER(MEMORY_TYPE, 2, u32, a->kind >= PINNED_MEMORY ? 1 : 2);
+        ANSWER(DEVICE_POINTER, 3, u64, address);
+        ANSWER(HOST_POINTER, 4, u64, a->kind >= MANAGED_MEMORY ? address : 0);
+        ANSWER(BUFFER_ID, 7, u64, a->base);
+        ANSWER(IS_MANAGED, 8, u32, a->kind == MANAGED_MEMORY);
+        ANSWER(RANGE_START_ADDR, 11, u64, a->base);
+        ANSWER(RANGE_SIZE, 12, u64, a->size);
+        ANSWER(MAPPED, 13, u32, 1);
+        case 9: /* DEVICE_ORDINAL */ *(int *)value = a ? device->ordinal : -2; return SUCCESS;
+    }
+    return unimplemented("pointer attribute %d", attribute);
+}
+
+EXPORT Result cuPointerGetAttribute(void *value, int attribute, u64 address) {
+    INITIALISED;
+    Allocation *found = allocation_at(address);
+    return found ? pointer_attribute(value, attribute, address, found) : INVALID_VALUE;
+}
+
+EXPORT Result cuPointerGetAttributes(u32 count, int *attributes, void **values, u64 address) {
+    INITIALISED;
+    for (u32 i = 0; i < count; i++)
+        TRY(pointer_attribute(values[i], attributes[i], address, allocation_at(address)));
+    return SUCCESS;
+}

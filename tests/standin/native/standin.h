@@ -1,0 +1,179 @@
+/* What the driver (this folder) and the machine that runs kernels (machine.h) share.
+ *
+ * One lock guards everything. Work runs at once, inside the call that submits it; only the clocks
+ * in streams.c pretend that it was queued. */
+#pragma once
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+typedef int8_t s8;
+typedef int16_t s16;
+typedef int32_t s32;
+typedef int64_t s64;
+typedef float f32;
+typedef double f64;
+
+#define EXPORT __attribute__((visibility("default")))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUND_UP(n, unit) (((n) + (unit) - 1) / (unit) * (unit))
+#define POISON 0xFF
+
+/* A growing array. APPEND gives a pointer to a new last item, uninitialised. */
+#define LIST(type) struct { type *items; size_t count, capacity; }
+#define APPEND(list)                                                                        \
+    ((list).count == (list).capacity                                                        \
+         ? (list).items = realloc((list).items, ((list).capacity = 2 * (list).capacity + 8) \
+                                                    * sizeof *(list).items)                 \
+         : 0,                                                                               \
+     &(list).items[(list).count++])
+
+/* errors.c */
+
+#define ERRORS(X)                                                                              \
+    X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100)            \
+    X(INVALID_DEVICE, 101) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201)                       \
+    X(NO_BINARY_FOR_GPU, 209) X(INVALID_PTX, 218) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) \
+    X(NOT_FOUND, 500) X(NOT_READY, 600) X(ILLEGAL_ADDRESS, 700)                                \
+    X(LAUNCH_OUT_OF_RESOURCES, 701) X(ASSERT, 710) X(HOST_MEMORY_ALREADY_REGISTERED, 712)      \
+    X(HOST_MEMORY_NOT_REGISTERED, 713) X(ILLEGAL_INSTRUCTION, 715) X(MISALIGNED_ADDRESS, 716)  \
+    X(LAUNCH_FAILED, 719) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900)             \
+    X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_UNMATCHED, 903)                        \
+    X(STREAM_CAPTURE_UNJOINED, 904) X(STREAM_CAPTURE_ISOLATION, 905)                           \
+    X(STREAM_CAPTURE_IMPLICIT, 906) X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908)
+#define ENUMERATE(name, code) name = code,
+typedef enum { SUCCESS, ERRORS(ENUMERATE) } Result;
+
+#define PRINTF(format_at) __attribute__((format(printf, format_at, format_at + 1)))
+Result refuse(Result error, const char *format, ...) PRINTF(2);
+Result unimplemented(const char *format, ...) PRINTF(1);
+void set_fault(Result error, const char *message);
+Result sticky_error(void);
+
+#define TRY(call) do { Result result_ = (call); if (result_) return result_; } while (0)
+
+/* devices.c */
+
+int lock_driver(void);
+void unlock_driver(int *unused);
+Result require_init(void);
+Result require_context(void);
+
+/* An entry point opens with one of these. The lock is held until it returns. */
+#define LOCKED __attribute__((cleanup(unlock_driver))) int held_ = lock_driver()
+#define INITIALISED LOCKED; TRY(require_init())
+#define IN_CONTEXT LOCKED; TRY(require_context())
+
+typedef struct {
+    const char *key, *name;
+    int major, minor, multiprocessors, threads_per_sm, blocks_per_sm;
+    int shared_per_sm, shared_optin, l2_bytes, clock_khz, memory_khz, bus_bits;
+} Profile;
+
+/* A device is also its primary context. */
+#define MAX_DEVICES 8
+typedef struct {
+    const Profile *profile;
+    int ordinal, position, retained;
+    u64 memory_used;
+    f64 clock_ns;
+} Device;
+Device *current_device(void);
+Device *device_at(int ordinal);
+
+/* Mirrored by Options in _native.py. */
+typedef struct { s64 reverse, races, memory_bytes, l2_bytes; f64 host_launch_us; } Options;
+extern Options standin_options;
+
+/* memory.c */
+
+typedef enum { DEVICE_MEMORY, MODULE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY } MemoryKind;
+typedef struct {
+    u64 base, size;
+    char *host;
+    Device *device;
+    MemoryKind kind;
+    u32 flags;
+    size_t traffic; /* its row in the counters' table, if that row names this base */
+} Allocation;
+Allocation *allocation_at(u64 address);
+Allocation *allocation_near(u64 address);
+void free_device_memory(Device *device);
+
+/* modules.c */
+
+typedef struct Instruction Instruction;
+typedef struct { u64 slot, bytes, value; } Constant;
+typedef struct { u32 start, size; } Span;
+
+/* A translated kernel, mirrored by Program in _native.py, which owns what it points to. */
+typedef struct {
+    const char *name;
+    const Instruction *code;
+    const char **text; /* the PTX behind each instruction */
+    const Constant *constants;
+    const Span *parameters, *shared, *local;
+    u32 constant_count, parameter_count, shared_count, local_count;
+    u32 register_bytes, dynamic_shared_start, narrowest_shared_access;
+    u32 max_threads, required_block[3];
+    u32 arch, registers, static_shared_bytes, stack_bytes, constant_bytes; /* from the cubin */
+} Program;
+
+typedef struct {
+    Program program;
+    struct { int max_dynamic_shared, carveout; } on[MAX_DEVICES];
+} Kernel;
+u32 max_block_threads(const Kernel *kernel);
+
+typedef struct {
+    const Kernel *kernel;
+    u32 grid[3], block[3], dynamic_shared;
+    char *parameters;
+} Launch;
+
+/* streams.c, graphs.c, work.c */
+
+typedef struct Graph Graph;
+typedef struct { Device *device; u32 flags; int priority; u64 id; Graph *capture; } Stream;
+typedef struct {
+    enum { KERNEL, COPY, FILL } kind;
+    Launch launch;
+    u64 to, from, bytes;
+    u32 value, value_bytes;
+} Work;
+
+Result find_stream(void *handle, Stream **stream);
+void charge_host_launch(void);
+f64 device_start(Device *device);
+void wait_for_device(Device *device);
+
+Result submit(const Work *work, void *stream);
+void perform(const Work *work, void *stream);
+size_t parameter_bytes(const Program *program);
+void *host_pointer(u64 address);
+
+Result capture_work(Stream *stream, const Work *work);
+Result check_unsafe_call(const char *name);
+Result check_not_capturing(Stream *stream, const char *name);
+Result check_device_not_capturing(Device *device);
+Result check_legacy_stream(Device *device);
+Result invalidate(Graph *graph, Result error, const char *what);
+Graph *active_capture(u64 id);
+u64 capture_id(const Graph *graph);
+void join_capture(Graph *graph, Stream *stream, Stream *recorded_on, size_t position);
+size_t capture_position(const Graph *graph);
+
+/* scheduler.c: runs a grid and returns its duration in nanoseconds. */
+f64 run_grid(const Launch *launch, Device *device, f64 start_ns);
+
+/* counters.c */
+void log_work(const Work *work, void *stream, const Device *device);

@@ -1,0 +1,158 @@
+/* Launches, copies and fills: checking them, then capturing or performing them. */
+#include "standin.h"
+
+#define TRANSFER_NS(bytes) (1000 + (bytes) / 1000.0)
+
+void perform(const Work *work, void *handle) {
+    Device *device = current_device();
+    f64 start = device_start(device);
+    log_work(work, handle, device);
+    if (work->kind == KERNEL) {
+        device->clock_ns = start + run_grid(&work->launch, device, start);
+        return;
+    }
+    char *to = host_pointer(work->to);
+    if (work->kind == COPY) memmove(to, host_pointer(work->from), work->bytes);
+    else if (work->value_bytes == 1) memset(to, work->value, work->bytes);
+    else
+        for (u64 at = 0; at < work->bytes; at += work->value_bytes)
+            memcpy(to + at, &work->value, work->value_bytes);
+    device->clock_ns = start + TRANSFER_NS(work->bytes);
+}
+
+Result submit(const Work *work, void *handle) {
+    Stream *stream;
+    TRY(find_stream(handle, &stream));
+    if (work->kind == KERNEL && stream->device != current_device())
+        return refuse(INVALID_HANDLE, "the stream belongs to another device");
+    if (stream->capture) return capture_work(stream, work);
+    if (work->kind == KERNEL) charge_host_launch();
+    perform(work, handle);
+    return SUCCESS;
+}
+
+/* Copies and fills */
+
+typedef enum { HOST, DEVICE, EITHER } Side;
+
+static Result check_range(u64 address, u64 bytes, Side side) {
+    Allocation *found = allocation_at(address);
+    bool host_address = address && address < 1ull << 55;
+    if (found ? bytes > found->size - (address - found->base) : side == DEVICE || !host_address)
+        return refuse(INVALID_VALUE, "%lu bytes at %#lx are not inside one allocation", bytes, address);
+    if (side == HOST && !host_address) return refuse(INVALID_VALUE, "%#lx is not a host address", address);
+    return SUCCESS;
+}
+
+static Result copy(u64 to, Side to_side, u64 from, Side from_side, u64 bytes, void *stream, bool waits) {
+    IN_CONTEXT;
+    if (!bytes) return SUCCESS;
+    TRY(check_range(to, bytes, to_side));
+    TRY(check_range(from, bytes, from_side));
+    TRY(submit(&(Work){COPY, .to = to, .from = from, .bytes = bytes}, stream));
+    if (waits || !allocation_at(to)) wait_for_device(current_device());
+    return SUCCESS;
+}
+
+#define COPIES(blocking, asynchronous, to_side, from_side)                                        \
+    EXPORT Result blocking(u64 to, u64 from, size_t bytes) {                                      \
+        return copy(to, to_side, from, from_side, bytes, NULL, to_side != DEVICE || from_side != DEVICE); \
+    }                                                                                             \
+    EXPORT Result asynchronous(u64 to, u64 from, size_t bytes, void *stream) {                    \
+        return copy(to, to_side, from, from_side, bytes, stream, false);                          \
+    }
+COPIES(cuMemcpy, cuMemcpyAsync, EITHER, EITHER)
+COPIES(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, DEVICE, HOST)
+COPIES(cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2, HOST, DEVICE)
+COPIES(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, DEVICE, DEVICE)
+
+static Result fill(u64 to, u32 value, u32 value_bytes, u64 count, void *stream) {
+    IN_CONTEXT;
+    if (!count) return SUCCESS;
+    if (to % value_bytes) return refuse(INVALID_VALUE, "%#lx is misaligned", to);
+    u64 bytes = count * value_bytes;
+    TRY(check_range(to, bytes, DEVICE));
+    return submit(&(Work){FILL, .to = to, .bytes = bytes, .value = value, .value_bytes = value_bytes}, stream);
+}
+
+#define FILLS(bits)                                                                        \
+    EXPORT Result cuMemsetD##bits##_v2(u64 to, u##bits value, size_t count) {              \
+        return fill(to, value, sizeof value, count, NULL);                                 \
+    }                                                                                      \
+    EXPORT Result cuMemsetD##bits##Async(u64 to, u##bits value, size_t count, void *stream) { \
+        return fill(to, value, sizeof value, count, stream);                               \
+    }
+FILLS(8) FILLS(16) FILLS(32)
+
+/* Launches */
+
+size_t parameter_bytes(const Program *program) {
+    if (!program->parameter_count) return 0;
+    Span last = program->parameters[program->parameter_count - 1];
+    return last.start + last.size;
+}
+
+static Result check_limits(const Launch *launch, const Device *device) {
+    static const u32 max_block[3] = {1024, 1024, 64}, max_grid[3] = {INT32_MAX, 65535, 65535};
+    const Program *program = &launch->kernel->program;
+    const Profile *profile = device->profile;
+    if (program->arch / 10 != (u32)profile->major || program->arch % 10 > (u32)profile->minor)
+        return refuse(NO_BINARY_FOR_GPU, "code for sm_%u cannot run on a %s", program->arch, profile->name);
+    for (int axis = 0; axis < 3; axis++) {
+        u32 grid = launch->grid[axis], block = launch->block[axis], required = program->required_block[axis];
+        if (!grid || grid > max_grid[axis])
+            return refuse(INVALID_VALUE, "grid.%c is %u; the limit is %u", "xyz"[axis], grid, max_grid[axis]);
+        if (!block || block > max_block[axis])
+            return refuse(INVALID_VALUE, "block.%c is %u; the limit is %u", "xyz"[axis], block, max_block[axis]);
+        if (required && block != required)
+            return refuse(INVALID_VALUE, "block.%c is %u; the kernel requires %u", "xyz"[axis], block, required);
+    }
+    u32 threads = launch->block[0] * launch->block[1] * launch->block[2];
+    if (threads > program->max_threads)
+        return refuse(INVALID_VALUE, "%u threads in a block; the limit is %u", threads, program->max_threads);
+    if (threads > max_block_threads(launch->kernel))
+        return refuse(LAUNCH_OUT_OF_RESOURCES, "%u threads of %u registers do not fit in a block",
+                      threads, program->registers);
+    u32 allowed = launch->kernel->on[device->ordinal].max_dynamic_shared;
+    if (launch->dynamic_shared > allowed)
+        return refuse(INVALID_VALUE, "%u bytes of dynamic shared memory; the kernel's limit is %u",
+                      launch->dynamic_shared, allowed);
+    return SUCCESS;
+}
+
+EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x,
+                             u32 block_y, u32 block_z, u32 shared, void *stream, void **arguments,
+                             void **extra) {
+    IN_CONTEXT;
+    if (!kernel) return INVALID_HANDLE;
+    if (extra) return unimplemented("kernel arguments passed in `extra`");
+    const Program *program = &kernel->program;
+    if (program->parameter_count && !arguments) return INVALID_VALUE;
+    char parameters[parameter_bytes(program) + 1];
+    memset(parameters, 0, sizeof parameters);
+    for (u32 i = 0; i < program->parameter_count; i++)
+        memcpy(parameters + program->parameters[i].start, arguments[i], program->parameters[i].size);
+    Launch launch = {kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, parameters};
+    TRY(check_limits(&launch, current_device()));
+    return submit(&(Work){KERNEL, launch}, stream);
+}
+
+typedef struct { int id; union { int flag; u64 bytes[8]; } value; } LaunchAttribute;
+typedef struct {
+    u32 grid[3], block[3], shared;
+    void *stream;
+    LaunchAttribute *attributes;
+    u32 attribute_count;
+} LaunchConfig;
+
+EXPORT Result cuLaunchKernelEx(const LaunchConfig *c, Kernel *kernel, void **arguments, void **extra) {
+    enum { IGNORE = 0, COOPERATIVE = 2 };
+    for (u32 i = 0; i < c->attribute_count; i++) {
+        const LaunchAttribute *attribute = &c->attributes[i];
+        if (attribute->id == COOPERATIVE && attribute->value.flag) return unimplemented("cooperative launch");
+        if (attribute->id != IGNORE && attribute->id != COOPERATIVE)
+            return unimplemented("launch attribute %d", attribute->id);
+    }
+    return cuLaunchKernel(kernel, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1],
+                          c->block[2], c->shared, c->stream, arguments, extra);
+}

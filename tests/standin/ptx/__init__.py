@@ -1,0 +1,1 @@
+"""From PTX text to programs for the machine in `native/`."""
