@@ -137,9 +137,8 @@ class Call:
             raise TypeError(f"out must have the result's dtype {dtype}, not {out.dtype}")
         if not frameworks.is_writable(self._owner, out):
             raise ValueError("out is read-only; pass a writable array")
-        if 0 in out.strides and out.size:
-            if any(size > 1 and not step for size, step in zip(shape, out.strides, strict=True)):
-                raise ValueError("out is broadcast, so its elements overlap; pass a real array")
+        if 0 in out.strides and 0 not in shape and _is_broadcast(out):
+            raise ValueError("out is broadcast, so its elements overlap; pass a real array")
         for name, array in self._given.items():
             if array is not None and overlaps(array, out):
                 if may_overlap:
@@ -165,6 +164,10 @@ class Call:
         if type(self._first) is np.ndarray and result.ndim:
             return result
         return frameworks.give_back(self._first, result)
+
+
+def _is_broadcast(array: Array) -> bool:
+    return any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
 
 
 def _runs_on_cuda(device: Any, on_device: str | None, stream: Any) -> bool:

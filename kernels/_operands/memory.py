@@ -43,6 +43,14 @@ def handle_of(stream: Any) -> int:
     return int(stream) if stream else 0
 
 
+def _was_reset(array: Array) -> bool:
+    """Whether a reset of its context took an array's memory away."""
+    try:
+        return not array.gpu_data.size
+    except ReferenceError:
+        return True
+
+
 def workspace(stream: Any, *requests: tuple[int, Any]) -> list[Array]:
     """Flat, uninitialised device arrays, one for each (count, dtype), for work on `stream`.
 
@@ -50,11 +58,10 @@ def workspace(stream: Any, *requests: tuple[int, Any]) -> list[Array]:
     """
     from numba import cuda
 
-    context = cuda.current_context()
-    key = context, handle_of(stream)
+    key = cuda.current_context().device.id, handle_of(stream)
     buffers, views = vars(_local).setdefault(key, ([], {}))
-    if buffers and buffers[-1].gpu_data.device_pointer_value not in context.allocations:
-        buffers.clear()  # The context was reset.
+    if buffers and _was_reset(buffers[-1]):
+        buffers.clear()
         views.clear()
     if requests not in views:
         sizes = [count * np.dtype(dtype).itemsize for count, dtype in requests]
