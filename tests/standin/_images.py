@@ -17,18 +17,28 @@ from pathlib import Path
 from ._build import BUILD
 from .ptx.parser import Unsupported
 
-_FOLDER = BUILD / "links"
+_FOLDER = BUILD / "cubins"
+_own_links: dict[str, str] = {}
 
 
-def _path(cubin: bytes) -> Path:
-    return _FOLDER / f"{hashlib.sha256(cubin).hexdigest()[:32]}.json"
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _save(path: Path, record: dict) -> None:
+def _save(name: str, text: str) -> None:
     _FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=_FOLDER, delete=False) as file:
-        json.dump(record, file)
-    os.replace(file.name, path)
+        file.write(text)
+    os.replace(file.name, _FOLDER / name)
+
+
+def _record(cubin: bytes, inputs: list[list[str]], options: dict) -> None:
+    """Different PTX can give the same cubin. The latest link counts, this process's own first."""
+    key, text = _digest(cubin), json.dumps({"inputs": inputs, "options": options})
+    link = _own_links[key] = f"{_digest(cubin + text.encode())}.json"
+    if not (_FOLDER / link).exists():
+        _save(link, text)
+    _save(key, link)
 
 
 def _encoded(code: bytes | str) -> str:
@@ -45,10 +55,10 @@ def record_links(core) -> None:
 
         def link(self, target_type):
             linked = super().link(target_type)
-            if target_type == "cubin" and not (path := _path(bytes(linked.code))).exists():
+            if target_type == "cubin":
                 inputs = [[str(each.code_type), _encoded(each.code)] for each in self._inputs]
                 options = dataclasses.asdict(self._given) if self._given else {}
-                _save(path, {"inputs": inputs, "options": options})
+                _record(bytes(linked.code), inputs, options)
             return linked
 
     core.Linker = Linker
@@ -63,13 +73,14 @@ def link_ptx(ptx: bytes, arch: str) -> bytes:
 
 
 def ptx_behind(cubin: bytes) -> list[str]:
-    path = _path(cubin)
-    if not path.exists():
+    key = _digest(cubin)
+    if not (_FOLDER / key).exists():
         raise Unsupported("running a cubin that cuda.core.Linker did not make on the stand-in")
-    record = json.loads(path.read_text())
+    link = _own_links.get(key) or (_FOLDER / key).read_text()
+    record = json.loads((_FOLDER / link).read_text())
     if "ptx" not in record:
         record = {"ptx": _to_ptx(record["inputs"], record["options"])}
-        _save(path, record)
+        _save(link, json.dumps(record))
     return record["ptx"]
 
 

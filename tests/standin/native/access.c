@@ -44,7 +44,7 @@ static inline char *global_pointer(u64 address, u32 bytes) {
 static inline char *shared_pointer(u32 address, u32 bytes, Direction direction) {
     if (address >= block.shared_bytes) return NULL;
     /* NVVM widens a read of an array's last three words into a 16-byte vector. */
-    u32 needed = bytes == 16 && direction == LOAD && address < block.program->dynamic_shared_start ? 12 : bytes;
+    u32 needed = bytes == 16 && direction == LOAD ? 12 : bytes;
     return block.shared_valid[address] >= needed ? block.shared + address : NULL;
 }
 
@@ -87,6 +87,7 @@ static inline __attribute__((always_inline)) void locate_in(Space space, Access 
 
 /* Completes an access whose direction and size are set. */
 void locate(Access *access, Warp *w, const Instruction *in, u32 mask, Space space, const u64 *base, s64 offset) {
+    access->present = NULL;
     ALL(lane) access->address[lane] = base[lane] + offset;
     u32 shared = space == SHARED ? mask : 0, local = space == LOCAL || space == ARGUMENT ? mask : 0;
     if (space == GENERIC) EACH(lane, mask) {

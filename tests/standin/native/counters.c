@@ -72,15 +72,16 @@ static void count_global(const Access *access, u32 element_bytes) {
     EACH(lane, access->global) {
         u64 address = access->address[lane];
         if (!allocation || address - allocation->base >= allocation->size) allocation = allocation_at(address);
-        traffic_of(allocation)->bytes[access->direction] += access->bytes;
+        u32 bytes = access->present ? access->present[lane] : access->bytes;
+        traffic_of(allocation)->bytes[access->direction] += bytes;
+        total->bytes += bytes;
+        total->values += (bytes + element_bytes - 1) / element_bytes;
         int i = (int)count - 1;
         while (i >= 0 && sectors[i] != address / 32) i--;
         if (i < 0) sectors[i = count++] = address / 32, used[i] = 0;
-        used[i] |= ((1ull << access->bytes) - 1) << address % 32;
+        used[i] |= ((1ull << bytes) - 1) << address % 32;
     }
     total->requests++;
-    total->values += lanes * access->bytes / element_bytes;
-    total->bytes += lanes * access->bytes;
     total->by_width[__builtin_ctz(access->bytes)] += lanes;
     total->sectors += count;
     for (u32 i = 0; i < count; i++) total->sector_bytes_used += __builtin_popcount(used[i]);

@@ -9,8 +9,12 @@ enum { STREAM_NON_BLOCKING = 1 };
 /* A stream in a capture. `unjoined` is the end of its work that no other stream has waited for. */
 typedef struct { Stream *stream; size_t unjoined; } Member;
 
+/* Something of the caller's that graphs keep alive. */
+typedef struct { void *data; void (*destroy)(void *); u32 references; } UserObject;
+
 struct Graph {
     LIST(Work) work;
+    LIST(UserObject *) objects; /* once for each reference held */
     LIST(Member) members; /* the first began the capture */
     u64 id;
     int mode;
@@ -105,10 +109,52 @@ Result capture_work(Stream *stream, const Work *work) {
     return SUCCESS;
 }
 
+EXPORT Result cuUserObjectCreate(UserObject **object, void *data, void (*destroy)(void *), u32 references, u32 flags) {
+    *object = malloc(sizeof **object);
+    **object = (UserObject){data, destroy, references};
+    return SUCCESS;
+}
+
+static void *destroy_object(void *pointer) {
+    UserObject *object = pointer;
+    object->destroy(object->data);
+    free(object);
+    return NULL;
+}
+
+/* As in the real driver, the destructor runs on a thread of its own, so it may take any lock. */
+EXPORT Result cuUserObjectRelease(UserObject *object, u32 references) {
+    LOCKED;
+    pthread_t thread;
+    object->references -= references;
+    if (!object->references && !pthread_create(&thread, NULL, destroy_object, object)) pthread_detach(thread);
+    return SUCCESS;
+}
+
+EXPORT Result cuGraphRetainUserObject(Graph *graph, UserObject *object, u32 references, u32 moves) {
+    LOCKED;
+    if (!moves) object->references += references;
+    while (references--) *APPEND(graph->objects) = object;
+    return SUCCESS;
+}
+
+EXPORT Result cuGraphReleaseUserObject(Graph *graph, UserObject *object, u32 references) {
+    LOCKED;
+    for (size_t i = graph->objects.count; references && i--;) {
+        if (graph->objects.items[i] != object) continue;
+        graph->objects.items[i] = graph->objects.items[--graph->objects.count];
+        cuUserObjectRelease(object, 1);
+        references--;
+    }
+    return references ? INVALID_VALUE : SUCCESS;
+}
+
 EXPORT Result cuGraphDestroy(Graph *graph) {
     LOCKED;
     if (!graph) return INVALID_VALUE;
     for (size_t i = 0; i < graph->work.count; i++) free(graph->work.items[i].launch.parameters);
+    for (size_t i = 0; i < graph->objects.count; i++) cuUserObjectRelease(graph->objects.items[i], 1);
+    free(graph->objects.items);
     free(graph->work.items);
     free(graph->members.items);
     free(graph);
@@ -201,6 +247,8 @@ EXPORT Result cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, u64 
     if (flags) return unimplemented("graph instantiation flags %lu", flags);
     *executable = calloc(1, sizeof **executable);
     for (size_t i = 0; i < graph->work.count; i++) append_work(*executable, &graph->work.items[i]);
+    for (size_t i = 0; i < graph->objects.count; i++)
+        cuGraphRetainUserObject(*executable, graph->objects.items[i], 1, false);
     return SUCCESS;
 }
 

@@ -135,6 +135,7 @@ typedef struct {
     Direction direction;
     u32 bytes;
     u32 global, shared, local; /* which lanes went to each space */
+    const u32 *present;        /* NULL, or how many of the bytes each lane really moves */
     u64 address[WARP];
     char *host[WARP];
 } Access;

@@ -100,10 +100,11 @@ OP(copy_async) {
     to.direction = STORE, from.direction = LOAD;
     to.bytes = from.bytes = bytes;
     from.global = from.shared = from.local = 0;
+    from.present = ARG(u32, 2);
     locate(&to, w, in, mask, SHARED, ARG(u64, 0), in->offset);
     EACH_IN_ORDER(lane, mask) {
         u64 source = from.address[lane] = ARG(u64, 1)[lane] + (s32)in->mode;
-        u32 present = ARG(u32, 2)[lane];
+        u32 present = from.present[lane];
         if (present > bytes) fault(ILLEGAL_INSTRUCTION, w, in, lane, "cp.async reads %u of %u bytes", present, bytes);
         AsyncCopy copy = {to.address[lane], bytes, w->async[lane].group};
         if (present) {

@@ -1,0 +1,132 @@
+"""ldmatrix and mma, against the PTX manual's fragment layouts and against Triton's kernels."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import standin
+
+from .helpers import needs_sm, run
+
+rng = np.random.default_rng(0)
+
+
+def stored(matrix, dtype):
+    """Small integers, in the bits of a tensor-core type."""
+    if dtype == "bf16":
+        return (np.ascontiguousarray(matrix, "f4").view("u4") >> 16).astype("u2")
+    return np.ascontiguousarray(matrix, "f2" if dtype in ("f16", "fp16") else "f4")
+
+
+def registers(first, count):
+    return "{" + ", ".join(f"%r{first + i}" for i in range(count)) + "}"
+
+
+def per_lane(action, pointer, first, count):
+    """Load or store each lane's `count` consecutive words."""
+    operands = registers(first, count), f"[{pointer}]"
+    vector = f".v{count}" if count > 1 else ""
+    return f"""
+        mad.wide.u32 {pointer}, %t, {4 * count}, {pointer};
+        {action}.global{vector}.b32 {", ".join(operands if action == "ld" else operands[::-1])};
+    """
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("f16", 16), ("bf16", 16), ("f16", 8), ("bf16", 8), ("tf32", 8)]
+)
+def test_mma(dtype, k):
+    needs_sm(80)
+    a, b, c = (rng.integers(-8, 8, shape) for shape in ((16, k), (k, 8), (16, 8)))
+    group, member = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4
+    i, j, n = np.arange(k // 2), np.arange(k // 4), np.arange(4)
+    if dtype == "tf32":
+        a_parts, b_parts = a[group + 8 * (i % 2), member + 4 * (i // 2)], b[member + 4 * j, group]
+    else:
+        a_parts = a[group + 8 * (i // 2 % 2), 2 * member + i % 2 + 8 * (i // 4)]
+        b_parts = b[2 * member + j % 2 + 8 * (j // 2), group]
+    outputs = group + 8 * (n // 2), 2 * member + n % 2
+    a_parts, b_parts, d = stored(a_parts, dtype), stored(b_parts, dtype), stored(c[outputs], "f32")
+
+    words = a_parts[0].nbytes // 4
+    body = f"""
+        {per_lane("ld", "%a0", 0, words)} {per_lane("ld", "%a1", 4, words // 2)}
+        {per_lane("ld", "%a2", 8, 4)}
+        mma.sync.aligned.m16n8k{k}.row.col.f32.{dtype}.{dtype}.f32
+            {registers(8, 4)}, {registers(0, words)}, {registers(4, words // 2)}, {registers(8, 4)};
+        st.global.v4.b32 [%a2], {registers(8, 4)};
+    """
+    run(body, a_parts, b_parts, d, arch=80)
+    np.testing.assert_array_equal(d, (a @ b + c)[outputs])
+
+
+@pytest.mark.parametrize("trans", ["", ".trans"])
+@pytest.mark.parametrize("tiles", [1, 2, 4])
+def test_ldmatrix(tiles, trans):
+    rows, out = np.arange(256, dtype="u2").reshape(32, 8), np.zeros((32, tiles, 2), "u2")
+    body = f"""
+        {per_lane("ld", "%a0", 0, 4)}
+        mov.u32 %r4, dynamic; mad.lo.u32 %r5, %t, 16, %r4;
+        st.shared.v4.b32 [%r5], {registers(0, 4)};
+        bar.sync 0;
+        xor.b32 %r5, %t, 31; mad.lo.u32 %r5, %r5, 16, %r4;
+        ldmatrix.sync.aligned.m8n8.x{tiles}{trans}.shared.b16 {registers(0, tiles)}, [%r5];
+        {per_lane("st", "%a1", 0, tiles)}
+    """
+    run(body, rows, out, shared=512)
+    matrices = rows[::-1].reshape(4, 8, 8)[:tiles]
+    matrices = matrices.transpose(0, 2, 1) if trans else matrices
+    np.testing.assert_array_equal(out, matrices.reshape(tiles, 32, 2).transpose(1, 0, 2))
+
+
+# dtype, tile, depth, B transposed, warps, stages. Triton multiplies fp32 as tf32.
+TRITON_CASES = [
+    (dtype, *shape)
+    for dtype in ("fp16", "bf16", "fp32")
+    for shape in [
+        (64, 32, False, 4, 3),
+        (32, 16, True, 2, 2),
+        (128, 32, True, 8, 3),
+        (16, 16, False, 1, 1),
+    ]
+]
+
+
+@pytest.fixture(scope="module")
+def triton_kernels(tmp_path_factory):
+    """Compiled in a child, because Triton and Numba each bring their own LLVM."""
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton, as the independent source of PTX: pip install triton")
+    env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    command = [
+        sys.executable,
+        Path(__file__).with_name("triton_matmul.py"),
+        json.dumps(TRITON_CASES),
+    ]
+    output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
+    return dict(zip(TRITON_CASES, json.loads(output), strict=True))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", TRITON_CASES, ids=str)
+def test_tritons_matmul_gives_numpys_result(case, triton_kernels):
+    needs_sm(80)
+    dtype, tile, _, transposed, warps, stages = case
+    ptx = triton_kernels[case]["ptx"]
+    assert "mma.sync" in ptx and "ldmatrix" in ptx and ("cp.async" in ptx) == (stages > 1)
+
+    m, n, k = 144, 80, 112
+    a, b, c = rng.integers(-8, 8, (m, k)), rng.integers(-8, 8, (k, n)), np.zeros((m, n), "f4")
+    arguments = [stored(a, dtype), stored(b.T if transposed else b, dtype), c, *np.int32([m, n, k])]
+    arguments += [np.uint64(0)] * (ptx.count("\t.param ") - len(arguments))  # unused scratch space
+    grid = -(-m // tile), -(-n // tile)
+    standin.run_ptx(
+        ptx, "matmul", grid, 32 * warps, *arguments, shared=triton_kernels[case]["shared"]
+    )
+    np.testing.assert_array_equal(c, a @ b)

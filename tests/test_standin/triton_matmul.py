@@ -1,0 +1,46 @@
+"""Prints, as JSON, the PTX that Triton compiles for a matmul. Needs Triton but no GPU."""
+
+import json
+import sys
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+
+@triton.jit
+def matmul(a, b, c, M, N, K, TILE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr):
+    rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    columns = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, K, DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        across, down = k[None, :], k[:, None]
+        left = tl.load(a + rows * K + across, (rows < M) & (across < K), other=0)
+        at = columns * K + down if TRANSPOSED else down * N + columns
+        total = tl.dot(left, tl.load(b + at, (columns < N) & (down < K), other=0), total)
+    tl.store(c + rows * N + columns, total, (rows < M) & (columns < N))
+
+
+def compiled(dtype, tile, depth, transposed, warps, stages):
+    constants = {"TILE": tile, "DEPTH": depth, "TRANSPOSED": transposed}
+    signature = {
+        "a": f"*{dtype}",
+        "b": f"*{dtype}",
+        "c": "*fp32",
+        "M": "i32",
+        "N": "i32",
+        "K": "i32",
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
+    source = ASTSource(
+        matmul, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
+    options = {"num_warps": warps, "num_stages": stages}
+    kernel = triton.compile(source, target=GPUTarget("cuda", 80, 32), options=options)
+    return {"ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared}
+
+
+if __name__ == "__main__":
+    json.dump([compiled(*case) for case in json.loads(sys.argv[1])], sys.stdout)
