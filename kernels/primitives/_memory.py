@@ -11,6 +11,7 @@ from numba.cuda.extending import intrinsic, models, register_model
 
 from ._elements import cast, compute_type, itemsize, pack, unpack, word_type
 from ._llvm import (
+    I8,
     I32,
     I64,
     Builder,
@@ -87,14 +88,17 @@ def shared(typingctx: Context, count: Type, dtype: Type) -> Typed:
     length, kind = constant(count, "shared()'s count"), Pointer(element_type(dtype))
 
     def codegen(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
-        storage = ir.ArrayType(context.get_data_type(kind.dtype), length)
-        name = builder.module.get_unique_name(f"{builder.function.name}_shared")
-        variable = cgutils.add_global_variable(builder.module, storage, name, SHARED_SPACE)
-        variable.align = 128
-        if length:
-            variable.initializer = storage(ir.Undefined)
-        else:
-            variable.linkage = "external"
+        module = builder.module
+        name = f"{builder.function.name}_shared{len(module.globals)}" if length else "dynamic_shared"
+        variable = module.globals.get(name)
+        if variable is None:
+            storage = ir.ArrayType(context.get_data_type(kind.dtype) if length else I8, length)
+            variable = cgutils.add_global_variable(module, storage, name, SHARED_SPACE)
+            variable.align = 128
+            if length:
+                variable.initializer = storage(ir.Undefined)
+            else:
+                variable.linkage = "external"
         return builder.addrspacecast(variable, context.get_value_type(kind))
 
     return kind(count, dtype), codegen
