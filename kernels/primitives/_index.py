@@ -168,34 +168,54 @@ def unroll(typingctx: Context, start: Type, stop: Type = None, step: Type = None
     return _loop(True, start, stop, step)
 
 
+@lower_builtin("getiter", _Loop)
+def _enter(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+    builder.block.enters_loop = True
+    return args[0]
+
+
 @lower_builtin("iternext", _Loop)
 @iternext_impl(RefType.UNTRACKED)
 def _advance(
     context: Context, builder: Builder, signature: Any, args: list[Value], result: Any
 ) -> None:
     loop = context.make_helper(builder, signature.args[0], args[0])
-    current = builder.load(loop.next)
+    counter, step = loop.next, loop.step
+    current = builder.load(counter)
     result.set_valid(builder.icmp_signed("<", current, loop.stop))
     result.yield_(current)
-    builder.store(builder.add(current, loop.step, flags=["nsw"]), loop.next)
+
+    def count(into: Builder) -> None:
+        into.store(into.add(current, step, flags=["nsw"]), counter)
+
+    count(builder)
     if signature.args[0].unrolled:
-        _request_unrolling(builder)
+        _request_unrolling(builder, count)
 
 
-def _request_unrolling(builder: Builder) -> None:
+def _request_unrolling(builder: Builder, count: Callable[[Builder], None]) -> None:
     """Marks the loop whose header is being built, as ``#pragma unroll`` does.
 
-    The mark belongs on the branches back to the header, which Numba has yet to emit, so this
-    builder is made to add it as they go by.
+    The mark belongs on the one branch back to the header, from a block that is not empty: LLVM
+    would merge an empty one away, and lose the mark. So, as in C, a latch block does the counting.
+    Numba has yet to emit the loop's body, so this builder is made to send its branches there.
     """
-    module, header = builder.module, builder.block
-    mark = ir.MDValue(module, [], name=str(len(module.metadata)))
-    mark.operands = (mark, module.add_metadata(["llvm.loop.unroll.full"]))
-    terminate = builder._set_terminator
+    module, header, terminate = builder.module, builder.block, builder._set_terminator
+    latches: list[ir.Block] = []
 
-    def terminate_and_mark(branch: Any) -> Any:
-        if any(target is header for target in branch.operands):
-            branch.set_metadata("llvm.loop", mark)
+    def latch() -> ir.Block:
+        if not latches:
+            latches.append(builder.append_basic_block("latch"))
+            inside = ir.IRBuilder(latches[0])
+            count(inside)
+            mark = ir.MDValue(module, [], name=str(len(module.metadata)))
+            mark.operands = (mark, module.add_metadata(["llvm.loop.unroll.full"]))
+            inside.branch(header).set_metadata("llvm.loop", mark)
+        return latches[0]
+
+    def terminate_through_latch(branch: Any) -> Any:
+        if header in branch.operands and not hasattr(builder.block, "enters_loop"):
+            branch.replace_usage(header, latch())
         return terminate(branch)
 
-    builder._set_terminator = terminate_and_mark
+    builder._set_terminator = terminate_through_latch

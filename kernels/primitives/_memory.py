@@ -89,7 +89,9 @@ def shared(typingctx: Context, count: Type, dtype: Type) -> Typed:
 
     def codegen(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
         module = builder.module
-        name = f"{builder.function.name}_shared{len(module.globals)}" if length else "dynamic_shared"
+        name = (
+            f"{builder.function.name}_shared{len(module.globals)}" if length else "dynamic_shared"
+        )
         variable = module.globals.get(name)
         if variable is None:
             storage = ir.ArrayType(context.get_data_type(kind.dtype) if length else I8, length)
