@@ -6,7 +6,7 @@ import ctypes
 import functools
 import re
 import traceback
-from ctypes import POINTER, c_char_p, c_int, c_void_p
+from ctypes import POINTER, c_int, c_void_p
 
 from . import _cubin, _images
 from ._native import Constant, Program, Span, driver
@@ -113,7 +113,7 @@ def _program(kernel: Kernel, resources: dict[str, int]) -> Program:
     return Program(
         name=kernel.name.encode(),
         code=b"".join(_encoded(step, always) for step in kernel.steps),
-        text=_array(c_char_p, [step.text.encode() for step in kernel.steps]),
+        text="\0".join(step.text for step in kernel.steps).encode(),
         constants=_array(Constant, constants),
         constant_count=len(constants),
         parameters=_array(Span, kernel.parameters),

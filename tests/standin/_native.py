@@ -31,7 +31,7 @@ class Program(Structure):
     _fields_ = (
         ("name", c_char_p),
         ("code", c_char_p),
-        ("text", POINTER(c_char_p)),
+        ("text", c_char_p),
         ("constants", POINTER(Constant)),
         *fields(POINTER(Span), "parameters shared local"),
         *fields(c_uint32, "constant_count parameter_count shared_count local_count"),

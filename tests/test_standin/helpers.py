@@ -43,6 +43,7 @@ def module(body, pointers=0, *, outside="", directives="", arch=75):
 
 
 def run(body, *arrays, threads=32, blocks=1, shared=0, **options):
+    needs_sm(options.get("arch", 75))
     ptx = module(body, len(arrays), **options)
     standin.run_ptx(ptx, "snippet", blocks, threads, *arrays, shared=shared)
 

@@ -89,6 +89,23 @@ def test_bounds_and_alignment_in_each_space(place):
         store(4)
 
 
+def test_lanes_of_one_access_may_go_to_different_spaces():
+    body = f"""{ARRAYS}
+        setp.eq.u32 %p0, %t, 0; selp.b64 %d2, %d0, %a1, %p0;
+        setp.eq.u32 %p0, %t, 1; selp.b64 %d2, %d1, %d2, %p0;
+        st.u32 [%d2], %t; ld.u32 out, [%d2];
+    """
+    x = np.full(4, 9, "u4")
+    assert (each(body, "u4", x).tolist(), x.tolist()) == ([0, 1, 2, 3], [9, 9, 2, 3])
+
+
+def test_one_lane_that_strays_into_the_next_shared_array_faults():
+    body = ARRAYS + "mov.u32 %r0, first; mad.lo.u32 %r0, %t, 4, %r0; ld.shared.u32 %r1, [%r0];"
+    run(body, threads=16)
+    with faults("ILLEGAL_ADDRESS", "offset 64 of an array of 64 bytes\n  by thread (16, 0, 0)"):
+        run(body, threads=17)
+
+
 @cuda.jit
 def reverse_twice(x, after_write, after_read):
     tile = cuda.shared.array(64, float32)
@@ -146,6 +163,20 @@ def test_a_warp_barrier_orders_only_its_members(barrier, reaches, misses):
     assert (out == np.arange(64) ^ reaches).all()
     with faults("LAUNCH_FAILED", "shared-memory race"):
         run(SWAP.format(barrier=barrier, distance=misses), out, threads=64, shared=256)
+
+
+def test_a_warp_barrier_lets_a_member_overwrite_what_the_others_read():
+    def update(barrier):
+        read = "shr.u32 %r0, %t, 4; mov.u32 %r1, dynamic; mad.lo.u32 %r1, %r0, 4, %r1;"
+        read += "ld.shared.u32 %r2, [%r1];"
+        leader = "and.b32 %r3, %t, 15; setp.eq.u32 %p0, %r3, 0;"
+        again = "@%p0 ld.shared.u32 %r2, [%r1]; @%p0 st.shared.u32 [%r1], %t;"
+        run(read + barrier + leader + again, shared=8)
+
+    update(HALF_WARPS)
+    update("bar.warp.sync -1;")
+    with faults("LAUNCH_FAILED", "overwrites what thread (1, 0, 0) read"):
+        update("")
 
 
 def test_stores_to_one_word_race_unless_they_agree_or_are_atomic():

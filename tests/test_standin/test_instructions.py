@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .helpers import each, needs_sm, run
+from .helpers import each, run
 
 rng = np.random.default_rng(0)
 NAN, INF = np.nan, np.inf
@@ -58,6 +58,11 @@ INTEGER = [
     ("bfe.s32 out, x, 5, 9;", "i4", "i4", lambda x, y, z: signed(x >> 5, 9)),
     ("bfe.u64 out, x, 60, 9;", "u8", "u8", lambda x, y, z: x >> 60),
     ("bfi.b32 out, x, y, 4, 8;", "u4", "u4", lambda x, y, z: y & ~0xFF0 | x << 4 & 0xFF0),
+    ("sad.s32 out, x, y, z;", "i4", "i4", lambda x, y, z: abs(x - y) + z),
+    ("mul24.hi.s32 out, x, y;", "i4", "i4", lambda x, y, z: signed(x, 24) * signed(y, 24) >> 16),
+    ("mad24.lo.u32 out, x, y, z;", "u4", "u4", lambda x, y, z: x % 2**24 * (y % 2**24) + z),
+    ("szext.wrap.s32 out, x, 43;", "i4", "i4", lambda x, y, z: signed(x, 11)),
+    ("bmsk.wrap.b32 out, x, y;", "u4", "u4", lambda x, y, z: 2 ** (y % 32) - 1 << x % 32),
     ("bfind.u32 out, x;", "u4", "u4", lambda x, y, z: x.bit_length() - 1),
     ("cvt.sat.u8.s32 out, x;", "i4", "u4", lambda x, y, z: min(max(x, 0), 255)),
     ("cvt.s64.s8 out, x;", "i4", "i8", lambda x, y, z: signed(x, 8)),
@@ -165,7 +170,6 @@ FLOAT = [
     ("body", "source", "out", "expected"), FLOAT, ids=[c[0][-48:] for c in FLOAT]
 )
 def test_float(body, source, out, expected):
-    needs_sm(80)
     inputs = floats(source)
     wanted = expected(*(x.astype("f8") for x in inputs)).astype(out)
     np.testing.assert_array_equal(each(body, out, *inputs, arch=80), wanted)
@@ -212,7 +216,6 @@ WARP = {
 
 @pytest.mark.parametrize("body", WARP, ids=lambda body: body[-40:])
 def test_warp(body):
-    needs_sm(80)
     np.testing.assert_array_equal(each(body, "i4", VALUES, arch=80), WARP[body])
 
 
@@ -258,7 +261,6 @@ def test_threads_that_spin_on_a_lock_all_get_it():
 
 
 def test_an_asynchronous_copy_fills_the_rest_with_zeros():
-    needs_sm(80)
     body = """
         mov.u32 %r0, dynamic; mad.lo.u32 %r0, %t, 8, %r0;
         cp.async.ca.shared.global [%r0], [%a1], 8, %t;

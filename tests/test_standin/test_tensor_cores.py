@@ -42,7 +42,6 @@ def per_lane(action, pointer, first, count):
     ("dtype", "k"), [("f16", 16), ("bf16", 16), ("f16", 8), ("bf16", 8), ("tf32", 8)]
 )
 def test_mma(dtype, k):
-    needs_sm(80)
     a, b, c = (rng.integers(-8, 8, shape) for shape in ((16, k), (k, 8), (16, 8)))
     group, member = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4
     i, j, n = np.arange(k // 2), np.arange(k // 4), np.arange(4)

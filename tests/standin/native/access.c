@@ -73,6 +73,22 @@ char *locate_lane(Warp *w, const Instruction *in, int lane, Space space, u64 add
     return host;
 }
 
+/* The usual case, checked for all lanes at once: every address is aligned and in one array. */
+static inline bool locate_together(Space space, Access *access, u32 mask) {
+    const u64 first = access->address[__builtin_ctz(mask)];
+    u64 lowest = first, highest = first, low_bits = 0;
+    ALL(lane) {
+        u64 address = first ^ ((first ^ access->address[lane]) & (u64)(s32)-(mask >> lane & 1));
+        lowest = MIN(lowest, address), highest = MAX(highest, address), low_bits |= address;
+    }
+    if (low_bits & (access->bytes - 1) || highest - lowest > INT32_MAX) return false;
+    u32 extent = highest - lowest + access->bytes;
+    char *host = space == SHARED ? shared_pointer(lowest, extent, STORE) : global_pointer(lowest, extent);
+    if (!host) return false;
+    ALL(lane) access->host[lane] = host + (access->address[lane] - lowest);
+    return true;
+}
+
 static inline __attribute__((always_inline)) void locate_in(Space space, Access *access, Warp *w,
                                                             const Instruction *in, u32 mask) {
     const u32 bytes = access->bytes;
@@ -95,9 +111,12 @@ void locate(Access *access, Warp *w, const Instruction *in, u32 mask, Space spac
         local |= (u32)(space_of(access->address[lane]) == LOCAL) << lane;
     }
     u32 global = mask & ~(shared | local);
-    locate_in(GLOBAL, access, w, in, global);
-    locate_in(SHARED, access, w, in, shared);
-    locate_in(LOCAL, access, w, in, local);
+    if (!(mask == global && locate_together(GLOBAL, access, mask))
+        && !(mask == shared && locate_together(SHARED, access, mask))) {
+        locate_in(GLOBAL, access, w, in, global);
+        locate_in(SHARED, access, w, in, shared);
+        locate_in(LOCAL, access, w, in, local);
+    }
     /* Constants and the arguments of calls are not memory traffic. */
     access->global = space == CONSTANT ? 0 : global;
     access->shared = shared;

@@ -53,7 +53,7 @@ typedef struct {
     u32 index[3], warp_count;
     Warp warps[32];
     char *shared;
-    u8 *shared_valid, *local_valid; /* for each byte, how many valid ones start there (up to 255) */
+    u32 *shared_valid, *local_valid; /* for each byte, how many remain of the array it is in */
     u32 shared_bytes, local_bytes;
     Allocation *recent; /* saves looking up the same allocation for every lane */
     jmp_buf on_fault;

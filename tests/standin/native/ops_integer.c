@@ -36,6 +36,7 @@ MODULAR(u32) MODULAR(u64)
 #define TYPED(T, Wide)                                                                               \
     COMPARISON(T)                                                                                    \
     LANEWISE(min, T, MIN(a, b)) LANEWISE(max, T, MAX(a, b))                                          \
+    LANEWISE(sad, T, c + (a < b ? b - a : a - b))                                                    \
     LANEWISE(mulhi, T, (Wide)a * (Wide)b >> BITS(T))                                                 \
     LANEWISE(div, T, !b ? (T)-1 : IS_SIGNED(T) && b == (T)-1 ? -a : a / b)                           \
     LANEWISE(rem, T, !b ? (T)-1 : IS_SIGNED(T) && b == (T)-1 ? 0 : a % b)                            \
@@ -123,6 +124,11 @@ LANEWISE(prmt, u32, permuted((u64)b << 32 | a, c))
 LANEWISE(lop3, u32, looked_up(a, b, c, d))
 LANEWISE(shf_l, u32, ((u64)b << 32 | a) << (mode ? MIN(c, 32) : c & 31) >> 32)
 LANEWISE(shf_r, u32, ((u64)b << 32 | a) >> (mode ? MIN(c, 32) : c & 31))
+LANEWISE(bmsk, u32, mode ? low_bits(MIN(b, 32)) << MIN(a, 32) : low_bits(b & 31) << (a & 31))
+LANEWISE(szext, u32, extract_field(a, 0, mode ? MIN(b, 32) : b & 31, 32, false))
+LANEWISE(szext, s32, extract_field(a, 0, mode ? MIN((u32)b, 32) : b & 31, 32, true))
+LANEWISE(mad24, u32, ((u64)(a & 0xFFFFFF) * (b & 0xFFFFFF) >> mode) + c)
+LANEWISE(mad24, s32, ((s64)(a << 8 >> 8) * (b << 8 >> 8) >> mode) + c)
 LANEWISE(pack_halves, u32, (a & 0xFFFF) | b << 16)
 LANEWISE4(pack_words, u64, u32, u32, u32, u32, (u64)b << 32 | a)
 

@@ -26,7 +26,11 @@ OP(load) {
     begin(&access, LOAD, w, in, mask);
     if (access.shared) races_read(w, in, &access);
 #define GATHER(Register, Memory) \
-    { Register *to = ARG(Register, 1 + i); EACH(lane, mask) to[lane] = ((Memory *)access.host[lane])[i]; }
+    {                                                                                \
+        Register *to = ARG(Register, 1 + i);                                         \
+        if (mask == ALL_LANES) ALL(lane) to[lane] = ((Memory *)access.host[lane])[i]; \
+        else EACH(lane, mask) to[lane] = ((Memory *)access.host[lane])[i];           \
+    }
     for (int i = 0; i < in->elements; i++) {
         if (in->element_bytes == 4) GATHER(u32, u32)
         else if (in->element_bytes == 8) GATHER(u64, u64)

@@ -55,17 +55,29 @@ static _Noreturn void race(Warp *w, const Instruction *in, int lane, const char 
           does, other == SEVERAL ? "other threads" : thread_name(other), did);
 }
 
+/* Readers that precede this one need not be remembered: what follows it follows them. */
+static void forget_ordered_readers(Cell *cell, const Warp *w, u32 lane) {
+    EACH(other, cell->reader_lanes)
+        if (precedes(w->index * WARP + other, cell->read, w, lane)) cell->reader_lanes &= ~(1u << other);
+}
+
 void races_read(Warp *w, const Instruction *in, const Access *access) {
     if (!standin_options.races || in->is_volatile) return;
-    const u32 count = access->bytes >> shift, since = epoch, time = now, warp = w->index;
+    /* Copies of what the stores below could change, as far as the compiler knows. */
+    const u32 unit = shift, count = access->bytes >> unit, since = epoch, time = now;
+    const u32 warp = w->index, synced = w->synced;
+    const bool partial = partial_syncs;
+    Cell *const all = cells;
     EACH(lane, access->shared) {
-        Cell *first = cells + ((u32)access->address[lane] >> shift);
+        Cell *first = all + ((u32)access->address[lane] >> unit);
         for (Cell *cell = first; cell < first + count; cell++) {
             if (cell->written >= since && !precedes(cell->writer, cell->written, w, lane))
                 race(w, in, lane, "reads", cell->writer, "wrote");
             if (cell->read < since) cell->reader_warp = warp, cell->reader_lanes = 0;
+            else if (cell->reader_warp == SEVERAL) continue;
             else if (cell->reader_warp != warp) cell->reader_warp = SEVERAL;
-            else if (cell->read < w->synced) cell->reader_lanes = 0;
+            else if (cell->read < synced) cell->reader_lanes = 0;
+            else if (partial) forget_ordered_readers(cell, w, lane);
             cell->reader_lanes |= 1u << lane;
             cell->read = time;
         }

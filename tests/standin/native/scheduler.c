@@ -20,7 +20,11 @@ const char *thread_name(u32 thread) {
     return names[turn];
 }
 
-static const char *text_at(u32 pc) { return block.program->text[pc]; }
+static const char *text_at(u32 pc) {
+    const char *text = block.program->text;
+    while (pc--) text += strlen(text) + 1;
+    return text;
+}
 
 void fault(Result error, const Warp *w, const Instruction *in, int lane, const char *format, ...) {
     char what[800], message[2048];
@@ -186,8 +190,8 @@ static void run_block(void) {
     } while (unfinished || release_barrier());
 }
 
-static void mark_valid(u8 *valid, Span span) {
-    for (u32 i = 0; i < span.size; i++) valid[span.start + i] = MIN(span.size - i, 255);
+static void mark_valid(u32 *valid, Span span) {
+    for (u32 i = 0; i < span.size; i++) valid[span.start + i] = span.size - i;
 }
 
 static void prepare_memory(void) {
@@ -195,14 +199,14 @@ static void prepare_memory(void) {
     Span dynamic = {p->dynamic_shared_start, block.launch->dynamic_shared};
     block.shared_bytes = dynamic.start + dynamic.size;
     block.shared = malloc(block.shared_bytes + 16);
-    block.shared_valid = calloc(block.shared_bytes + 1, 1);
+    block.shared_valid = calloc(block.shared_bytes + 1, sizeof(u32));
     for (u32 i = 0; i < p->shared_count; i++) mark_valid(block.shared_valid, p->shared[i]);
     mark_valid(block.shared_valid, dynamic);
 
     block.local_bytes = 0;
     for (u32 i = 0; i < p->local_count; i++)
         block.local_bytes = MAX(block.local_bytes, p->local[i].start + p->local[i].size);
-    block.local_valid = calloc(block.local_bytes + 1, 1);
+    block.local_valid = calloc(block.local_bytes + 1, sizeof(u32));
     for (u32 i = 0; i < p->local_count; i++) mark_valid(block.local_valid, p->local[i]);
 }
 

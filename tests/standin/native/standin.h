@@ -119,7 +119,7 @@ typedef struct { u32 start, size; } Span;
 typedef struct {
     const char *name;
     const Instruction *code;
-    const char **text; /* the PTX behind each instruction */
+    const char *text; /* the PTX behind each instruction, one string after another */
     const Constant *constants;
     const Span *parameters, *shared, *local;
     u32 constant_count, parameter_count, shared_count, local_count;

@@ -68,7 +68,7 @@ def _with_carry(b: Builder, op: Op, name: str, type: str, x: Register, y: Regist
     return b.compute(f"{name}c_{unsigned(type)}", type, x, y, carry_in, carry_out)
 
 
-@lowers("and or xor not rem addc subc madc brev")
+@lowers("and or xor not rem addc subc madc brev sad")
 def _integer_only(b: Builder, op: Op) -> None:
     arithmetic(b, op, op.type())
 
@@ -98,6 +98,20 @@ def _combine_words(b: Builder, op: Op) -> None:
         name, clamps = f"shf_{op.need('l', 'r')}", op.need("wrap", "clamp") == "clamp"
     sources = [b.read(each, "u32") for each in op.operands[1:]]
     b.write(op.operands[0], "u32", b.compute(f"{name}_u32", "u32", *sources, mode=clamps))
+
+
+@lowers("bmsk szext")
+def _mask_or_extend(b: Builder, op: Op) -> None:
+    type, clamps = numeric(op.type()), op.need("wrap", "clamp") == "clamp"
+    sources = [b.read(each, type) for each in op.operands[1:]]
+    b.write(op.operands[0], type, b.compute(f"{op.name}_{type}", type, *sources, mode=clamps))
+
+
+@lowers("mul24 mad24")
+def _multiply_24_bits(b: Builder, op: Op) -> None:
+    type, shift = op.type(), 16 if op.need("lo", "hi") == "hi" else 0
+    sources = [b.read(each, type) for each in [*op.operands[1:], "0"][:3]]
+    b.write(op.operands[0], type, b.compute(f"mad24_{type}", type, *sources, mode=shift))
 
 
 @lowers("selp")

@@ -30,7 +30,7 @@ class StandinImportHook:
     def find_spec(self, name, path=None, target=None):
         if name not in _AFTER_IMPORT:
             return None
-        others = (each for each in sys.meta_path if each is not self)
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec:
             execute = spec.loader.exec_module
