@@ -147,10 +147,12 @@ def position(dtype: Any = "int64") -> Expr:
 
 
 def reduce(x: Expr, combiner: str, identity: Any) -> Expr:
-    """`x` combined over its row, in its own dtype. Only kernels.reduction runs this."""
+    """`x` combined over its row, in at least single precision. Only kernels.reduction runs it."""
+    if x.dtype in table.HALVES:
+        return reduce(x.astype("float32"), combiner, identity).astype(x.dtype)
     return Expr("reduce", (x, constant(identity, x.dtype)), x.dtype, combiner)
 
 
 def first_extreme(op: str, x: Expr, index: Expr) -> Expr:
     """`index` where `x` first reaches its row's "argmax" or "argmin". `index` grows along rows."""
-    return Expr(op, (x, index), index.dtype)
+    return Expr(op, (x.astype("float32") if x.dtype in table.HALVES else x, index), index.dtype)

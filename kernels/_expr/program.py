@@ -173,6 +173,8 @@ def _is_well_typed(step: Step, args: list[str]) -> bool:
     if op == "constant":
         number = float(detail) if table.is_float(dtype) else int(detail)
         return not args and constant(number, dtype).detail == detail
+    if op in table.REDUCTIONS and any(arg in table.HALVES for arg in args):
+        return False
     if op == "reduce":
         return (
             args == [dtype, dtype]

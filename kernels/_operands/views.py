@@ -131,6 +131,14 @@ def bits(array: Array) -> Array:
     return array.view(_UINT16) if dtype.itemsize == 2 and dtype.kind not in "iu" else array
 
 
+def components(array: Array) -> list[Array]:
+    """The real and the imaginary parts of a complex array."""
+    if isinstance(array, np.ndarray):
+        return [array.real, array.imag]
+    part = np.finfo(array.dtype).dtype
+    return [device_view(array, array.shape, array.strides, part, at) for at in (0, part.itemsize)]
+
+
 def transpose(array: Array, axes: Sequence[int]) -> Array:
     """`np.transpose`."""
     if isinstance(array, np.ndarray):

@@ -1,0 +1,102 @@
+"""Softmax and the norms, as PyTorch defines them. Each reads a row and writes it back rescaled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernels._operands import Call
+from kernels.reduction import _programs, _rows
+from kernels.reduction._arguments import (
+    Rows,
+    dtype_name,
+    program_of,
+    real_number,
+    rows_of,
+    working_type,
+)
+
+Array = Any
+Axes = int | Sequence[int] | None
+
+
+def _finish(call: Call, rows: Rows, build: Callable[..., Any], operands: list[Any]) -> Array:
+    program, dtype = program_of(build, *[None if a is None else a.dtype for a in operands])
+    y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
+    _rows.run(program, [a for a in operands if a is not None], [y], rows.axes, call.stream)
+    return call.finish()
+
+
+def _exponential(call: Call, axis: Axes, build: Callable[..., Any]) -> Array:
+    (x,) = call.inputs
+    dtype_name("x", x.dtype)
+    return _finish(call, rows_of(x, axis, "whole"), build, call.inputs)
+
+
+def softmax(
+    x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
+) -> Array:
+    """`exp(x) / sum(exp(x))` over an axis or a tuple of axes, without overflow.
+
+    Elements masked with -inf give 0, and a row of nothing else gives NaN. Integers give float64.
+    """
+    return _exponential(Call(out, stream, device, x=x), axis, _programs.softmax)
+
+
+def log_softmax(
+    x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
+) -> Array:
+    """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
+    return _exponential(Call(out, stream, device, x=x), axis, _programs.log_softmax)
+
+
+def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
+    x, *parameters = call.inputs
+    if not x.ndim:
+        raise ValueError("x must have at least one axis to normalise over")
+    if not real_number("eps", eps) >= 0:
+        raise ValueError(f"eps must not be negative, but is {eps}")
+    rank = 0
+    for name, array in zip(("weight", "bias"), parameters, strict=False):
+        if array is not None:
+            dtype_name(name, array.dtype)
+            rank = rank or array.ndim or 1
+            if array.shape != x.shape[-rank:]:
+                raise ValueError(
+                    f"{name} must have the shape {x.shape[-rank:]} of the last axes of x, "
+                    f"which is {x.shape}, not {array.shape}"
+                )
+    rows = rows_of(x, tuple(range(-rank, 0)) if rank > 1 else -1, "whole")
+    scalar = working_type(x.dtype)
+    return _finish(call, rows, build, [x, scalar(rows.length), scalar(eps), *parameters])
+
+
+def layer_norm(
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    eps: float = 1e-5,
+    *,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+
+    If `weight` or `bias` has several axes, over that many. The result has the dtype of `x`.
+    """
+    call = Call(out, stream, device, x=x, weight=weight, bias=bias)
+    return _norm(call, eps, _programs.layer_norm)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array = None,
+    eps: float = 1e-6,
+    *,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
+    return _norm(Call(out, stream, device, x=x, weight=weight), eps, _programs.rms_norm)

@@ -1,0 +1,100 @@
+"""Runs a public function once under each legal choice, and compares it with float64."""
+
+import warnings
+from itertools import count
+from unittest import mock
+
+import numpy as np
+
+import kernels
+from kernels.reduction import _rows
+from tests.kernels.helpers import assert_close, fetch, place, poison
+
+
+def under_every_choice(function, device, *args, only=None, **options):
+    """Yields (the choice, a host copy of the result). Outputs start poisoned; nothing is raced."""
+    args = [place(arg, device) for arg in args]
+    for number in count():
+        choices = []
+
+        def run(program, inputs, outputs, axes, stream=0, operator=None, n=number, found=choices):
+            tuned, operands = _rows.prepare(program, inputs, outputs, axes, operator)
+            found += [c for c in tuned.choices(*operands) if only in (None, c.candidate)]
+            for output in outputs:
+                poison(output)
+            found[n].launch()
+
+        with mock.patch.object(_rows, "run", run):
+            result = function(*args, device=device, **options)
+        yield choices[number], fetch(result)
+        if number + 1 == len(choices):
+            return
+
+
+def _log_softmax(x, axis=-1):
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _rms_norm(x, weight=None, eps=1e-6):
+    axes = tuple(range(-np.ndim(weight), 0)) or -1
+    y = x / np.sqrt((x * x).mean(axes, keepdims=True) + eps)
+    return y if weight is None else y * weight
+
+
+def _layer_norm(x, weight=None, bias=None, eps=1e-5):
+    axes = tuple(range(-np.ndim(weight), 0)) or -1
+    return _rms_norm(x - x.mean(axes, keepdims=True), weight, eps) + (0 if bias is None else bias)
+
+
+REFERENCES = {
+    "softmax": lambda x, axis=-1: np.exp(_log_softmax(x, axis)),
+    "log_softmax": _log_softmax,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+}
+EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+
+
+def is_float(array):
+    return getattr(array, "dtype", np.dtype(int)).name in EPSILON
+
+
+def check(name, device, *args, only=None, **options):
+    """Every choice of `kernels.<name>` gives NumPy's dtype, and float64's values.
+
+    Returns the names of the strategies that ran.
+    """
+    x, reference = args[0], REFERENCES.get(name) or getattr(np, name)
+    wide = [arg.astype(np.float64) if is_float(arg) else arg for arg in args]
+    with warnings.catch_warnings(action="ignore"):
+        expected = np.asarray(reference(*wide, **options))
+        dtype = x.dtype if is_float(x) and is_float(expected) else expected.dtype
+        rtol, atol = 8 * EPSILON.get(dtype.name, 0), 0
+        if name in ("sum", "mean"):
+            # Cancellation leaves an error in proportion to the terms, not to the result.
+            scale = np.nan_to_num(abs(wide[0].astype(float)), posinf=0)
+            atol = min(rtol, 2.0**-20) / 4 * reference(scale, *wide[1:], **options)
+        elif name == "prod":
+            rtol *= max(1, (x.size / expected.size) ** 0.5)
+        elif name in ("max", "min"):
+            rtol = 0
+        elif name in REFERENCES:
+            atol = rtol * (1e-3 if name == "softmax" else 1)
+    ran = set()
+    function = getattr(kernels, name)
+    for choice, result in under_every_choice(function, device, *args, only=only, **options):
+        label = f"{name} of {x.dtype}{x.shape}, {options}: {choice.candidate} {choice.config}"
+        assert result.dtype == dtype, label
+        assert_close(result, expected, rtol=rtol, atol=atol, label=label)
+        ran.add(choice.candidate)
+    return ran
+
+
+def random(shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng(seed)
+    if np.dtype(dtype).kind == "b":
+        return rng.random(shape) < 0.5
+    if np.dtype(dtype).kind in "iu":
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return rng.standard_normal(shape).astype(dtype)
