@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu.pointers import Pointer
+from kernels._cpu.pointers import BYTE_POINTER, Pointer
 from kernels._cpu.staging import staged
 from kernels._cpu.target import X86
 from kernels._cpu.values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
@@ -35,6 +35,18 @@ def pointer(array: Pointer) -> Pointer:
 def address(source: Pointer) -> Value:
     """A pointer as a number, to test its alignment."""
     return Value(builder().ptrtoint(source.ir, ir.IntType(64)), np.int64)
+
+
+@staged
+def at_address(number: Value, dtype: Any) -> Pointer:
+    """The pointer that `address` gave as a number."""
+    return Pointer(builder().inttoptr(number.ir, BYTE_POINTER), dtype)
+
+
+@staged
+def reload() -> None:
+    """Make later loads read memory again, where LLVM would keep too many values in registers."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 @staged

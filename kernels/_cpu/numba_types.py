@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
+from numba import typeof
 from numba.core import cgutils, types
-from numba.core.imputils import lower_constant
+from numba.core.imputils import lower_constant, lower_getattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model, typeof_impl
 from numba.np.numpy_support import as_dtype, from_dtype
 
@@ -55,8 +57,26 @@ def _lower_constant(context: Any, *_: Any) -> ir.Value:
     return context.get_dummy_value()
 
 
+@infer_getattr
+class _ConstantAttributes(AttributeTemplate):
+    key = ConstantType
+
+    def generic_resolve(self, kind: ConstantType, name: str) -> Any:
+        member = getattr(kind.constant, name, None)
+        return None if member is None else types.maybe_literal(member) or typeof(member)
+
+
+@lower_getattr_generic(ConstantType)
+def _lower_attribute(context: Any, into: Any, kind: ConstantType, _: Any, name: str) -> ir.Value:
+    member = getattr(kind.constant, name)
+    return context.get_constant_generic(into, typeof(member), member)
+
+
 def compile_time(cls: Class) -> Class:
-    """Let the hashable instances of a class pass, as they are, from kernels to staged functions."""
+    """Let the hashable instances of a class pass unchanged between kernels and staged functions.
+
+    A kernel can read their attributes, and gets integers as literals.
+    """
     typeof_impl.register(cls)(lambda constant, _: ConstantType(constant))
     return cls
 
@@ -110,6 +130,8 @@ def wrap(context: Any, result: Any) -> tuple[Any, ir.Value]:
         cls = tuple if isinstance(result, list) else type(result)
         kind = types.BaseTuple.from_types([member[0] for member in members], cls)
         return kind, context.make_tuple(builder(), kind, [member[1] for member in members])
+    if not isinstance(result, Value | int | float | np.generic):
+        return typeof(result), context.get_dummy_value()
     value = as_value(result)
     if value.lanes is None:
         return from_dtype(value.dtype), value.ir

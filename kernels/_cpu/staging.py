@@ -101,10 +101,13 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
-def loop(start: Any, stop: Any, body: Callable[[Value, Any], Any], state: Any = ()) -> Any:
-    """In a staged function, a loop that is not unrolled: `state = body(i, state)` for each `i`.
+def loop(
+    start: Any, stop: Any, body: Callable[[Value, Any], Any], state: Any = (), unroll: bool = True
+) -> Any:
+    """In a staged function, a run-time loop: `state = body(i, state)` for each `i`.
 
     `state` is a Value, a Pointer or nested lists of them. Returns the last one.
+    `unroll=False` forbids LLVM to unroll it, which also saves compile time.
     """
     emit = builder()
     first, last = as_value(start, np.int64), as_value(stop, np.int64)
@@ -125,7 +128,11 @@ def loop(start: Any, stop: Any, body: Callable[[Value, Any], Any], state: Any = 
     result = body(index, carried)
     following = [index + 1, () if result is None else result]
     _map(lambda old, new: old.ir.add_incoming(new.ir, emit.block), [index, carried], following)
-    emit.branch(head)
+    back = emit.branch(head)
+    if not unroll:
+        mark = ir.MDValue(emit.module, [], name=str(len(emit.module.metadata)))
+        mark.operands = (mark, emit.module.add_metadata(["llvm.loop.unroll.disable"]))
+        back.set_metadata("llvm.loop", mark)
     emit.position_at_end(after)
     return carried
 

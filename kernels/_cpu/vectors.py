@@ -13,6 +13,7 @@ from kernels._cpu.half import reinterpret
 from kernels._cpu.staging import staged
 from kernels._cpu.values import (
     BOOL,
+    I32,
     Value,
     as_value,
     builder,
@@ -31,10 +32,16 @@ def broadcast(value: Any, lanes: int, dtype: Any = None) -> Value:
 
 
 @staged
+def constant(numbers: Sequence[float], dtype: Any) -> Value:
+    """A vector of compile-time numbers."""
+    lanes = np.array(numbers, dtype)
+    return Value(ir.Constant(llvm_type(lanes.dtype, len(lanes)), lanes.tolist()), dtype, len(lanes))
+
+
+@staged
 def iota(lanes: int, dtype: Any = np.int32) -> Value:
     """The vector 0, 1, 2, ..."""
-    numbers = np.arange(lanes, dtype=dtype)
-    return Value(ir.Constant(llvm_type(numbers.dtype, lanes), numbers.tolist()), dtype, lanes)
+    return constant(range(lanes), dtype)
 
 
 @staged
@@ -88,6 +95,15 @@ def sqrt(value: Value) -> Value:
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
     """Pick lanes, by their position in `first` followed by `second`."""
     return Value(permute(first.ir, second.ir, order), first.dtype, len(order))
+
+
+@staged
+def pick(vector: Value, lanes: Value) -> Value:
+    """`vector[lanes]`, for a vector of lane numbers that is only known at run time."""
+    result = broadcast(0, lanes.lanes, vector.dtype)
+    for i in range(result.lanes):
+        result = result.like(builder().insert_element(result.ir, vector[lanes[i]].ir, I32(i)))
+    return result
 
 
 _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 import os
 import sys
 import warnings
 from functools import cache
+from importlib.util import find_spec
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -36,7 +36,7 @@ def _obstacle() -> str | None:
     version = _driver_version()
     if version is None:
         return "no NVIDIA driver with a visible GPU was found"
-    if importlib.util.find_spec("numba_cuda") is None:
+    if find_spec("numba_cuda") is None:
         extra = "cu13" if version >= 13000 else "cu12"
         return f"numba-cuda is missing; install it with: pip install 'nbtune[{extra}]'"
     return None

@@ -22,6 +22,7 @@ _BLOCK = 256
 _STREAMED_CHUNKS = 4  # 64 bytes in flight for each thread
 _CHUNK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # few, so that row lengths share code
 _RESIDENT_BYTES = 256  # half of a thread's registers
+_NARROW_REACH = 2**30  # for 32-bit indices, with room for threads that run past the end
 _FEW_BLOCKS = 512  # Fewer than this may leave a large GPU partly idle.
 _HOPELESS_STEPS = 64  # A thread of a handful of blocks that loops this often cannot win.
 
@@ -130,7 +131,7 @@ def _launch(task: Task, size: int) -> Launch:
     plan, numbers = plan_task(task, tiling, problem.columnar, batches, unaligned)
     axes = (task.parts, *problem.kept, *problem.reduced)
     reach = sum(axis.size * max(axis.strides) for axis in axes) + problem.rows + problem.length
-    index = np.int32 if reach < 2**30 else np.int64  # with room for threads that run past the end
+    index = np.int32 if reach < _NARROW_REACH else np.int64
     grid = _blocks(problem, tiling), task.parts.size
     return Launch(plan, task.operands, tuple(map(index, (*numbers, span))), grid)
 

@@ -1,0 +1,230 @@
+"""`kernels.matmul` against NumPy and PyTorch on the CPU, or against cuBLAS and Triton on a GPU.
+
+Every contender writes into an existing output, with the same threads, after its result is checked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernels
+from benchmarks._harness import (
+    Report,
+    Timing,
+    device_of,
+    geometric_mean,
+    interleave,
+    parser,
+    threads,
+)
+
+Calls = dict[str, Callable[[], Any]]
+
+
+class Shape(NamedTuple):
+    m: int
+    k: int
+    n: int
+    batch: tuple[int, ...] = ()
+    transposed: bool = False  # B is stored as (n, k), like a linear layer's weights or the keys
+
+    def __str__(self) -> str:
+        batch = "".join(f"{size} of " for size in self.batch)
+        return f"{batch}{self.m} x {self.k} x {self.n}{' (B.T)' * self.transposed}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.batch) * self.m * self.k * self.n
+
+
+_WEIGHTS = [(768, 3072), (4096, 4096)]
+# MobileNetV2's 1 x 1 layers at batch 1, as (pixels, input channels, output channels).
+_POINTWISE = [(12544, 32, 16), (12544, 16, 96), (3136, 144, 24), (784, 32, 192), (196, 384, 64)]
+_POINTWISE += [(196, 96, 576), (49, 960, 160), (49, 320, 1280)]
+GROUPS = {
+    "squares": [Shape(size, size, size) for size in (64, 128, 256, 512, 1024, 2048, 4096)],
+    "transformer": [Shape(m, k, n) for k, n in _WEIGHTS for m in (1, 16, 128, 2048)],
+    "mobilenet": [Shape(*layer) for layer in _POINTWISE],
+    "attention": [
+        shape
+        for length in (128, 512)
+        for shape in (Shape(length, 64, length, (12,), True), Shape(length, length, 64, (12,)))
+    ],
+    "odd": [
+        Shape(127, 129, 1000),
+        Shape(1000, 1000, 1000),
+        Shape(512, 128, 7),
+        Shape(7, 1000, 129),
+    ],
+}
+FUSED = [Shape(m, 768, 3072) for m in (16, 128, 2048)] + GROUPS["mobilenet"][1::2]
+PARTS = (*GROUPS, "fused", "start", "code")
+
+
+def _operands(shape: Shape, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def normal(*sizes: int) -> np.ndarray:
+        return generator.standard_normal(sizes, np.float32).astype(dtype)
+
+    generator = np.random.default_rng(0)
+    m, k, n, batch, transposed = shape
+    b = normal(*batch, n, k).swapaxes(-1, -2) if transposed else normal(*batch, k, n)
+    return normal(*batch, m, k), b, normal(n)
+
+
+def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
+    import torch
+
+    a, b, bias = _operands(shape, dtype)
+    out = np.empty((*shape.batch, shape.m, shape.n), dtype)
+    x, y, z, result = (torch.from_numpy(each).to(device) for each in (a, b, bias, out))
+    left, right, added, target = (x, y, z, result) if device == "cuda" else (a, b, bias, out)
+    options = {"bias": added, "activation": "relu"} if fused else {}
+    calls: Calls = {
+        "kernels": lambda: kernels.matmul(left, right, out=target, device=device, **options)
+    }
+
+    def with_numpy() -> np.ndarray:
+        np.matmul(a, b, out=out)
+        return np.maximum(np.add(out, bias, out=out), 0, out=out) if fused else out
+
+    def with_torch() -> Any:
+        return torch.addmm(z, x, y, out=result).relu_() if fused else torch.matmul(x, y, out=result)
+
+    if device == "cpu":
+        calls |= {"NumPy": with_numpy, "PyTorch": with_torch}
+    else:
+        calls["cuBLAS"] = with_torch
+        if dtype == "float16" and not fused and not shape.batch and (triton := _triton()):
+            calls["Triton"] = lambda: triton(x, y, result)
+
+    # Rows from every part of the result are checked: all of them would take longer than the timing.
+    rows = np.unique(np.linspace(0, shape.m - 1, 40).astype(int))
+    reference = a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
+    reference = np.maximum(reference + bias, 0) if fused else reference
+    tolerance = (64 if dtype == "float32" else 8) * np.finfo(dtype).eps * math.sqrt(shape.k)
+    for name, call in calls.items():
+        result.fill_(math.nan)
+        call()
+        found = result.cpu().numpy()
+        if np.isnan(found).any() or not abs(found[..., rows, :] - reference).max() <= tolerance:
+            raise SystemExit(f"{name} is wrong for {shape} in {dtype}")
+    return calls
+
+
+def _triton() -> Callable[..., Any] | None:
+    try:
+        from benchmarks._triton_matmul import matmul
+    except ImportError:
+        return None
+    return matmul
+
+
+def _measure(
+    report: Report, table: str, shapes: list[Shape], dtype: str, fused: bool = False
+) -> Iterator[dict[str, float]]:
+    """Adds a row for each shape, and yields how many times faster than each peer we are."""
+    for shape in shapes:
+        calls = _contenders(shape, dtype, fused, device_of(report.options))
+        timings: dict[str, Timing] = interleave(calls, report.options)
+        gains = {name: t / timings["kernels"] for name, t in timings.items() if name != "kernels"}
+        rates = {f"{name} GFLOP/s": t.giga_per_second(shape.flops) for name, t in timings.items()}
+        ratios = {f"vs {name}": gain for name, gain in gains.items()}
+        report.add(f"{table}, {dtype}", **{"m x k x n": str(shape)}, **timings, **rates, **ratios)
+        yield gains
+
+
+def _speed(report: Report, parts: list[str]) -> None:
+    import torch
+
+    torch.set_num_threads(threads())
+    torch.backends.cuda.matmul.allow_tf32 = False
+    on_cpu = device_of(report.options) == "cpu"
+
+    def target(name: str, gains: list[dict[str, float]], peer: str | None, least: float) -> None:
+        ratios = [g[peer] if peer else min(g.values()) for g in gains if not peer or peer in g]
+        if ratios:
+            against = peer or "the better peer for each shape"
+            report.target(f"{name} against {against}", geometric_mean(ratios), at_least=least)
+
+    for dtype in ["float32"] if on_cpu else ["float32", "float16"]:
+        groups = [name for name in GROUPS if name in parts]
+        gains = [gain for name in groups for gain in _measure(report, name, GROUPS[name], dtype)]
+        if on_cpu:
+            target(dtype, gains, "NumPy", 1.1)
+            target(dtype, gains, None, 0.9)
+        elif dtype == "float32":
+            target(dtype, gains, "cuBLAS", 0.95)
+        else:
+            target(f"{dtype} (a target before Hopper)", gains, "Triton", 1)
+        if "fused" in parts:
+            gains = list(_measure(report, "bias and ReLU", FUSED, dtype, fused=True))
+            target(f"{dtype} with bias and ReLU", gains, None, 1)
+
+
+_FIRST_CALL = """
+import sys, numpy as np, kernels
+a, b = np.ones(({m}, {k}), "f4"), np.ones(({k}, {n}), "f4")
+assert kernels.matmul(a, b, device=sys.argv[1])[-1, -1] == {k}
+"""
+
+
+def _start(report: Report) -> None:
+    """Whole processes, from before `import` to after the first result."""
+    seconds: dict[str, list[float]] = {"empty cache": [], "second process": []}
+    for shape in Shape(128, 768, 3072), Shape(4096, 4096, 4096):
+        script = _FIRST_CALL.format(**shape._asdict())
+        with tempfile.TemporaryDirectory() as cache:
+            for times in seconds.values():
+                start = time.perf_counter()
+                command = [sys.executable, "-c", script, device_of(report.options)]
+                subprocess.run(command, env={**os.environ, "NBTUNE_CACHE_DIR": cache}, check=True)
+                times.append(time.perf_counter() - start)
+        latest = {name: times[-1] for name, times in seconds.items()}
+        report.add("Seconds to the first result", shape=str(shape), **latest)
+    report.target("first call, seconds", max(seconds["empty cache"]), at_most=15)
+    report.target("second process, seconds", max(seconds["second process"]), at_most=2)
+
+
+def _options() -> argparse.Namespace:
+    flags = parser(__doc__, samples=5)
+    flags.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"any of {', '.join(PARTS)} (default: all); code needs no GPU",
+    )
+    options = flags.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        flags.error(f"unknown parts {sorted(unknown)}; choose from {PARTS}")
+    return options
+
+
+def main() -> None:
+    options = _options()
+    parts, report = options.parts or list(PARTS), Report("Matmul", options)
+    if set(parts) - {"start", "code"}:
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(threads(), "blas"):
+            _speed(report, parts)
+    if "start" in parts:
+        _start(report)
+    if "code" in parts:
+        from benchmarks._matmul_code import add_to
+
+        add_to(report)
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,386 @@
+"""The CPU kernel for channels-first data: each vector holds neighbouring pixels of one row.
+
+A band of one plane is copied into a buffer that stays in the L1 cache. The copy adds the padding,
+converts the dtype and undoes the strides, so the register tile that follows has no bounds to check
+and finds every input at a constant offset. While it computes, it prefetches the next band.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from kernels import _cpu as simd
+from kernels._cpu import Pointer, Value, load, parallel_for, pointer, staged
+from kernels.conv._cpu_common import Array, activate, elements, task_count
+from kernels.conv._form import Form
+from nbtune import constexpr
+
+BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
+BUFFER_BYTES = 256 << 10  # what it may reserve of the stack
+WIDEST_BAND = 512
+LONGEST_HALO = 64
+
+
+@simd.compile_time
+@dataclass(frozen=True)
+class RowTile:
+    """`rows` output rows by `vectors` vectors of `lanes` pixels.
+
+    The buffer holds each input row as one or more *strips*, in which the inputs of neighbouring
+    outputs are neighbours. Taps share a strip, unless a large stride or dilation parts them.
+    """
+
+    form: Form
+    rows: int
+    vectors: int
+    stream: bool
+
+    @property
+    def lanes(self) -> int:
+        return self.form.vector
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @cached_property
+    def shared_strips(self) -> bool:
+        axis = self.form.columns
+        return axis.stride <= axis.size and axis.reach // axis.stride <= LONGEST_HALO
+
+    @cached_property
+    def strips(self) -> range:
+        """The input column at which each strip starts."""
+        axis = self.form.columns
+        return range(axis.stride) if self.shared_strips else range(0, axis.reach, axis.dilation)
+
+    @cached_property
+    def halo(self) -> int:
+        """How much longer a strip is than the outputs that it feeds."""
+        axis = self.form.columns
+        return (axis.reach - 1) // axis.stride if self.shared_strips else 0
+
+    def pitch_for(self, width: int) -> int:
+        """A strip's length: an odd number of cache lines, which spreads rows over the cache."""
+        line = simd.CACHE_LINE // self.form.dtype.itemsize
+        return (-(-(width + self.halo + self.lanes) // line) | 1) * line
+
+    def bytes_for(self, width: int, tiles: int = 1) -> int:
+        strips = self.form.rows.slots(tiles * self.rows) * len(self.strips)
+        return strips * self.pitch_for(width) * self.form.dtype.itemsize
+
+    @cached_property
+    def width(self) -> int:
+        """The most output columns in a band; 0 if not even one tile fits the buffer."""
+        widths = range(self.columns, WIDEST_BAND + 1, self.columns)
+        last_resort = self.columns if self.rows == self.vectors == 1 else 0
+        return max((w for w in widths if self.bytes_for(w) <= BUFFER_BYTES), default=last_resort)
+
+    @cached_property
+    def depth(self) -> int:
+        """The most tiles that a band has on top of each other."""
+        fitting = (n for n in range(1, 65) if self.bytes_for(self.width, n) <= BUFFER_BYTES)
+        return max(fitting, default=1)
+
+    @cached_property
+    def pitch(self) -> int:
+        return self.pitch_for(self.width)
+
+    @property
+    def row_pitch(self) -> int:
+        return len(self.strips) * self.pitch
+
+
+@staged
+@lru_cache(maxsize=1024)
+def row_tile(form: Form, rows: int, vectors: int, stream: bool) -> RowTile:
+    return RowTile(form, rows, vectors, stream)
+
+
+def _even_parts(total: Value, most: Any, unit: int) -> tuple[Value, Value]:
+    """The count and size of nearly equal parts, each up to `most` whole units."""
+    units = (total + unit - 1) // unit
+    size = (units - 1) // ((units + most - 1) // most) + 1
+    return (units + size - 1) // size, size * unit
+
+
+@staged
+def _plan(tile: RowTile, shape: tuple[Value, ...]) -> list[Value]:
+    """Cut a plane into bands: lattices x down x across of them, each height x width."""
+    rows = tile.form.rows
+    across, width = _even_parts(shape[2], tile.width // tile.columns, tile.columns)
+    row_bytes = (width + tile.halo + tile.lanes) * (len(tile.strips) * tile.form.dtype.itemsize)
+    # A band is at least twice its halo, or copying halos would cost more than L1 saves.
+    slots = simd.maximum(BAND_BYTES // row_bytes, 2 * rows.size)
+    depth = simd.minimum(simd.maximum(slots // (rows.step * tile.rows), 1), tile.depth)
+    down, height = _even_parts((shape[1] + rows.spacing - 1) // rows.spacing, depth, tile.rows)
+    return [simd.minimum(shape[1], rows.spacing), down, across, height, width]
+
+
+class Band(NamedTuple):
+    """A rectangle of one output plane; its rows are `spacing` apart."""
+
+    image: Any
+    channel: Any
+    row: Any
+    column: Any
+    rows: Any
+    columns: Any
+    opens: Any  # whether it is the first of the bands that share its range of rows
+
+
+@staged
+def _band(tile: RowTile, number: Value, plan: Any, shape: Any) -> Band:
+    lattices, down, across, height, width = plan
+    spacing, digits = tile.form.rows.spacing, []
+    for radix in (across, lattices, down, shape[3]):
+        digits.append(number % radix)
+        number = number // radix
+    row, column = digits[2] * height * spacing + digits[1], digits[0] * width
+    rows = simd.minimum(height, (shape[1] - row + spacing - 1) // spacing)
+    columns = simd.minimum(width, shape[2] - column)
+    return Band(number, digits[3], row, column, rows, columns, digits[0] + digits[1] == 0)
+
+
+@staged
+def _scratch(tile: RowTile) -> list[Pointer]:
+    buffer = simd.stack(
+        tile.bytes_for(tile.width, tile.depth) // tile.form.dtype.itemsize, tile.form.dtype
+    )
+    return [buffer, simd.stack(tile.form.taps + 1, tile.form.dtype)]
+
+
+@staged
+def _plane(tile: RowTile, band: Band, x: Pointer, strides: Any) -> Pointer:
+    steps = elements(x, strides)
+    return x + (band.image * steps[0] + band.channel // tile.form.multiplier * steps[3])
+
+
+@staged
+def _pack(
+    tile: RowTile, buffer: Pointer, band: Band, source: Any, padding: Any, clean: Value
+) -> Pointer:
+    """Copy a band's inputs into the buffer, and return where its first one went.
+
+    The copy is shifted so that the image's edge falls between two vectors. If `clean`, the last
+    band had the same columns, and the vectors that are all padding are in place already.
+    """
+    x, shape, strides = source
+    _, down, across, _ = elements(x, strides)
+    rows, stride, lanes = tile.form.rows, tile.form.columns.stride, tile.lanes
+    plane, top = _plane(tile, band, x, strides), band.row * rows.stride - padding[0]
+    shift = (lanes - padding[1] // stride % lanes) % lanes
+    left, span = (band.column - shift) * stride - padding[1], lanes * stride
+    slots = rows.slots(_round_up(band.rows, tile.rows))
+    vectors = (shift + _round_up(band.columns, tile.columns) + tile.halo + lanes - 1) // lanes
+
+    def inside(first: Value, step: int) -> Value:
+        below = [(edge - first + step - 1) // step for edge in (0, shape[2])]
+        return ~simd.first_lanes(below[0], lanes) & simd.first_lanes(below[1], lanes)
+
+    def copy(start: Value, stop: Any, read: Any) -> None:
+        """Fill a range of vectors in each row; `read(line, first column, strip)` gives one."""
+
+        def fill(target: Pointer, line: Any, read: Any) -> None:
+            def vector(n: Value, _: Any) -> None:
+                for i, value in enumerate([read(line, left + n * span, s) for s in tile.strips]):
+                    simd.store(target, i * tile.pitch + n * lanes, value)
+                if (
+                    stride > 1 and line is not None
+                ):  # too few multiply-adds to prefetch it all there
+                    for i in range(2):
+                        simd.prefetch(line, left + n * span + (32 + i) * lanes, 2)
+                simd.reload()  # or LLVM turns this short loop into a call to memcpy
+
+            simd.loop(start, stop, vector, unroll=False)
+
+        def row(slot: Value, _: Any) -> None:
+            y, target = top + rows.offset(slot), buffer + slot * tile.row_pitch
+            present = (y >= 0) & (y < shape[1])
+            with simd.when(present):
+                fill(target, plane + y * down, read)
+            with simd.when(~present):
+                fill(target, None, zeros)
+
+        simd.loop(0, slots, row, unroll=False)
+
+    def zeros(*_: Any) -> Value:
+        return simd.broadcast(0, lanes, tile.form.dtype)
+
+    def adjacent(line: Pointer, first: Value, strip: int, masked: bool = False) -> Value:
+        places = [first + (strip - strip % stride + i * lanes) for i in range(stride)]
+        parts = [load(line, at, lanes, inside(at, 1) if masked else None) for at in places]
+        return simd.shuffle(parts[0], parts[-1], range(strip % stride, span, stride))
+
+    def scattered(line: Pointer, first: Value, strip: int) -> Value:
+        on = inside(first + strip, stride)
+        return simd.gather(line, (first + strip) * across, across * stride, lanes, on)
+
+    reach = (tile.strips[-1] // stride + lanes) * stride
+    dense = (across == 1) & (stride <= 2)
+    begin = (simd.maximum(-left, 0) + span - 1) // span
+    end = simd.minimum(simd.maximum(shape[2] - reach - left + span, 0) // span, vectors)
+    if stride <= 2:
+        with simd.when(dense & (begin < end)):
+            copy(begin, end, adjacent)
+
+    def edge(n: Value, _: Any) -> None:
+        first = left + n * span
+        blank = (first + reach <= 0) | (first >= shape[2])
+        with simd.when(blank & ~clean):
+            copy(n, n + 1, zeros)
+        if stride <= 2:
+            with simd.when(~blank & dense & ((n < begin) | (n >= end))):
+                copy(n, n + 1, lambda *place: adjacent(*place, masked=True))
+        with simd.when(~blank & ~dense):
+            copy(n, n + 1, scattered)
+
+    simd.loop(0, vectors, edge, unroll=False)
+    return buffer + shift
+
+
+def _round_up(count: Value, unit: int) -> Value:
+    return (count + unit - 1) // unit * unit
+
+
+@staged
+def _gather_weights(
+    tile: RowTile, weights: Pointer, w: Pointer, strides: Any, channel: Value
+) -> None:
+    """Copy one channel's filter, column by column."""
+    down, across, step = elements(w, strides)
+    size = tile.form.rows.size
+
+    def column(kx: Value, _: Any) -> None:
+        for ky in range(size):
+            weights[kx * size + ky] = w[channel * step + kx * across + ky * down]
+
+    simd.loop(0, tile.form.columns.size, column)
+
+
+@staged
+def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahead: Any) -> Any:
+    """The tile whose inputs start at `corner`. An input serves every output row that it reaches.
+
+    Between multiply-adds it prefetches a tile's worth of memory from each pointer in `ahead`.
+    """
+    rows, columns = tile.form.rows, tile.form.columns
+    slots, outputs = rows.slots(tile.rows), tile.rows * tile.columns
+    requests = []
+    wanted = (outputs * min(rows.stride * columns.stride, 4), 0 if tile.stream else outputs)
+    for place, count, write in zip(ahead, wanted, (False, True), strict=True):
+        line = simd.CACHE_LINE // place.dtype.itemsize
+        lines = -(-count // (line * columns.size))
+        requests += [(place + i * line, lines * line, write) for i in range(lines)]
+
+    def add_filter_column(kx: Value, sums: list[list[Value]]) -> list[list[Value]]:
+        reach, sums = kx * columns.dilation, [list(line) for line in sums]
+        shift = reach % columns.stride * tile.pitch + reach // columns.stride
+        inputs = corner + (shift if tile.shared_strips else kx * tile.pitch)
+        taps: dict[int, Value] = {}
+        for slot in range(slots):
+            for place, step, write in requests[
+                len(requests) * slot // slots : len(requests) * (slot + 1) // slots
+            ]:
+                simd.prefetch(place, kx * step, 2, write)
+            for v in range(tile.vectors):
+                vector = load(inputs, slot * tile.row_pitch + v * tile.lanes, tile.lanes)
+                for i in range(tile.rows):
+                    if 0 <= (ky := slot - i * rows.step) < rows.size:
+                        if ky not in taps:
+                            taps[ky] = weights[kx * rows.size + ky]
+                        sums[i][v] = simd.fma(taps[ky], vector, sums[i][v])
+        return sums
+
+    start = simd.full_tile(bias, tile.rows, tile.vectors, tile.lanes, tile.form.dtype)
+    return simd.loop(0, columns.size, add_filter_column, start, unroll=False)
+
+
+@staged
+def _write(
+    tile: RowTile, sums: Any, outputs: Pointer, down: Value, rows: Value, columns: Value
+) -> None:
+    """Store as much of a tile as lies within `rows` and `columns`."""
+    results = [[activate(tile.form, vector) for vector in line] for line in sums]
+
+    def each(put: Any) -> None:
+        for i, line in enumerate(results):
+            with simd.when(i < rows):
+                for v, vector in enumerate(line):
+                    put(outputs + i * down, v * tile.lanes, vector)
+
+    with simd.when(columns >= tile.columns):
+        each(simd.store_streaming if tile.stream else simd.store)
+    with simd.when(columns < tile.columns):
+        each(lambda line, at, vector: simd.store(line, at, vector, columns - at))
+
+
+def row_vectors(
+    team: Array,
+    x: Array,
+    w: Array,
+    bias: Array,
+    out: Array,
+    padding: Any,
+    FORM: constexpr,
+    ROWS: constexpr,
+    VECTORS: constexpr,
+    STREAM: constexpr,
+) -> None:
+    def task(
+        index: int,
+        thread: int,
+        x: Array,
+        w: Array,
+        bias: Array,
+        out: Array,
+        padding: Any,
+        plan: Any,
+        bands: int,
+        tasks: int,
+    ) -> None:
+        tile = row_tile(FORM, ROWS, VECTORS, STREAM)
+        axis = tile.form.rows
+        buffer, weights = _scratch(tile)
+        x_steps, steps = elements(x, x.strides), elements(out, out.strides)
+        # Prefetching runs through memory in order, one range of rows ahead, across planes.
+        lead = min(plan[3] * axis.spacing, out.shape[1])
+        per_row = (out.shape[2] + tile.columns - 1) // tile.columns
+        x_pace = tile.rows * axis.stride * x_steps[1] // per_row
+        out_pace = tile.rows * steps[1] // per_row
+        x_ahead, out_ahead = pointer(x), pointer(out)
+        zeroed = 0
+        for number in range(bands * index // tasks, bands * (index + 1) // tasks):
+            band = _band(tile, number, plan, out.shape)
+            inputs = _pack(
+                tile, buffer, band, (x, x.shape, x.strides), padding, band.rows <= zeroed
+            )
+            zeroed = max(zeroed, band.rows) if plan[2] == 1 else 0
+            _gather_weights(tile, weights, w, w.strides, band.channel)
+            start = pointer(bias)[band.channel] if bias.size else 0
+            outputs = pointer(out) + (
+                band.image * steps[0] + band.row * steps[1] + band.channel * steps[3]
+            )
+            if band.opens:
+                x_ahead = (
+                    _plane(tile, band, x, x.strides)
+                    + ((band.row + lead) * axis.stride + axis.reach) * x_steps[1]
+                )
+                out_ahead = outputs + lead * steps[1]
+            down = steps[1] * axis.spacing
+            for row in range(0, band.rows, tile.rows):
+                for column in range(0, band.columns, tile.columns):
+                    corner = inputs + (row * axis.step * tile.row_pitch + column)
+                    sums = _convolve(tile, corner, weights, start, (x_ahead, out_ahead))
+                    target = outputs + (row * down + band.column + column)
+                    _write(tile, sums, target, down, band.rows - row, band.columns - column)
+                    x_ahead += x_pace
+                    out_ahead += out_pace
+        simd.fence()
+
+    plan = _plan(row_tile(FORM, ROWS, VECTORS, STREAM), out.shape)
+    bands = out.shape[0] * out.shape[3] * plan[0] * plan[1] * plan[2]
+    tasks = min(bands, task_count(len(team), out.size * w.shape[0] * w.shape[1]))
+    parallel_for(team, tasks, task, (x, w, bias, out, padding, plan, bands, tasks))

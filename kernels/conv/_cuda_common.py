@@ -1,0 +1,137 @@
+"""What the CUDA kernels share.
+
+Each takes flat arrays and three tuples. `sizes` is (batch, height, width, out height, out width,
+out channels, top padding, left padding, whether there is a bias). `x_steps` and `out_steps` are
+element strides for (batch, row, column, channel). Weights are dense: (channels, kh, kw) if the form
+says `taps_last`, else (kh, kw, channels). Grids have one axis, since y and z stop at 65,535.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from numba import cuda
+from numba.cuda import cgutils, types
+from numba.cuda.extending import intrinsic
+
+from kernels import _expr
+from kernels.primitives import unroll
+from kernels.primitives._index import index_type
+from kernels.primitives._llvm import I64, ptx
+from kernels.primitives._memory import shared_address
+
+Array = Pointer = Index = Any
+Ints = tuple[int, ...]
+
+GLOBAL_SPACE = 1
+
+device = cuda.jit(device=True, forceinline=True)
+_inlined = lru_cache(maxsize=16)(device)  # a Numba type refers to its function weakly
+
+
+@intrinsic
+def as_indices(typing_context: Any, numbers: Any, wide: Any) -> Any:
+    """A tuple of integers as 32-bit indices or, if `wide`, as int64. Arithmetic keeps the width."""
+    if not isinstance(wide, types.BooleanLiteral):
+        return None
+    result = types.UniTuple(types.int64 if wide.literal_value else index_type, len(numbers))
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        members = cgutils.unpack_tuple(builder, context.cast(builder, values[0], numbers, result))
+        # Seeing a parameter, NVVM would fetch it and redo the arithmetic on it for every row.
+        move = f"mov.b{result.dtype.bitwidth} $0, $1;"
+        moved = [ptx(builder, move, [member.type], [member])[0] for member in members]
+        return context.make_tuple(builder, result, moved)
+
+    return result(numbers, wide), lower
+
+
+@device
+def thread_number(like: Index) -> Index:
+    """This thread's number in the grid, as wide as `like`."""
+    return (like * 0 + cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+
+
+@device
+def split(number: Index, radix: Index) -> tuple[Index, Index]:
+    """`divmod`, with one division."""
+    quotient = number // radix
+    return quotient, number - quotient * radix
+
+
+@intrinsic
+def advance(typing_context: Any, p: Any, count: Any) -> Any:
+    """`p + count` for a pointer into global memory, in one instruction.
+
+    Left to itself, NVVM merges the offsets of a tile and spends three on each address.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if count.bitwidth > 32:
+            return builder.gep(values[0], [values[1]])
+        in_global = values[0].type.pointee.as_pointer(GLOBAL_SPACE)
+        start = builder.ptrtoint(builder.addrspacecast(values[0], in_global), I64)
+        text = f"mad.wide.s32 $0, $1, {p.dtype.bitwidth // 8}, $2;"
+        (moved,) = ptx(builder, text, [I64], [values[1], start])
+        return builder.addrspacecast(builder.inttoptr(moved, in_global), values[0].type)
+
+    return p(p, count), lower
+
+
+@intrinsic
+def load_afresh(typing_context: Any, p: Any, count: Any) -> Any:
+    """`load` from shared memory, which the compilers may not replace by keeping an earlier one."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    result, bits = types.UniTuple(p.dtype, count.literal_value), p.dtype.bitwidth
+    run = min(result.count, 128 // bits)
+    places = ", ".join(f"${i}" for i in range(run))
+    vector, target = (f".v{run}", f"{{{places}}}") if run > 1 else ("", places)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, kinds = shared_address(builder, values[0]), [context.get_value_type(p.dtype)] * run
+        loaded = []
+        for offset in range(0, result.count * bits // 8, 16):
+            text = f"ld.volatile.shared{vector}.f{bits} {target}, [${run} + {offset}];"
+            loaded += ptx(builder, text, kinds, [start], memory=True)
+        return context.make_tuple(builder, result, loaded)
+
+    return result(p, count), lower
+
+
+@intrinsic
+def inside(typing_context: Any, position: Any, size: Any) -> Any:
+    """`0 <= position < size`, in one unsigned comparison."""
+    kind = typing_context.unify_types(position, size)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.icmp_unsigned("<", *values)
+
+    return types.boolean(kind, kind), lower
+
+
+@intrinsic
+def repeat(typing_context: Any, count: Any, body: Any, arguments: Any) -> Any:
+    """`body(i, *arguments)` for each `i` below a constant `count`, where `body` is an inner function.
+
+    NVVM will not unroll a loop of more than about 1,500 multiply-adds, but inlines any amount.
+    """
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    inlined = typing_context.resolve_value_type(_inlined(body.dispatcher.py_func))
+    call = typing_context.resolve_function_type(inlined, (index_type, *arguments), {})
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rest = cgutils.unpack_tuple(builder, values[2])
+        for i in range(count.literal_value):
+            context.get_function(inlined, call)(
+                builder, [context.get_constant(index_type, i), *rest]
+            )
+        return context.get_dummy_value()
+
+    return types.none(count, body, arguments), lower
+
+
+@device
+def activate(epilogue: Any, sums: Pointer, count: Index) -> None:
+    for i in unroll(count):
+        sums[i] = _expr.apply(epilogue, sums[i])

@@ -1,0 +1,84 @@
+"""What is compiled into a depthwise kernel. The arrays' sizes are not, so shapes share code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from kernels._expr import Program
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The filter along the rows or the columns.
+
+    Outputs that are `spacing` apart read from one lattice of inputs, `dilation` apart, on which the
+    filter is dense. A tile of such outputs reuses its inputs as if there were no dilation. Kernels
+    number the lattice points that a tile needs as consecutive *slots*: tap `k` of the tile's output
+    `i` reads slot `i * step + k`.
+    """
+
+    size: int
+    stride: int
+    dilation: int
+
+    @property
+    def spacing(self) -> int:
+        return self.dilation // gcd(self.stride, self.dilation)
+
+    @property
+    def step(self) -> int:
+        return min(self.stride // gcd(self.stride, self.dilation), self.size)
+
+    @property
+    def reach(self) -> int:
+        """How many inputs one output's window spans."""
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def pitch(self) -> int:
+        """How far apart the windows of a tile's neighbouring outputs start."""
+        return self.spacing * self.stride
+
+    def slots(self, outputs: int) -> int:
+        return (outputs - 1) * self.step + self.size
+
+    def offset(self, slot: int) -> int:
+        """How far a slot's input lies from the tile's first."""
+        return slot // self.step * self.pitch + slot % self.step * self.dilation
+
+
+@dataclass(frozen=True)
+class Form:
+    """A family of convolutions that one compiled kernel serves.
+
+    Vectors run along the channels if `channels_last`, else along the rows. They are written
+    `vector` elements at a time, and read `source_vector` at a time.
+    """
+
+    rows: Axis
+    columns: Axis
+    multiplier: int
+    epilogue: Program
+    channels_last: bool
+    vector: int = 1
+    source_vector: int = 1
+    phase: int = 0  # CUDA, channels first: how far into a vector the first window starts
+    taps_last: bool = False  # CUDA: whether each channel's weights lie together
+    wide: bool = False  # CUDA: whether indices need 64 bits
+
+    @property
+    def taps(self) -> int:
+        return self.rows.size * self.columns.size
+
+    @property
+    def run(self) -> int:
+        """The fewest outputs along a row whose windows advance by whole source vectors."""
+        return self.source_vector // gcd(self.source_vector, self.columns.stride)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What sums are accumulated in."""
+        return np.dtype(self.epilogue.inputs[0])

@@ -1,0 +1,120 @@
+"""What the CUDA kernels share: finding a block's work, reading runs of four, and the epilogue.
+
+Every kernel takes flat arrays, `sizes` as (*batch, m, n, k), and `strides` with one tuple of
+(*batch, row, column) element strides for each of A, B, the output and the epilogue's operands.
+"""
+
+from typing import Any
+
+from numba import cuda, types
+from numba.cuda.extending import overload
+
+from kernels import _expr
+from kernels.primitives import index, is_aligned, load, pointer, store, unroll
+
+Array = Pointer = Index = Any
+Ints = tuple[int, ...]
+
+WARP = 32
+RUN = 4  # adjacent elements that a thread reads, finishes or writes at once
+GROUP = 8  # rows of tiles whose blocks run together, so that they share A and B through L2
+
+device = cuda.jit(device=True, forceinline=True)
+
+
+@device
+def offset(strides: Ints, sizes: Ints, batch: Index, row: Index, column: Index) -> int:
+    """Where an element lies, in 64 bits."""
+    total = row * strides[-2] + column * strides[-1]
+    for step in unroll(index(len(sizes) - 3)):
+        axis = len(sizes) - 4 - step
+        total += batch % index(sizes[axis]) * strides[axis]
+        batch //= index(sizes[axis])
+    return total
+
+
+@device
+def tile_of_block(sizes: Ints, height: Index, width: Index) -> tuple[Index, Index, Index]:
+    """This block's batch element, first row and first column."""
+    down, across = (index(sizes[-3]) - 1) // height + 1, (index(sizes[-2]) - 1) // width + 1
+    block = index(cuda.blockIdx.x)
+    tile = block % (down * across)
+    first = tile // (GROUP * across) * GROUP
+    rows, inside = min(down - first, GROUP), tile - first * across
+    return block // (down * across), (first + inside % rows) * height, inside // rows * width
+
+
+@device
+def depth_of_block(sizes: Ints, step: Index) -> tuple[Index, Index]:
+    """Where this block's share of k starts, and its length. The grid's y axis splits k."""
+    k = index(sizes[-1])
+    share = (k + step * cuda.gridDim.y - 1) // (step * cuda.gridDim.y) * step
+    start = min(k, share * cuda.blockIdx.y)
+    return start, min(share, k - start)
+
+
+@device
+def read_run(source: Pointer, stride: int, count: Index, valid: bool, aligned: bool) -> Any:
+    """Four elements, with zeros from the `count`-th on, or for all unless `valid`."""
+    if aligned:
+        return load(source, RUN, valid & (count > 0))
+    return (
+        load(source, 1, valid & (count > 0))
+        + load(source + stride, 1, valid & (count > 1))
+        + load(source + 2 * stride, 1, valid & (count > 2))
+        + load(source + 3 * stride, 1, valid & (count > 3))
+    )
+
+
+def elements(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+    """In a kernel: each operand at (batch, row, column). They are any arrays or scalars."""
+
+
+@overload(elements, strict=False)
+def _elements(operands: Any, strides: Any, sizes: Any, place: Any) -> Any:
+    def none(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+        return ()
+
+    def scalar_first(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+        return operands[:1] + elements(operands[1:], strides[1:], sizes, place)
+
+    def array_first(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+        first = load(pointer(operands[0]) + offset(strides[0], sizes, *place), 1)
+        return first + elements(operands[1:], strides[1:], sizes, place)
+
+    if not len(operands):
+        return none
+    return array_first if isinstance(operands[0], types.Array) else scalar_first
+
+
+@device
+def finish(
+    sums: Pointer,
+    out: Array,
+    operands: Any,
+    sizes: Ints,
+    strides: Any,
+    place: tuple[Index, Index, Index],
+    epilogue: Any,
+) -> None:
+    """Runs the epilogue on four `sums` along a row, and writes those inside the output.
+
+    When k is split, `out` holds one dense result for each part.
+    """
+    batch, row, column = place
+    n = index(sizes[-2])
+    if (row >= index(sizes[-3])) | (column >= n):
+        return
+
+    def result(j: int) -> Any:
+        values = elements(operands, strides[3:], sizes, (batch, row, min(column + j, n - 1)))
+        return _expr.apply(epilogue, sums[j], values)
+
+    results = result(0), result(1), result(2), result(3)
+    part = cuda.blockIdx.y * sizes[0] * strides[2][0]
+    target = pointer(out) + (part + offset(strides[2], sizes, batch, row, index(0)) + column)
+    if is_aligned(target, RUN) & (column + RUN <= n):
+        store(target, results)
+    else:
+        for j in unroll(RUN):
+            store(target + j, (results[j],), column + j < n)

@@ -1,0 +1,118 @@
+"""Kernels for products with few results: matrix times vector, and the last step of split-K."""
+
+from typing import Any
+
+from numba import cuda
+
+from kernels.gemm._cuda_common import (
+    RUN,
+    Array,
+    Ints,
+    depth_of_block,
+    finish,
+    offset,
+    read_run,
+    tile_of_block,
+)
+from kernels.primitives import (
+    fma,
+    index,
+    index_range,
+    load,
+    pointer,
+    registers,
+    shared,
+    store,
+    unroll,
+)
+from nbtune import constexpr
+
+VECTOR_THREADS = 256
+
+
+def matrix_vector(
+    a: Array,
+    b: Array,
+    out: Array,
+    operands: Any,
+    sizes: Ints,
+    strides: Any,
+    FORM: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+) -> None:
+    """Streams B once, straight into registers, for BM rows of A.
+
+    Each thread reads 4 x 4 squares of B down four of the block's BN columns. The threads that share
+    those columns then add their sums pairwise in shared memory.
+    """
+    GROUPS = BN // RUN
+    SLOTS = VECTOR_THREADS // GROUPS
+    thread = index(cuda.threadIdx.x)
+    if FORM.b.unit == "k":  # neighbouring lanes read neighbouring memory
+        group, slot, neighbour = thread // SLOTS, thread % SLOTS, 1
+    else:
+        group, slot, neighbour = thread % GROUPS, thread // GROUPS, GROUPS
+
+    batch, top, left = tile_of_block(sizes, index(BM), index(BN))
+    start, depth = depth_of_block(sizes, index(SLOTS * RUN))
+    column = left + group * RUN
+    a_at = pointer(a) + offset(strides[0], sizes, batch, top, start)
+    b_at = pointer(b) + offset(strides[1], sizes, batch, start, column)
+    height, width = index(sizes[-3]) - top, index(sizes[-2]) - column
+    (a_down, a_across), (b_down, b_across) = strides[0][-2:], strides[1][-2:]
+
+    partial = shared(BM * VECTOR_THREADS * RUN, FORM.accumulator) + thread * RUN
+    x, square = registers(RUN, partial), registers(RUN * RUN, partial)
+    sums = registers(BM * RUN, partial)
+    for k in index_range(slot * RUN, depth, SLOTS * RUN):
+        for j in unroll(RUN):
+            if FORM.b.unit == "k":
+                source = b_at + k + j * b_across
+                values = read_run(source, 1, depth - k, j < width, FORM.b.aligned)
+            else:
+                source = b_at + (k + j) * b_down
+                values = read_run(source, b_across, width, k + j < depth, FORM.b.aligned)
+            store(square + j * RUN, values)
+        for i in unroll(BM):
+            aligned = FORM.a.aligned and FORM.a.unit == "k"
+            row = a_at + i * a_down + k * a_across
+            store(x, read_run(row, a_across, depth - k, i < height, aligned))
+            for at in unroll(RUN * RUN):
+                step, j = at // RUN, at % RUN
+                y = square[j * RUN + step] if FORM.b.unit == "k" else square[at]
+                sums[i * RUN + j] = fma(x[step], y, sums[i * RUN + j])
+
+    half = index(SLOTS // 2)
+    while half > 0:
+        for i in unroll(BM):
+            mine = partial + i * (VECTOR_THREADS * RUN)
+            store(mine, load(sums + i * RUN, RUN), (half <= slot) & (slot < 2 * half))
+        cuda.syncthreads()
+        for i in unroll(BM):
+            theirs = partial + (i * VECTOR_THREADS + half * neighbour) * RUN
+            values = load(theirs, RUN, slot < half)
+            for j in unroll(RUN):
+                sums[i * RUN + j] += values[j]
+        half //= 2
+    if slot == 0:
+        for i in unroll(BM):
+            place = batch, top + i, column
+            finish(sums + i * RUN, out, operands, sizes, strides, place, FORM.epilogue)
+
+
+def add_parts(
+    parts: Array, out: Array, operands: Any, sizes: Ints, strides: Any, count: int, FORM: constexpr
+) -> None:
+    """Adds `count` dense partial products, always in the same order, and finishes the result."""
+    m, runs = index(sizes[-3]), (index(sizes[-2]) + RUN - 1) // RUN
+    size = index(parts.size // count)  # of one part, whose rows are padded to whole runs
+    thread = index(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+    if thread * RUN < size:
+        sums = registers(RUN, parts)
+        for part in index_range(count):
+            values = load(pointer(parts) + (part * size + thread * RUN), RUN)
+            for j in unroll(RUN):
+                sums[j] += values[j]
+        place = thread // runs // m, thread // runs % m, thread % runs * RUN
+        finish(sums, out, operands, sizes, strides, place, FORM.epilogue)

@@ -1,0 +1,207 @@
+"""The tensor-core kernel: float16, bfloat16 and TF32 products, summed in float32.
+
+A block computes BM x BN results and each warp WM x WN. Tiles of A and B, KB bytes deep, pass
+through STAGES buffers of shared memory in the layout that they have in global memory. Their 16-byte
+chunks are permuted within each row, so that neither the copies nor `ldmatrix` conflict.
+"""
+
+from typing import Any
+
+from numba import cuda, float32, uint32
+
+from kernels.gemm._cuda_common import (
+    RUN,
+    WARP,
+    Array,
+    Index,
+    Ints,
+    Pointer,
+    depth_of_block,
+    device,
+    finish,
+    offset,
+    tile_of_block,
+)
+from kernels.primitives import (
+    commit_copies,
+    copy_async,
+    index,
+    index_range,
+    load,
+    load_matrices,
+    mma,
+    pointer,
+    registers,
+    round_to_tf32,
+    shared,
+    store,
+    unroll,
+    wait_copies,
+)
+from nbtune import constexpr
+
+CHUNK_BYTES = 16
+STEP_BYTES = 32  # the depth of one mma
+TF32_CHUNK = 4  # elements
+PAD = 8  # floats after each row of results in shared memory
+
+
+@device
+def _swizzled(row: Index, column: Index, tile: Any) -> Index:
+    """Where an element lies in a shared tile. Adding 8 to `row` only moves it down."""
+    _, length, _, chunk, along_k = tile
+    shift = row % 8 * min(length // chunk, 8) // 8  # ldmatrix reads a chunk from each of 8 rows
+    if chunk == TF32_CHUNK and not along_k:
+        shift = row % 4 * 2  # plain loads read two chunks from each of 4 rows
+    return row * length + (column ^ (shift * chunk))
+
+
+@device
+def _first_copy(tile: Any, width: int) -> tuple[Index, Index]:
+    """The (mn, k) in a tile from which this thread copies `width` elements first."""
+    _, length, _, _, along_k = tile
+    thread = index(cuda.threadIdx.x)
+    row, column = thread // (length // width), thread % (length // width) * width
+    return (row, column) if along_k else (column, row)
+
+
+@device
+def _copy_tile(
+    target: Pointer, source: Pointer, strides: Ints, limits: Any, tile: Any, width: int
+) -> None:
+    """Starts this thread's copies, from its first at `source`, with zeros past (mn, k) `limits`."""
+    rows, length, threads, _, along_k = tile
+    mn, k = _first_copy(tile, width)
+    row, column, down = (mn, k, strides[0]) if along_k else (k, mn, strides[1])
+    last_row, last_column = limits if along_k else (limits[1], limits[0])
+    remaining = last_row - row if column < last_column else index(0)
+    for skip in unroll(0, rows, threads // (length // width)):
+        first = target + _swizzled(row + skip % 8, column, tile)
+        copy_async(first + skip // 8 * 8 * length, source, width, skip < remaining)
+        source += threads // (length // width) * down
+
+
+@device
+def _read_fragments(
+    target: Pointer, source: Pointer, first: Index, count: Index, step: Index, tile: Any, is_a: bool
+) -> None:
+    """Reads `count` rows of A or columns of B for one mma step: four registers for each 16.
+
+    They hold the quarters of the 16 in the order that `mma` takes: m before k, and k before n.
+    """
+    _, length, _, chunk, along_k = tile
+    lane = index(cuda.threadIdx.x) % WARP
+    for i in unroll(0, count, 16):
+        if chunk == TF32_CHUNK and not along_k:  # ldmatrix cannot transpose 32-bit elements
+            for quarter in unroll(4):
+                mn, k = (quarter % 2, quarter // 2) if is_a else (quarter // 2, quarter % 2)
+                at = source + _swizzled(lane % 4, first + i + mn * 8 + lane // 4, tile)
+                target[i // 4 + quarter] = round_to_tf32(at[(step * 8 + k * 4) * length])
+            continue
+        mn, k = (lane // 8 % 2, lane // 16) if is_a else (lane // 16, lane // 8 % 2)
+        if along_k:
+            at = source + _swizzled(first + mn * 8 + lane % 8, (step * 2 + k) * chunk, tile)
+            store(target + i // 4, load_matrices(at + i * length, 4))
+        else:
+            at = source + _swizzled(k * 8 + lane % 8, first + i + mn * 8, tile)
+            store(target + i // 4, load_matrices(at + step * 16 * length, 4, True))
+        if chunk == TF32_CHUNK:
+            for j in unroll(4):
+                target[i // 4 + j] = round_to_tf32(target[i // 4 + j])
+
+
+def tensor(
+    a: Array,
+    b: Array,
+    out: Array,
+    operands: Any,
+    sizes: Ints,
+    strides: Any,
+    FORM: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    KB: constexpr,
+    WM: constexpr,
+    WN: constexpr,
+    STAGES: constexpr,
+) -> None:
+    BK, CHUNK = KB // FORM.a.dtype.itemsize, CHUNK_BYTES // FORM.a.dtype.itemsize
+    STEPS, STAGE, THREADS = KB // STEP_BYTES, (BM + BN) * BK, BM // WM * (BN // WN) * WARP
+    # A tile is (rows, their length, threads, elements in a chunk, whether rows run along k).
+    if FORM.a.unit == "mn":
+        a_tile = index(BK), index(BM), index(THREADS), index(CHUNK), False
+    else:
+        a_tile = index(BM), index(BK), index(THREADS), index(CHUNK), True
+    if FORM.b.unit == "mn":
+        b_tile = index(BK), index(BN), index(THREADS), index(CHUNK), False
+    else:
+        b_tile = index(BN), index(BK), index(THREADS), index(CHUNK), True
+    A_WIDTH = 1 + (CHUNK - 1) * FORM.a.aligned
+    B_WIDTH = 1 + (CHUNK - 1) * FORM.b.aligned
+
+    batch, top, left = tile_of_block(sizes, index(BM), index(BN))
+    start, depth = depth_of_block(sizes, index(BK))
+    (a_row, a_k), (b_column, b_k) = _first_copy(a_tile, A_WIDTH), _first_copy(b_tile, B_WIDTH)
+    a_at = pointer(a) + offset(strides[0], sizes, batch, top + a_row, start + a_k)
+    b_at = pointer(b) + offset(strides[1], sizes, batch, start + b_k, left + b_column)
+    a_strides, b_strides = (strides[0][-2], strides[0][-1]), (strides[1][-1], strides[1][-2])
+    height, width = index(sizes[-3]) - top, index(sizes[-2]) - left
+
+    warp, lane = index(cuda.threadIdx.x) // WARP, index(cuda.threadIdx.x) % WARP
+    row, column = warp // (BN // WN) * WM, warp % (BN // WN) * WN
+
+    tiles = shared(0, a)
+    x, y = registers(2 * WM // 4, uint32), registers(2 * WN // 4, uint32)
+    sums = registers(WM * WN // WARP, float32)
+
+    def copy(stage: Index, k: Index) -> None:
+        limit = depth - k
+        a_next, b_next = a_at + k * a_strides[1], b_at + k * b_strides[1]
+        _copy_tile(tiles + stage, a_next, a_strides, (height, limit), a_tile, A_WIDTH)
+        _copy_tile(tiles + stage + BM * BK, b_next, b_strides, (width, limit), b_tile, B_WIDTH)
+        commit_copies()
+
+    def read(stage: Index, step: Index) -> None:
+        half = step % 2
+        _read_fragments(x + half * (WM // 4), tiles + stage, row, index(WM), step, a_tile, True)
+        source = tiles + stage + BM * BK
+        _read_fragments(y + half * (WN // 4), source, column, index(WN), step, b_tile, False)
+
+    for stage in index_range(STAGES - 1):
+        copy(stage * STAGE, stage * BK)
+    wait_copies(STAGES - 2)
+    cuda.syncthreads()
+    reading, writing = index(0), index((STAGES - 1) * STAGE)
+    read(reading, index(0))
+
+    for k in index_range(0, depth, BK):
+        for step in unroll(STEPS):
+            if step == STEPS - 1:  # the fragments for this step are in registers already
+                wait_copies(STAGES - 2)
+                cuda.syncthreads()
+                writing = reading
+                reading = index(0) if reading == (STAGES - 1) * STAGE else reading + STAGE
+            read(reading, (step + 1) % STEPS)
+            if step == 0:
+                copy(writing, k + (STAGES - 1) * BK)
+            for at in unroll(WM // 16 * (WN // 8)):
+                from_a = load(x + (step % 2 * (WM // 4) + at // (WN // 8) * 4), 4)
+                from_b = load(y + (step % 2 * (WN // 4) + at % (WN // 8) * 2), 2)
+                mma(sums + at * 4, from_a, from_b, a)
+
+    # Results cross shared memory 16 rows at a time, so that each warp writes whole rows.
+    wait_copies(0)
+    cuda.syncthreads()
+    strip = shared(0, float32) + warp * (16 * (WN + PAD))
+    for i in unroll(0, WM, 16):
+        for at in unroll(0, WN // 2, 2):
+            spot = (lane // 4 + at % 4 * 4) * (WN + PAD) + at // 4 * 8 + lane % 4 * 2
+            store(strip + spot, load(sums + (i * WN // WARP + at), 2))
+        cuda.syncwarp()
+        for turn in index_range(16 * WN // (RUN * WARP)):
+            number = (turn * WARP + lane) * RUN
+            run = registers(RUN, float32)
+            store(run, load(strip + (number // WN * (WN + PAD) + number % WN), RUN))
+            place = batch, top + row + i + number // WN, left + column + number % WN
+            finish(run, out, operands, sizes, strides, place, FORM.epilogue)
+        cuda.syncwarp()

@@ -1,0 +1,154 @@
+"""The warp-tiled kernel: plain multiply-adds, for every dtype and layout.
+
+A block computes BM x BN results, and each thread TM x TN of them, as 4 x 4 squares placed so that
+a warp's 128-bit reads of shared memory do not conflict. Both shared memory and the registers that
+feed the multiply-adds are double-buffered, which leaves one barrier for each BK of depth.
+"""
+
+from typing import Any
+
+from numba import cuda
+
+from kernels.gemm._cuda_common import (
+    RUN,
+    WARP,
+    Array,
+    Index,
+    Ints,
+    Pointer,
+    depth_of_block,
+    device,
+    finish,
+    offset,
+    read_run,
+    tile_of_block,
+)
+from kernels.primitives import (
+    fma,
+    index,
+    index_range,
+    load,
+    pointer,
+    registers,
+    shared,
+    store,
+    unroll,
+)
+from nbtune import constexpr
+
+LANES_DOWN, LANES_ACROSS = 4, 8
+PAD = 4  # shifts each row of a shared tile by four banks, for the stores that transpose
+
+
+@device
+def _place(run: Index, tile: Any) -> tuple[Index, Index]:
+    """The (m or n, k) at which one of this thread's runs of four starts."""
+    size, _, threads, along_k, _ = tile
+    number = run * threads + cuda.threadIdx.x
+    if along_k:  # two lanes read one 32-byte sector
+        return number // 2 % size, (number // (2 * size) * 2 + number % 2) * RUN
+    return number % (size // RUN) * RUN, number // (size // RUN)
+
+
+@device
+def _fetch(
+    held: Pointer, source: Pointer, strides: Ints, extent: Index, depth: Index, tile: Any
+) -> None:
+    """Reads this thread's part of a tile into registers, with zeros past `extent` and `depth`."""
+    _, runs, _, along_k, aligned = tile
+    for run in unroll(runs):
+        mn, k = _place(run, tile)
+        start = source + (mn * strides[0] + k * strides[1])
+        if along_k:
+            values = read_run(start, strides[1], depth - k, mn < extent, aligned)
+        else:
+            values = read_run(start, strides[0], extent - mn, k < depth, aligned)
+        store(held + run * RUN, values)
+
+
+@device
+def _publish(held: Pointer, target: Pointer, tile: Any) -> None:
+    """Writes what `_fetch` read to a shared tile that has one row for each k."""
+    size, runs, _, along_k, _ = tile
+    for run in unroll(runs):
+        mn, k = _place(run, tile)
+        if along_k:
+            for j in unroll(RUN):
+                target[(k + j) * (size + PAD) + mn] = held[run * RUN + j]
+        else:
+            store(target + (k * (size + PAD) + mn), load(held + run * RUN, RUN))
+
+
+def tiled(
+    a: Array,
+    b: Array,
+    out: Array,
+    operands: Any,
+    sizes: Ints,
+    strides: Any,
+    FORM: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    TM: constexpr,
+    TN: constexpr,
+) -> None:
+    THREADS = BM * BN // (TM * TN)
+    A_RUNS, B_RUNS = BM * BK // (RUN * THREADS), BN * BK // (RUN * THREADS)
+    A_SIZE = BK * (BM + PAD)
+    BUFFER = A_SIZE + BK * (BN + PAD)
+    WARPS_ACROSS = BN // (LANES_ACROSS * TN)
+    a_tile = index(BM), index(A_RUNS), index(THREADS), FORM.a.unit == "k", FORM.a.aligned
+    b_tile = index(BN), index(B_RUNS), index(THREADS), FORM.b.unit == "k", FORM.b.aligned
+
+    batch, top, left = tile_of_block(sizes, index(BM), index(BN))
+    start, depth = depth_of_block(sizes, index(BK))
+    a_at = pointer(a) + offset(strides[0], sizes, batch, top, start)
+    b_at = pointer(b) + offset(strides[1], sizes, batch, start, left)
+    a_strides, b_strides = (strides[0][-2], strides[0][-1]), (strides[1][-1], strides[1][-2])
+    height, width = index(sizes[-3]) - top, index(sizes[-2]) - left
+
+    warp, lane = index(cuda.threadIdx.x) // WARP, index(cuda.threadIdx.x) % WARP
+    row = warp // WARPS_ACROSS * (LANES_DOWN * TM) + lane // LANES_ACROSS * RUN
+    column = warp % WARPS_ACROSS * (LANES_ACROSS * TN) + lane % LANES_ACROSS * RUN
+
+    tiles = shared(2 * BUFFER, FORM.accumulator)
+    a_held, b_held = registers(A_RUNS * RUN, tiles), registers(B_RUNS * RUN, tiles)
+    x, y, sums = registers(2 * TM, tiles), registers(2 * TN, tiles), registers(TM * TN, tiles)
+
+    def read_operands(buffer: Index, k: Index) -> None:
+        for i in unroll(0, TM, RUN):
+            at = buffer + row + (k * (BM + PAD) + i * LANES_DOWN)
+            store(x + (k % 2 * TM + i), load(tiles + at, RUN))
+        for j in unroll(0, TN, RUN):
+            at = buffer + column + (A_SIZE + k * (BN + PAD) + j * LANES_ACROSS)
+            store(y + (k % 2 * TN + j), load(tiles + at, RUN))
+
+    buffer = index(0)
+    _fetch(a_held, a_at, a_strides, height, depth, a_tile)
+    _fetch(b_held, b_at, b_strides, width, depth, b_tile)
+    _publish(a_held, tiles, a_tile)
+    _publish(b_held, tiles + A_SIZE, b_tile)
+    cuda.syncthreads()
+    read_operands(buffer, index(0))
+
+    for done in index_range(BK, depth + BK, BK):
+        a_at += BK * a_strides[1]
+        b_at += BK * b_strides[1]
+        _fetch(a_held, a_at, a_strides, height, depth - done, a_tile)
+        _fetch(b_held, b_at, b_strides, width, depth - done, b_tile)
+        for k in unroll(BK):
+            if k == BK - 1:
+                buffer ^= BUFFER
+                _publish(a_held, tiles + buffer, a_tile)
+                _publish(b_held, tiles + buffer + A_SIZE, b_tile)
+                cuda.syncthreads()
+            read_operands(buffer, (k + 1) % BK)
+            for at in unroll(TM * TN):
+                sums[at] = fma(x[k % 2 * TM + at // TN], y[k % 2 * TN + at % TN], sums[at])
+
+    for at in unroll(0, TM * TN, RUN):
+        i, j = at // TN, at % TN
+        down = i // RUN * (RUN * LANES_DOWN) + i % RUN
+        place = batch, top + row + down, left + column + j * LANES_ACROSS
+        finish(sums + at, out, operands, sizes, strides, place, FORM.epilogue)

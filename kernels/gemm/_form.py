@@ -1,0 +1,34 @@
+"""What a kernel is compiled for. Sizes and strides are run-time arguments and no part of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from kernels._cpu import compile_time
+from kernels._expr import Program
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel may read A or B."""
+
+    dtype: np.dtype
+    unit: str  # the axis with adjacent elements: "k", "mn" (A's m or B's n), or "none"
+    aligned: bool  # on CUDA: whether every run along that axis is whole, aligned 16-byte vectors
+
+
+@compile_time
+@dataclass(frozen=True, eq=False)  # hashing by identity saves 2 us a call: make them with `form_of`
+class Form:
+    a: Access
+    b: Access
+    accumulator: np.dtype
+    epilogue: Program  # from the sum and the operands to the result; no 16-bit float at either end
+    operand_steps: tuple[int | None, ...]  # each operand's stride along a row, if it is 0 or 1
+    tensor_cores: bool  # whether the dtypes and the precision allow them
+
+
+form_of = cache(Form)

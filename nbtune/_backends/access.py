@@ -1,0 +1,143 @@
+"""Finds which arguments compiled code may read and write, so that a race copies only those.
+
+Every value computed from an array's address carries that array's name. A load or a store through
+such a value reads or writes the array. If the address goes anywhere else, into memory or to a
+function, the array counts as both. The answer may be too wide, never too narrow.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .base import Access
+
+
+class _Step(NamedTuple):
+    """One instruction, by what it does with the registers that it names."""
+
+    defines: Sequence[str] = ()
+    derives_from: Sequence[str] = ()
+    reads: Sequence[str] = ()
+    writes: Sequence[str] = ()
+    leaks: Sequence[str] = ()
+
+
+def _trace(steps: Iterable[_Step], addresses: dict[str, str]) -> Access:
+    flows = collections.defaultdict(list)
+    read, written = set(), set()
+    for step in steps:
+        for source in step.derives_from:
+            flows[source] += step.defines
+        read.update(step.reads, step.leaks)
+        written.update(step.writes, step.leaks)
+    reads, writes = set(), set()
+    for start, name in addresses.items():
+        reached, pending = set(), [start]
+        while pending:
+            if (register := pending.pop()) not in reached:
+                reached.add(register)
+                pending += flows[register]
+        reads.update([name] if reached & read else [])
+        writes.update([name] if reached & written else [])
+    return Access(frozenset(reads), frozenset(writes))
+
+
+def _slots(kind: Any) -> Iterator[bool | None]:
+    """For each machine parameter of a Numba type, whether it is an address. None if unknown."""
+    classes = {base.__name__ for base in type(kind).__mro__}
+    if "Array" in classes:  # meminfo, parent, size, itemsize, data, shape, strides
+        yield from (index == 4 for index in range(5 + 2 * kind.ndim))
+    elif "BaseTuple" in classes:
+        for item in kind:
+            yield from _slots(item)
+    elif "Record" in classes:
+        yield True
+    elif classes & {"Number", "Boolean", "_NPDatetimeBase", "EnumMember", "NoneType"}:
+        yield from [False] * (2 if "Complex" in classes else 1)
+    else:
+        yield None
+
+
+def _addresses(parameters: list[str], names: Sequence[str], types: Any) -> dict[str, str] | None:
+    slots = [(name, slot) for name, kind in zip(names, types, strict=True) for slot in _slots(kind)]
+    if len(slots) != len(parameters) or any(slot is None for _, slot in slots):
+        return None
+    return {register: name for register, (name, slot) in zip(parameters, slots, strict=True) if slot}
+
+
+_PTX_NAME = re.compile(r"[%A-Za-z_$][\w$]*")
+
+
+def of_ptx(ptx: str, entry: str, names: Sequence[str], types: Any) -> Access | None:
+    """The access of the kernel `entry`, or None if its PTX is not understood."""
+    ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE)
+    found = re.search(rf"\.entry\s+{re.escape(entry)}\s*\((.*?)\)(.*)", ptx, re.DOTALL)
+    if not found:
+        return None
+    parameters = re.findall(rf"{re.escape(entry)}_param_\d+", found[1])
+    addresses = _addresses(parameters, names, types)
+    return None if addresses is None else _trace(map(_ptx_step, found[2].split(";")), addresses)
+
+
+def _ptx_step(text: str) -> _Step:
+    found = re.match(r"(?:[\s{}]|[\w$]+:(?!:)|@!?[%\w$]+)*([a-z][\w.:]*)(.*)", text, re.DOTALL)
+    if not found:
+        return _Step(leaks=_PTX_NAME.findall(text) if ".reg" not in text else ())
+    opcode, operands = found.groups()
+    family = opcode.partition(".")[0]
+    places = [_PTX_NAME.findall(place) for place in re.findall(r"\[(.*?)\]", operands)]
+    values = _PTX_NAME.findall(re.sub(r"\[.*?\]", "", operands))
+    if opcode.startswith("ld.param"):
+        return _Step(values, places[0])
+    if family in ("ld", "ldu", "ldmatrix", "prefetch"):
+        return _Step(reads=places[0])
+    if family == "st":
+        return _Step(writes=places[0], leaks=values)
+    if opcode.startswith(("cp.async.ca", "cp.async.cg")):
+        return _Step(writes=places[0], reads=places[1])
+    if places or family == "call":
+        return _Step(leaks=_PTX_NAME.findall(operands))
+    if family in ("setp", "bra"):
+        return _Step()
+    results, _, sources = re.sub(r"\{.*?\}", lambda m: m[0].replace(",", " "), operands).partition(",")
+    return _Step(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
+
+
+_LLVM_NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
+_LLVM_PURE = re.compile(
+    r"getelementptr|bitcast|addrspacecast|ptrtoint|inttoptr|phi|select|freeze|add|sub|mul|and|or|"
+    r"xor|shl|[la]shr|[su]div|[su]rem|trunc|[sz]ext|(insert|extract)(value|element)|shufflevector"
+)
+
+
+def of_llvm(module: str, function: str, names: Sequence[str], types: Any) -> Access | None:
+    """The access of `function` in optimised LLVM IR, or None if that is not understood."""
+    start = rf'^define [^\n]*@"?{re.escape(function)}"?\(([^\n]*)\n(.*?)^}}'
+    found = re.search(start, module, re.DOTALL | re.MULTILINE)
+    if not found:
+        return None
+    parameters = _LLVM_NAME.findall(found[1])[2:]  # After the result and the exception.
+    addresses = _addresses(parameters, names, types)
+    return None if addresses is None else _trace(map(_llvm_step, found[2].splitlines()), addresses)
+
+
+def _llvm_step(line: str) -> _Step:
+    found = re.match(rf"\s+(?:({_LLVM_NAME.pattern}) = )?(?:tail )?(\w+)(.*)", line)
+    if not found:
+        return _Step()
+    result, opcode, operands = found.groups()
+    values = _LLVM_NAME.findall(operands)
+    if opcode == "load" or re.search(r"@llvm\.(masked\.(load|gather)|prefetch)", operands):
+        return _Step(reads=values)
+    if opcode == "store":
+        return _Step(writes=values[-1:], leaks=values[:-1] if ", ptr %" in operands else values)
+    if _LLVM_PURE.fullmatch(opcode):
+        return _Step([result], values)
+    if re.search(r"@llvm\.mem(cpy|move|set)", operands) and re.search(r"\(ptr [^,]*%", operands):
+        return _Step(writes=values[:1], reads=values[1:])
+    if re.search(r"@llvm\.masked\.(store|scatter)\.v\d+(f32|f64|i8|i16|i32)\.", operands):
+        return _Step(writes=values)
+    return _Step() if opcode in ("icmp", "br") or "@llvm.assume" in operands else _Step(leaks=values)

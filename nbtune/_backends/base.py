@@ -1,0 +1,92 @@
+"""The interface between the tuner and a back end."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .._call import Call, Meta
+
+Launch = Callable[[], Any]
+
+
+class Access(NamedTuple):
+    """The parameters whose memory some code may read, and may write."""
+
+    reads: frozenset[str]
+    writes: frozenset[str]
+
+
+class Compiled(abc.ABC):
+    """A function built for one set of constants and argument types."""
+
+    access: Access | None = None  # None where the code cannot be read: it may do anything.
+
+    @abc.abstractmethod
+    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+        """The launch for one call, with all that can be done beforehand done.
+
+        Raises `Refused` if the device cannot run it.
+        """
+
+    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        """A function that takes just these arguments in order and is the whole launch, if any."""
+        return None
+
+    def resources(self) -> dict[str, int]:
+        """Registers and memory that the code uses."""
+        return {}
+
+
+class Target(abc.ABC):
+    """A user's function, as one back end sees it."""
+
+    is_kernel = False  # It is launched over a grid.
+    needs_gpu = False
+    is_simulated = False
+    is_compiled = False
+
+    def __init__(self, function: Any, python: Any) -> None:
+        self.function = function
+        self.python = python
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.python)
+
+    def versions(self) -> tuple[Any, ...]:
+        """The compilers and switches that decide what code the function becomes."""
+        return ()
+
+    @abc.abstractmethod
+    def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
+        """Build for these constants and these arguments' types, or reuse an equal build."""
+
+
+class Device(abc.ABC):
+    """Where one call runs."""
+
+    name: str  # The model, under which results are filed.
+    identity: str  # This very device, on which one race runs at a time.
+
+    @abc.abstractmethod
+    def timer(self, data_bytes: int | None) -> contextlib.AbstractContextManager[Callable[[Launch], float]]:
+        """A function that runs a launch and returns its milliseconds.
+
+        With `data_bytes`, the size of the arguments, it may do work of its own to time honestly.
+        """
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all launches, and raise what went wrong in them."""
+
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded into a graph instead of run."""
+        return False
+
+    def is_faulted(self) -> bool:
+        """Whether a launch has left the device unusable for this process."""
+        return False

@@ -1,0 +1,101 @@
+"""`@njit` functions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numba
+from numba.core import caching, compiler, serialize
+from numba.extending import register_jitable
+
+from .._arrays import DeviceView, is_numba_array
+from .._cache import code
+from .._keys import cdiv
+from . import access
+from .base import Access, Compiled, Launch
+from .jitted import Jitted, getter
+
+if TYPE_CHECKING:
+    from .._call import Call, Meta
+
+register_jitable(cdiv)
+
+
+class CpuFunction(Jitted):
+    def versions(self) -> tuple[Any, ...]:
+        parallel = self.function.targetoptions.get("parallel")
+        return *super().versions(), parallel and numba.config.NUMBA_NUM_THREADS
+
+    def typeof(self, operand: Any) -> Any:
+        if isinstance(operand, DeviceView) or is_numba_array(operand):
+            raise TypeError(
+                f"{self.python.__name__} is an @njit function and got a device array; "
+                f"copy it to the host first"
+            )
+        return self.function.typeof_pyval(operand)
+
+    def machine(self, operands: Meta) -> Any:
+        return self.function.targetctx.codegen().magic_tuple()
+
+    def build(
+        self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
+    ) -> Compiled:
+        original = self.function
+        dispatcher = type(original)(
+            function,
+            locals=original.locals,
+            targetoptions=original.targetoptions,
+            pipeline_class=original._compiler.pipeline_class,
+        )
+        dispatcher._cache = cache = _CodeCache(digest, names)
+        starred = bool(function.__code__.co_flags & inspect.CO_VARARGS)
+        if starred:
+            types = (*types[:-1], numba.types.StarArgTuple.from_types(list(types[-1])))
+        if original._can_compile:
+            dispatcher.compile(types)
+        else:
+            declared = (self.declared(s, names) for s in original.nopython_signatures)
+            dispatcher.compile(next(s for s in declared if s.args == types))
+            dispatcher.disable_compile()
+        dispatcher._cache = caching.NullCache()  # It answers for these types alone.
+        return _CompiledFunction(dispatcher, names, starred, cache.access)
+
+
+class _CodeCache(caching.NullCache):
+    """Numba's hook for a cache, backed by ours."""
+
+    def __init__(self, digest: Any, names: tuple[str, ...]) -> None:
+        self._digest, self._names = digest, names
+        self.access: Access | None = None
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if not self._digest or (stored := code.load(self._digest)) is None:
+            return None
+        state, self.access = stored
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *state)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        module, name = result.library.get_llvm_str(), result.fndesc.mangled_name
+        self.access = access.of_llvm(module, name, self._names, result.signature.args)
+        if self._digest and not result.library.has_dynamic_globals and not result.lifted:
+            code.saver(self._digest)(lambda: serialize.dumps((result._reduce(), self.access)))
+
+
+class _CompiledFunction(Compiled):
+    def __init__(
+        self, dispatcher: Any, names: tuple[str, ...], starred: bool, found: Access | None
+    ) -> None:
+        self._dispatcher, self._names, self._starred = dispatcher, names, starred
+        self._pick = getter(names)
+        self.access = found
+
+    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+        args = self._pick(operands)
+        return functools.partial(self._dispatcher, *((*args[:-1], *args[-1]) if self._starred else args))
+
+    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        return self._dispatcher if names == self._names and not self._starred else None

@@ -1,0 +1,111 @@
+"""What the Numba back ends share: folding, and building each distinct code once."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import importlib.metadata
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numba
+
+from .. import __version__
+from .._checksum import Fingerprint, jit_options
+from .._folding import fold
+from .base import Compiled, Target
+
+if TYPE_CHECKING:
+    from .._call import Meta
+
+_PORTABLE_TYPES = ("Array", "Record", "Number", "Boolean", "NoneType", "UnicodeType", "_NPDatetimeBase")
+
+
+class Jitted(Target):
+    """A function under one of Numba's `jit` decorators."""
+
+    is_compiled = True
+
+    def __init__(self, dispatcher: Any) -> None:
+        super().__init__(dispatcher, dispatcher.py_func)
+        self._built: dict[tuple[str, Any], Compiled] = {}
+        self._parameters = tuple(self.signature().parameters.values())
+
+    def versions(self) -> tuple[Any, ...]:
+        switches = ("OPT", "BOUNDSCHECK", "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")
+        config = tuple(repr(getattr(numba.config, name, None)) for name in switches)
+        return sys.version_info[:2], numba.__version__, installed_version("llvmlite"), config
+
+    def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
+        function = fold(self.python, constants, keep=getattr(self.function, "locals", ()))
+        runtime = [p for p in self._parameters if p.name not in constants]
+        types = self.argument_types(runtime, operands)
+        names = tuple(p.name for p in runtime)
+        facts = jit_options(self.function), self.versions(), self.machine(operands), __version__
+        fingerprint = Fingerprint((function, facts, tuple(map(str, types))))
+        if (fingerprint.digest, types) not in self._built:
+            # The name of compiled code must differ between builds that different processes made.
+            function.__qualname__ += f"_{fingerprint.digest[:12]}"
+            portable = fingerprint.certain and all(map(_is_portable, types))
+            build = self.build(function, names, types, operands, portable and fingerprint.digest)
+            self._built.setdefault((fingerprint.digest, types), build)
+        return self._built[fingerprint.digest, types]
+
+    def argument_types(self, runtime: list[inspect.Parameter], operands: Meta) -> tuple[Any, ...]:
+        """The arguments' Numba types, or the closest of the signatures that the user declared."""
+        types = tuple(self.typeof(operands[p.name]) for p in runtime)
+        if getattr(self.function, "_can_compile", True):
+            return types
+        declared = [self.declared(s, [p.name for p in runtime]) for s in self.function.nopython_signatures]
+        best = self.function.typingctx.resolve_overload(self.python, declared, types, {})
+        if best is None:
+            raise TypeError(
+                f"{self.python.__name__} got ({', '.join(map(str, types))}), which matches none of "
+                f"its signatures: {', '.join(map(str, declared))}"
+            )
+        return tuple(best.args)
+
+    def declared(self, signature: Any, names: Any) -> Any:
+        """A signature of the user's, less the parameters that are folded away."""
+        pairs = zip(self._parameters, signature.args, strict=True)
+        return signature.return_type(*(kind for p, kind in pairs if p.name in names))
+
+    @abc.abstractmethod
+    def typeof(self, operand: Any) -> Any:
+        """The Numba type of one argument."""
+
+    @abc.abstractmethod
+    def machine(self, operands: Meta) -> Any:
+        """What else the machine code depends on."""
+
+    @abc.abstractmethod
+    def build(
+        self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
+    ) -> Compiled:
+        """Compile `function`, or load it from disk under `digest` if that is not false."""
+
+
+def _is_portable(kind: Any) -> bool:
+    """Whether a type's text means the same in another process."""
+    classes = {base.__name__ for base in type(kind).__mro__}
+    if "BaseAnonymousTuple" in classes:
+        return all(map(_is_portable, kind))
+    return not classes.isdisjoint(_PORTABLE_TYPES)
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def getter(names: tuple[str, ...]) -> Callable[[Meta], tuple[Any, ...]]:
+    """A function that picks these values from a dict, as a tuple."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return lambda values: tuple([values[name] for name in names])

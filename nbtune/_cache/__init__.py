@@ -1,0 +1,1 @@
+"""What is kept on disk: records of races, compiled code and locks."""

@@ -1,0 +1,140 @@
+"""One call's arguments, and the descriptions of them that make its key."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._arrays import DeviceView, is_numba_array, layout, view_of
+
+Meta = dict[str, Any]
+SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, *np.sctypeDict.values()}) - {
+    np.void,
+    np.datetime64,
+    np.timedelta64,
+}
+
+
+class Geometry(NamedTuple):
+    """What the caller wrote in `kernel[...]` or `kernel.forall(...)`. None leaves a part open."""
+
+    grid: Any = None
+    block: Any = None
+    stream: Any = None
+    sharedmem: Any = None
+    tasks: Any = None
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    """The arguments by name, and those of them that a compiled kernel takes in another form."""
+
+    arguments: Meta
+    converted: Meta
+    geometry: Geometry
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, arguments: Meta, geometry: Geometry, on_gpu: bool = False) -> Call:
+        call = cls(arguments, {}, geometry, on_gpu)
+        for name, value in arguments.items():
+            call.on_gpu |= adopt(name, value, call.converted)[1]
+        return call
+
+    @property
+    def operands(self) -> Meta:
+        return self.arguments | self.converted
+
+    def replacing(self, arguments: Meta) -> Call:
+        """This call with some arguments changed."""
+        kept = {k: v for k, v in self.converted.items() if k not in arguments}
+        changed = Call.of(arguments, self.geometry, self.on_gpu)
+        return Call(self.arguments | arguments, kept | changed.converted, self.geometry, changed.on_gpu)
+
+
+def adopt(name: str, value: Any, converted: Meta) -> tuple[Any, bool]:
+    """A hashable stand-in for the argument's type, and whether it lies on the GPU.
+
+    If a compiled kernel needs the argument in another form, that goes into `converted`.
+    """
+    kind = type(value)
+    if kind in _numba_array_types:
+        return value._numba_type_._code, True
+    description, operand, on_gpu = _adopt(value)
+    if operand is not value:
+        converted[name] = operand
+    return description, on_gpu
+
+
+_numba_array_types: set[type] = set()
+
+
+def _adopt(value: Any) -> tuple[Any, Any, bool]:
+    kind = type(value)
+    if kind in SCALAR_TYPES:
+        return kind, value, False
+    if isinstance(value, np.ndarray | np.generic):
+        return (value.dtype, value.ndim, value.flags.num, kind), value, False
+    if isinstance(value, tuple | list):
+        descriptions, operands, on_gpu = zip(*map(_adopt, value), strict=True) if value else [()] * 3
+        if isinstance(value, list):  # Its length is data, not type.
+            return (kind, *descriptions[:1]), value, any(on_gpu)
+        same = all(a is b for a, b in zip(operands, value, strict=True))
+        return (kind, *descriptions), value if same else rebuilt(value, operands), any(on_gpu)
+    if is_numba_array(value):
+        _numba_array_types.add(kind)
+        return value._numba_type_._code, value, True
+    if is_transfer_hint(value):
+        return (kind, _adopt(value.value)[0]), value, False
+    view = view_of(value)
+    if isinstance(view, DeviceView):
+        order = layout(view.shape, view.strides, view.dtype.itemsize)
+        return (view.dtype, len(view.shape), order, view.readonly), view, True
+    if view is not None:
+        simulated = kind.__module__.startswith("numba")
+        return (view.dtype, view.ndim, view.flags.num, kind), value if simulated else view, False
+    if isinstance(value, dict):
+        return kind, value, any(_adopt(item)[2] for item in value.values())
+    return (kind, getattr(value, "_numba_type_", None)), value, False
+
+
+def is_transfer_hint(value: Any) -> bool:
+    """Whether `value` is a host array wrapped in `cuda.In`, `cuda.Out` or `cuda.InOut`."""
+    return type(value).__module__ in ("numba.cuda.args", "numba.cuda.simulator.args")
+
+
+def rebuilt(like: Any, items: Any) -> Any:
+    """A tuple, named tuple or list of the same type as `like`."""
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of the tuples, lists and dicts in `value`, with `function` applied to all else."""
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return rebuilt(value, [mapped(item, function) for item in value])
+    if type(value) is dict:
+        return {key: mapped(item, function) for key, item in value.items()}
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What `mapped` visits, in its order."""
+    found: list[Any] = []
+    mapped(value, found.append)
+    return found
+
+
+def type_name(operand: Any) -> str:
+    """The dtype, rank and layout of an argument, as they stand in a record."""
+    if isinstance(operand, tuple):
+        return f"({', '.join(map(type_name, operand))})"
+    if isinstance(operand, bool | int | float | complex | np.number | np.bool_):
+        return str(np.result_type(operand if isinstance(operand, np.generic) else type(operand)))
+    view = view_of(operand.value if is_transfer_hint(operand) else operand)
+    if view is None:
+        return type(operand).__name__
+    dtype = view.dtype.name if view.dtype.kind == "f" else str(view.dtype)
+    return f"{dtype}[{len(view.shape)}d {layout(view.shape, view.strides, view.dtype.itemsize)}]"

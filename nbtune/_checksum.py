@@ -1,0 +1,276 @@
+"""The checksum of a function: its bytecode and everything that the bytecode refers to.
+
+Comments, docstrings, layout, line numbers, paths and decorators never reach the bytecode, so they
+do not count.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import sys
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ._bytecode import Op, decode, parameters
+from ._folding import closure_of
+
+# Code in these packages is named, not read: the versions of the compilers stand in for it.
+_OPAQUE = frozenset(
+    {*sys.stdlib_module_names, "nbtune", "numba", "numba_cuda", "numba_cuda_mlir", "llvmlite"}
+    | {"numpy", "scipy", "cuda", "cupy", "torch", "triton", "jax", "ml_dtypes"}
+)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis))
+
+# Numba freezes a jitted function's globals when it first compiles it, and so do we.
+_frozen: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def checksum(value: Any, *, compiled: bool = True) -> str:
+    """A digest of `value` that is the same in every process."""
+    return Fingerprint(value, compiled=compiled).digest
+
+
+def code_checksum(function: Any) -> str:
+    """A digest of a function's own code, whatever it captures."""
+    code = getattr(function, "__code__", None)
+    return _read(code)[0] if code else checksum(function, compiled=False)
+
+
+class Fingerprint:
+    """Walks from one value through all that it refers to.
+
+    In `compiled` code, arrays and upper-case tables are constants and count by content. In plain
+    Python they are state (logs, workspaces, caches) and do not.
+    """
+
+    def __init__(self, value: Any, *, compiled: bool = True) -> None:
+        # False if a jitted function was compiled before we saw it: its globals may have changed.
+        self.certain = True
+        self._hash = hashlib.sha256()
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._visit(value, compiled)
+        self.digest = self._hash.hexdigest()
+
+    def _add(self, *parts: Any) -> None:
+        self._hash.update(repr(parts).encode())
+
+    def _visit(self, value: Any, compiled: bool) -> None:
+        kind = type(value)
+        if kind in _SCALARS:
+            self._add(value)
+        elif isinstance(value, enum.Enum):
+            self._add(kind.__name__, value.name)
+            self._visit(value.value, compiled)
+        elif isinstance(value, tuple):
+            self._add("tuple", len(value), getattr(value, "_fields", None))
+            for item in value:
+                self._visit(item, compiled)
+        elif isinstance(value, frozenset):
+            self._add(sorted(checksum(item, compiled=compiled) for item in value))
+        elif isinstance(value, ModuleType):
+            self._add("module", value.__name__ if _is_opaque(value.__name__) else None)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            self._add(kind.__qualname__)
+            if compiled or value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+                fields = [f.name for f in dataclasses.fields(value) if f.compare]
+                self._visit((kind, *(getattr(value, name) for name in fields)), compiled)
+        elif not self._visit_numeric(value, compiled):
+            if id(value) in self._seen:
+                self._add("again", self._seen[id(value)][0])
+            else:
+                self._seen[id(value)] = len(self._seen), value
+                self._visit_object(value, compiled)
+
+    def _visit_numeric(self, value: Any, compiled: bool) -> bool:
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+            self._add(str(value.dtype), value.shape)
+            if (compiled or isinstance(value, numpy.generic)) and not value.dtype.hasobject:
+                self._hash.update(value.tobytes())
+        elif (numpy and isinstance(value, numpy.dtype)) or _is_numba_value(value):
+            self._add(str(value))
+        else:
+            return False
+        return True
+
+    def _visit_object(self, value: Any, compiled: bool) -> None:
+        kind = type(value)
+        if hasattr(kind, "_checksummed"):  # A tuned kernel.
+            self._visit(value._checksummed(), compiled=False)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, compiled)
+        elif isinstance(value, type):
+            self._visit_class(value, compiled)
+        elif isinstance(value, MethodType):
+            self._visit((value.__func__, value.__self__), compiled)
+        elif isinstance(value, functools.partial):
+            self._visit((value.func, value.args, tuple(sorted(value.keywords.items()))), compiled)
+        elif isinstance(value, staticmethod | classmethod):
+            self._visit(value.__func__, compiled)
+        elif isinstance(value, property):
+            self._visit(value.fget, compiled)
+        elif isinstance(value, list | dict | set):
+            if compiled:
+                items = value.items() if isinstance(value, dict) else value
+                self._visit((frozenset if kind is set else tuple)(items), compiled)
+        elif kind.__module__.startswith("numba") and hasattr(value, "py_func"):
+            self._visit_jitted(value)
+        elif kind.__module__.startswith("numba") and hasattr(value, "_defn"):  # An intrinsic.
+            self._visit(value._defn, compiled=True)
+            self._visit(_overloads(module=value._defn.__module__), compiled=True)
+        elif isinstance(wrapped := getattr(value, "__wrapped__", None), FunctionType):
+            self._visit(wrapped, compiled)
+        elif _is_opaque(kind.__module__):
+            name = getattr(value, "__name__", None)
+            self._add(kind.__qualname__, name if isinstance(name, str) else None)
+        else:
+            self._visit(kind, compiled)
+            if compiled:
+                self._visit(tuple(sorted(getattr(value, "__dict__", {}).items())), compiled)
+
+    def _visit_jitted(self, dispatcher: Any) -> None:
+        function = dispatcher.py_func
+        self._visit(jit_options(dispatcher), compiled=True)
+        if _is_opaque(function.__module__):
+            self._add(function.__module__, function.__qualname__)
+            return
+        if not getattr(dispatcher, "overloads", None):
+            _frozen[dispatcher] = references(function)
+        elif dispatcher not in _frozen:
+            self.certain &= all(
+                callable(value) or isinstance(value, ModuleType)
+                for value in references(function).values()
+            )
+        self._visit_body(function, _frozen.get(dispatcher) or references(function), True)
+
+    def _visit_function(self, function: FunctionType, compiled: bool) -> None:
+        if _is_opaque(function.__module__):
+            self._add(function.__module__, function.__qualname__)
+        else:
+            self._visit_body(function, references(function), compiled)
+            if compiled:
+                self._visit(_overloads(function=function), compiled)
+
+    def _visit_body(self, function: FunctionType, found: dict[str, Any], compiled: bool) -> None:
+        self._add(_read(function.__code__)[0])
+        defaults = function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))
+        self._visit(defaults, compiled)
+        for name, value in found.items():
+            self._add(name)
+            is_state = isinstance(value, list | dict | set) and not name.rpartition(".")[2].isupper()
+            if not is_state:
+                self._visit(value, compiled)
+
+    def _visit_class(self, kind: type, compiled: bool) -> None:
+        self._add("class", kind.__qualname__)
+        if _is_opaque(kind.__module__):
+            return
+        self._visit(kind.__bases__, compiled)
+        for name, member in sorted(vars(kind).items()):
+            if isinstance(member, FunctionType):
+                member = member if member.__code__.co_filename != "<string>" else None
+            if not name.startswith("_") or isinstance(member, FunctionType):
+                self._add(name)
+                self._visit(member, compiled)
+
+
+def jit_options(dispatcher: Any) -> tuple[Any, ...]:
+    """The options of a `jit` decorator that decide the code."""
+    options = {**getattr(dispatcher, "targetoptions", {}), **getattr(dispatcher, "locals", {})}
+    if options.get("link"):
+        options["link"] = tuple(map(_linked_content, options["link"]))
+    if not getattr(dispatcher, "_can_compile", True):
+        options["signatures"] = tuple(map(str, dispatcher.nopython_signatures))
+    if isinstance(options.get("fastmath"), set):
+        options["fastmath"] = frozenset(options["fastmath"])
+    return tuple(sorted((name, value) for name, value in options.items() if value))
+
+
+def _linked_content(item: Any) -> Any:
+    if hasattr(item, "data"):
+        return item.data
+    with open(item, "rb") as file:
+        return file.read()
+
+
+def references(function: FunctionType) -> dict[str, Any]:
+    """The globals, captured variables and module attributes that `function` reads, by name."""
+    _, chains, assigned = _read(function.__code__)
+    captured, found = closure_of(function), {}
+    for is_global, name, *attributes in chains:
+        scope = function.__globals__ if is_global else captured
+        if name in assigned or name not in scope:
+            continue
+        value = scope[name]
+        for attribute in attributes:
+            if not isinstance(value, ModuleType) or _is_opaque(value.__name__):
+                break
+            name, value = f"{name}.{attribute}", getattr(value, attribute, None)
+        found[name] = value
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(code: CodeType) -> tuple[str, list[tuple[Any, ...]], frozenset[str]]:
+    """The digest of `code`, its dotted references to the outside, and outer names it assigns."""
+    ops = decode(code)
+    position = {op: index for index, op in enumerate(ops)}
+    lines: list[Any] = [parameters(code), code.co_argcount, code.co_kwonlyargcount]
+    chains: list[tuple[Any, ...]] = []
+    assigned: set[str] = set()
+    for index, op in enumerate(ops):
+        value = op.value
+        if isinstance(value, CodeType):
+            value, inner_chains, inner_assigned = _read(value)
+            chains += [chain for chain in inner_chains if chain[0] or chain[1] in code.co_freevars]
+            assigned |= inner_assigned
+        elif isinstance(value, frozenset):
+            value = sorted(map(repr, value))
+        elif op.name == "LOAD_GLOBAL" or (op.name == "LOAD_DEREF" and value in code.co_freevars):
+            chains.append((op.name == "LOAD_GLOBAL", value, *_attributes(ops, index + 1)))
+        elif op.name == "STORE_GLOBAL" or (op.name == "STORE_DEREF" and value in code.co_freevars):
+            assigned.add(value)
+        named = dis.opmap[op.name] in (*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree)
+        jumps = [position[to] for to in (op.target, op.handler and op.handler.target) if to]
+        lines.append((op.name, value if named or op.name == "KW_NAMES" else op.arg, jumps))
+    return hashlib.sha256(repr(lines).encode()).hexdigest(), chains, frozenset(assigned)
+
+
+def _attributes(ops: list[Op], start: int) -> Iterator[str]:
+    while ops[start].name in ("LOAD_ATTR", "LOAD_METHOD"):
+        yield ops[start].value
+        start += 1
+
+
+def _is_opaque(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    if package in sys.stdlib_module_names:  # Unless a user's file goes by the same name.
+        path = getattr(sys.modules.get(package), "__file__", None)
+        return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))
+    return package in _OPAQUE
+
+
+def _is_numba_value(value: Any) -> bool:
+    """Whether `value` is a Numba or LLVM type or a signature, which its text describes in full."""
+    return any(
+        base.__name__ in ("Type", "Signature") and base.__module__.startswith(("numba", "llvmlite"))
+        for base in type(value).__mro__
+    )
+
+
+def _overloads(function: Any = None, module: str | None = None) -> tuple[Any, ...]:
+    """The `@overload` implementations of `function`, or all those written in `module`."""
+    found: dict[Any, None] = {}
+    for name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
+        if registry := getattr(sys.modules.get(name), "builtin_registry", None):
+            for template in (*registry.functions, *registry.attributes):
+                body = getattr(template, "_overload_func", None)
+                if body and (template.key is function or body.__module__ == module):
+                    found[body] = None
+    return tuple(body for body in found if not _is_opaque(body.__module__))

@@ -1,0 +1,114 @@
+"""Depthwise test cases, their float64 reference, and running every choice against it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernels.conv._depthwise import prepare
+from tests.kernels.helpers import assert_close, place, poison, poisoned
+
+ACTIVATIONS = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "relu6": lambda v: np.clip(v, 0, 6),
+    "gelu": lambda v: v * (1 + np.vectorize(math.erf)(v / math.sqrt(2))) / 2,
+    "silu": lambda v: v / (1 + np.exp(-v)),
+    "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
+}
+EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
+
+
+def convolve(x, w, stride=(1, 1), padding=(0, 0), dilation=(1, 1)):
+    """PyTorch's definition in float64, for x of (N, C, H, W) and w of (C*m, kh, kw)."""
+    reach = [(size - 1) * gap for size, gap in zip(w.shape[1:], dilation, strict=True)]
+    pads = [(r // 2, r - r // 2) for r in reach] if padding == "same" else [(p, p) for p in padding]
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *pads]).repeat(len(w) // x.shape[1], 1)
+    rows, columns = x.shape[2] - reach[0], x.shape[3] - reach[1]
+    total = 0
+    with np.errstate(invalid="ignore"):
+        for i, j in np.ndindex(w.shape[1:]):
+            shifted = x[..., i * dilation[0] :, j * dilation[1] :][..., :rows, :columns]
+            total += shifted[..., :: stride[0], :: stride[1]] * w[:, i, j, None, None].astype(float)
+    return total
+
+
+@dataclass
+class Case:
+    """Random data, kept as NCHW. `layout` may also be "channels_last": NCHW in NHWC's memory."""
+
+    shape: tuple
+    filter: tuple = (3, 4)
+    stride: tuple = (1, 1)
+    padding: tuple | str = "same"
+    dilation: tuple = (1, 1)
+    multiplier: int = 1
+    layout: str = "NCHW"
+    dtype: object = np.float32
+    biased: bool = True
+    activation: str | None = None
+
+    def __post_init__(self):
+        random, channels = np.random.default_rng(0), self.shape[1] * self.multiplier
+        self.x = random.standard_normal(self.shape, np.float32).astype(self.dtype)
+        self.w = random.standard_normal((channels, *self.filter)).astype(self.dtype)
+        self.bias = random.standard_normal(channels).astype(self.dtype) if self.biased else None
+
+    def arranged(self, images):
+        """NCHW images as the caller would pass or receive them."""
+        if self.layout == "NCHW":
+            return images
+        stored = np.ascontiguousarray(images.transpose(0, 2, 3, 1))
+        return stored if self.layout == "NHWC" else stored.transpose(0, 3, 1, 2)
+
+    def arguments(self, device):
+        w = self.w.transpose(1, 2, 0).copy() if self.layout == "NHWC" else self.w[:, None]
+        arrays = {"x": self.arranged(self.x), "w": w, "bias": self.bias}
+        return {
+            **{name: place(array, device) for name, array in arrays.items()},
+            "stride": self.stride,
+            "padding": self.padding,
+            "dilation": self.dilation,
+            "layout": "NHWC" if self.layout == "NHWC" else "NCHW",
+            "activation": self.activation,
+            "device": device,
+        }
+
+    def expected(self):
+        """The result, and `assert_close`'s bounds: a rounding for each addition, and for the store."""
+        options = self.stride, self.padding, self.dilation
+        bias = self.bias.astype(float)[:, None, None] if self.biased else 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = ACTIVATIONS[self.activation](convolve(self.x, self.w, *options) + bias)
+        magnitude = convolve(abs(self.x), abs(self.w), *options) + abs(bias)
+        stored = EPSILON[np.dtype(self.dtype).name]
+        roundings = math.prod(self.filter) + (8 if self.activation else 2)
+        atol = magnitude * roundings * min(stored, EPSILON["float32"])
+        underflow = 2.0**-25 if self.dtype == np.float16 else 0
+        return self.arranged(result), {"atol": self.arranged(atol) + underflow, "rtol": stored}
+
+    def output(self, device):
+        """A poisoned output in the case's layout."""
+        shape = convolve(self.x[:1, :1], self.w[:1], self.stride, self.padding, self.dilation).shape
+        images = poisoned((len(self.x), len(self.w), *shape[2:]), self.dtype)
+        return place(self.arranged(images), device)
+
+
+def each_strategy(choices):
+    """The first choice of each candidate: compile time is the tests' cost."""
+    return list({choice.candidate: choice for choice in reversed(choices)}.values())
+
+
+def check(case, device, select=list, **replaced):
+    """Force the selected choices, each into a poisoned output. Returns their names."""
+    arguments = {"out": case.output(device), **case.arguments(device), **replaced}
+    call, tuned, operands, _ = prepare(**arguments)
+    expected, bounds = case.expected()
+    names = []
+    for choice in select(tuned.choices(*operands)):
+        poison(arguments["out"])
+        choice.launch()
+        names.append(f"{choice.candidate} {choice.config}")
+        assert_close(call.finish(), expected, label=f"{case} {names[-1]}", **bounds)
+    assert names, f"nothing ran for {case}"
+    return names

@@ -1,0 +1,82 @@
+"""Inputs for matmul's tests, the reference, and the checks that they share."""
+
+import ml_dtypes
+import numpy as np
+
+import kernels
+from kernels.gemm._matmul import prepare
+from tests.kernels.helpers import assert_close, every_choice, fetch, place, poisoned
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+TF32_STEP = 2.0**-10
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: np.ascontiguousarray(x.swapaxes(-1, -2)).swapaxes(-1, -2),
+    "shifted": lambda x: np.concatenate([x.ravel()[:1], x.ravel()])[1:].reshape(x.shape),
+    "strided": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+}
+
+
+def is_float(dtype):
+    return dtype.kind not in "biu"
+
+
+def random(shape, dtype="f4", layout="rows", seed=0):
+    """Integers cover their dtype's whole range, so that products wrap."""
+    generator, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if is_float(dtype):
+        values = generator.standard_normal(shape)
+    elif dtype.kind == "b":
+        values = generator.random(shape) < 0.1
+    else:
+        values = generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return LAYOUTS[layout](np.asarray(values).astype(dtype))
+
+
+def pair(m, n, k, dtype="f4", layouts=("rows", "rows"), batch=()):
+    a = random((*batch, m, k), dtype, layouts[0], seed=1)
+    return a, random((*batch, k, n), dtype, layouts[1], seed=2)
+
+
+def expected(a, b, bias=None, tf32=False):
+    """The reference, the result's dtype, and the error that rounding can explain."""
+    dtype = np.result_type(a, b) if bias is None else np.result_type(np.result_type(a, b), bias)
+    if not is_float(np.result_type(a, b)):
+        product = a @ b if bias is None else a @ b + bias
+        return product.astype("f8") if is_float(dtype) else product, dtype, {}
+    x, y, z = a.astype("f8"), b.astype("f8"), np.asarray(0 if bias is None else bias, "f8")
+    step = TF32_STEP if tf32 else 4 * np.finfo(np.result_type(a, b, "f4")).eps
+    with np.errstate(invalid="ignore"):
+        atol = step * (abs(x) @ abs(y) + abs(z)) + float(ml_dtypes.finfo(dtype).smallest_subnormal)
+        return x @ y + z, dtype, {"rtol": float(ml_dtypes.finfo(dtype).eps) / 2, "atol": atol}
+
+
+def check(device, a, b, bias=None):
+    """Checks `kernels.matmul`, and returns its result on the host."""
+    reference, dtype, tolerance = expected(a, b, bias)
+    result = kernels.matmul(
+        place(a, device), place(b, device), bias=place(bias, device), device=device
+    )
+    assert result.dtype == dtype
+    assert_close(result, reference, **tolerance, label=f"{a.shape} @ {b.shape}")
+    return fetch(result)
+
+
+def prepared(device, a, b, bias=None, precision="ieee"):
+    """(tuned set, arguments, output) for a product on `device`."""
+    dtype = np.result_type(a, b) if bias is None else np.result_type(a, b, bias)
+    out = poisoned(np.matmul(np.zeros(a.shape, "f4"), np.zeros(b.shape, "f4")).shape, dtype, device)
+    inputs = (place(x, device) for x in (a, b, bias))
+    _, launch = prepare(*inputs, precision=precision, out=out, device=device)
+    return launch.tuned, launch.args, out
+
+
+def check_every_choice(device, a, b, bias=None, precision="ieee"):
+    """Checks each legal config, and returns their labels."""
+    reference, _, tolerance = expected(a, b, bias, precision == "tf32")
+    labels = set()
+    for label, result in every_choice(*prepared(device, a, b, bias, precision)):
+        assert_close(result, reference, **tolerance, label=f"{a.shape} @ {b.shape}, {label}")
+        labels.add(label)
+    return labels

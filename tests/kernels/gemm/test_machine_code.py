@@ -1,0 +1,106 @@
+"""What the CUDA kernels compile to, and what they do to shared and global memory."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kernels.gemm import _cuda
+from tests import standin
+from tests.kernels.gemm.cases import BF16, pair, prepared
+from tests.kernels.helpers import ARCHITECTURES, compile_for, launched_kernels
+
+pytestmark = pytest.mark.standin
+
+
+def launched(shape, dtype="f4", precision="ieee", layouts=("rows", "rows")):
+    """Yields (choice, its kernels, its counters) for each legal choice."""
+    tuned, args, _ = prepared("cuda", *pair(*shape, dtype, layouts), precision=precision)
+    for choice in tuned.choices(*args):
+        with launched_kernels() as kernels, standin.counters() as counters:
+            choice.launch()
+        yield choice, kernels, counters
+
+
+def check_machine_code(choice, kernel, architectures):
+    for cc, sass in compile_for(kernel, architectures).items():
+        label = f"{choice.candidate} {choice.config} for {cc}"
+        assert (sass.stack_bytes, sass.float64_instructions) == (0, 0), label
+        if choice.candidate == "tiled" and choice.config["TM"] * choice.config["TN"] >= 64:
+            assert sass.main_loop("FFMA").share("FFMA") >= 0.8, label
+        if choice.candidate == "tensor":
+            loop = sass.main_loop("HMMA")
+            assert loop.count("LDSM") and loop.count("LDGSTS" if cc >= (8, 0) else "LDG.128"), label
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_tiles_use_wide_loads_and_no_bank_twice(dtype):
+    for choice, [kernel], counters in launched((129, 136, 64), dtype):
+        assert counters.bank_conflicts == 0, choice.config
+        assert set(counters.global_loads.by_width) == {16}, choice.config
+        assert counters.local_accesses == counters.float64_instructions == 0, choice.config
+        if choice.config["BM"] == choice.config["BN"] == 128:
+            check_machine_code(choice, kernel, [(12, 0)])
+
+
+def test_matrix_times_vector_reads_the_matrix_once():
+    a, b = pair(1, 136, 1000)
+    tuned, args, _ = prepared("cuda", a, b)
+    for choice in tuned.choices(*args):
+        with standin.counters() as counters:
+            choice.launch()
+        assert counters.bytes_read(args[1]) == b.nbytes, choice.config
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("shape", "dtype", "precision", "layouts", "configs"),
+    [
+        ((129, 136, 512), "f4", "ieee", ("rows", "rows"), _cuda.TILED),
+        ((129, 136, 64), "f2", "ieee", ("rows", "rows"), _cuda.TENSOR),
+        ((129, 136, 520), "f4", "tf32", ("rows", "rows"), _cuda.TENSOR),
+        ((129, 136, 520), BF16, "ieee", ("rows", "columns"), _cuda.TENSOR),
+        ((1, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda.VECTOR[:2]),
+        ((7, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda.VECTOR[2:]),
+    ],
+)
+def test_every_config_compiles_for_every_architecture(shape, dtype, precision, layouts, configs):
+    architectures = ARCHITECTURES[1:] if precision == "tf32" or dtype == BF16 else ARCHITECTURES
+    seen = []
+    for choice, kernels, counters in launched(shape, dtype, precision, layouts):
+        seen.append(choice.config)
+        if choice.candidate in ("tiled", "tensor"):
+            assert counters.bank_conflicts == 0, choice.config
+        for kernel in kernels:
+            check_machine_code(choice, kernel, architectures)
+    assert all(config in seen for config in configs)
+
+
+def run_tests(environment, *selection):
+    folder = os.path.dirname(__file__)
+    command = [sys.executable, "-m", "pytest", "-q", folder, "-k", " or ".join(selection)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert f"{len(selection)} passed" in done.stdout and not done.returncode, done.stdout
+
+
+@pytest.mark.sweep
+def test_on_sm_75():
+    run_tests(standin.environment(devices="T4"), "test_cuda_tensor_cores", "test_bfloat16_runs")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "processor",
+    [
+        {"NUMBA_CPU_NAME": "generic"},
+        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
+    ],
+    ids=["128-bit", "256-bit"],
+)
+def test_with_narrower_vectors(processor):
+    from kernels._cpu import VECTOR_BYTES
+
+    if "NUMBA_CPU_FEATURES" in processor and VECTOR_BYTES < 64:
+        pytest.skip("the other tests use these vectors, or this processor lacks them")
+    run_tests({**os.environ, **processor}, "test_cpu_every_edge", "(test_views and cpu)")

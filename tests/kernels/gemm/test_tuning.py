@@ -1,0 +1,65 @@
+"""Which configs race, when they race again, and where they launch."""
+
+import numpy as np
+import pytest
+from numba import cuda
+
+import kernels
+import nbtune
+from kernels.gemm import _cpu
+from tests import standin
+from tests.kernels.gemm.cases import check, expected, pair, prepared, random
+from tests.kernels.helpers import assert_close, both_devices, place
+
+
+@both_devices
+def test_a_neighbours_winner_is_right_on_an_unaligned_shape(device):
+    a = random((512, 128))
+    check(device, a, random((128, 8)))
+    check(device, a, random((128, 7), layout="shifted"))
+    check(device, a, random((128, 7)))
+
+
+@both_devices
+def test_a_changing_batch_size_does_not_tune_again(device):
+    weights = random((24, 16))
+    check(device, random((32, 2, 24)), weights)
+    with nbtune.settings(mode="strict"):  # a race would raise
+        for batch in range(17, 32):
+            check(device, random((batch, 2, 24)), weights)
+
+
+def test_a_large_product_races_on_a_corner_and_is_computed_whole(monkeypatch):
+    monkeypatch.setattr(_cpu, "RACE_WORK", 1000)
+    a, b = pair(1300, 1100, 5)
+    _, args, _ = prepared("cpu", a, b)
+    meta = dict(zip(("team", "batch", "m", "n", "k"), (args[0], *args[6:10]), strict=True))
+    assert _cpu._corner(meta) == {"batch": 1, "m": 256, "n": 1024}
+    check("cpu", a, b)
+
+
+def test_ieee_never_offers_tensor_cores():
+    tuned, args, _ = prepared("cuda", *pair(129, 136, 16))
+    assert {choice.candidate for choice in tuned.choices(*args)} == {"tiled"}
+
+
+def test_tf32_rounds_the_inputs_and_ieee_does_not():
+    if cuda.get_current_device().compute_capability < (8, 0):
+        pytest.skip("TF32 came with sm_80")
+    a, b = np.full((16, 16), 1 + 2**-15, "f4"), np.ones((16, 16), "f4")
+    with nbtune.settings(mode="off"):
+        assert (kernels.matmul(a, b, device="cuda") == 16 + 2**-11).all()
+        assert (kernels.matmul(a, b, precision="tf32", device="cuda") == 16).all()
+
+
+@pytest.mark.standin
+def test_a_deep_narrow_product_uses_only_its_stream():
+    a, b = pair(20, 24, 2400)
+    x, y, stream = place(a, "cuda"), place(b, "cuda"), cuda.stream()
+    with standin.counters() as counters:
+        result = kernels.matmul(x, y, stream=stream)  # the race includes split-K
+    assert any("add_parts" in launch.kernel for launch in counters.launch_log)
+    assert {launch.stream for launch in counters.launch_log} == {int(stream)}
+    stream.synchronize()
+    reference, _, tolerance = expected(a, b)
+    assert_close(result, reference, **tolerance)

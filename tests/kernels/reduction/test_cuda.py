@@ -1,0 +1,109 @@
+"""What the CUDA kernel does to memory, and that it compiles for every architecture."""
+
+import numpy as np
+import pytest
+
+import kernels
+from kernels._operands.views import device_view
+from kernels.reduction import _cuda, _rows
+from kernels.reduction._arguments import program_of
+from kernels.reduction._programs import total
+from tests import standin
+from tests.kernels.helpers import assert_close, compile_for, launched_kernels, place, poisoned
+
+from .forcing import check, random, under_every_choice
+
+sweep = pytest.mark.sweep
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("name", "dtype", "length"),
+    [
+        ("sum", "float32", 1000),
+        ("softmax", "float32", 100),
+        ("layer_norm", "float32", 16_384),
+        *(
+            pytest.param(name, dtype, length, marks=sweep)
+            for name in ("argmax", "var", "softmax", "rms_norm")
+            for dtype, length in [("float32", 4096), ("float16", 16_384), ("float64", 16_384)]
+        ),
+        pytest.param("softmax", "float32", 16_383, marks=sweep),
+    ],
+)
+def test_rows_are_read_once_in_128_bit_loads(name, dtype, length):
+    x = place(random((3, length), dtype), "cuda")
+    options = {} if "norm" in name else {"axis": 1}
+    runs = under_every_choice(getattr(kernels, name), "cuda", x, **options)
+    choices = 0
+    while True:
+        with standin.counters() as counted:
+            if next(runs, None) is None:
+                break
+        choices += 1
+        assert counted.bytes_read(x) == x.nbytes
+        if length % 8 == 0 or length == 100:
+            assert counted.global_loads.by_width[16] * 16 >= x.nbytes
+        assert counted.local_accesses == 0
+        assert dtype == "float64" or counted.float64_instructions == 0
+    assert choices
+
+
+@pytest.mark.standin
+def test_a_ragged_end_does_not_narrow_the_other_loads():
+    x = place(random(70_003), "cuda")
+    with standin.counters() as counted:
+        next(under_every_choice(kernels.sum, "cuda", x, only="block_per_row"))
+    assert counted.global_loads.by_width == {16: 17_500, 4: 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        ("sum", [((2, 70_001), 1)]),
+        *(
+            pytest.param(name, layouts, marks=sweep)
+            for name in ("sum", "argmax", "softmax")
+            for layouts in (
+                [((33, n), 1) for n in (8, 17, 64, 129, 384, 2050)],
+                [((3, 16_384), 1), ((150_003,), None), ((4099, 35), 0), ((301, 268), 0)],
+            )
+        ),
+    ],
+)
+def test_every_config_compiles_without_spills(name, layouts):
+    with launched_kernels() as launched:
+        for shape, axis in layouts:
+            check(name, "cuda", random(shape), axis=axis)
+    for kernel in launched:
+        for sass in compile_for(kernel).values():
+            assert not sass.spills
+
+
+def test_indices_widen_past_two_billion_elements():
+    # One row, broadcast: the sizes are huge and the memory is not.
+    row = place(random(64), "cuda")
+    x = device_view(row, (2, 2**26, 64), (0, 0, 4), np.float32)
+    program, _ = program_of(total, np.dtype(np.float32))
+    _, (problem, *_) = _rows.prepare(program, [x], [poisoned(2, np.float32, "cuda")], (1, 2))
+    launches, _ = _cuda._schedule(problem, 0, 64)
+    assert {type(number) for number in launches[0].numbers} == {np.int64}
+
+
+def test_wide_indices_give_the_same_results(monkeypatch):
+    monkeypatch.setattr(_cuda, "_NARROW_REACH", 0)
+    check("argmax", "cuda", random((5, 11, 13)), axis=1)
+    check("sum", "cuda", random((5, 11, 13)), axis=(0, 2))
+
+
+@pytest.mark.standin
+def test_every_launch_is_on_the_callers_stream():
+    from numba import cuda
+
+    host, stream = random((2, 70_001)), cuda.stream()
+    x = place(host, "cuda")
+    with standin.counters() as counted:
+        result = kernels.sum(x, 1, stream=stream)
+    assert {launch.stream for launch in counted.launch_log} == {int(stream)}
+    stream.synchronize()
+    assert_close(result, host.sum(1, float), atol=1e-3)
