@@ -1,0 +1,1 @@
+"""Tuning a whole program under one budget."""

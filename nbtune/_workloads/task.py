@@ -1,0 +1,41 @@
+"""One task's progress, as schedulers, callbacks and reports see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._config import Config
+
+
+@dataclass(eq=False)
+class Task:
+    """One kernel at one key. Two tasks are equal only if they are the same object.
+
+    `weight` is the number of calls and `flops` the work of one. `latency_ms` and `best_config`
+    are the best so far. `note` says why the task could not be tuned, if so. `history` holds the
+    number of trials so far and the best latency after each batch.
+    """
+
+    kernel: str
+    key: str
+    weight: int = 1
+    flops: float | None = None
+    trials: int = 0
+    errors: int = 0
+    done: bool = False
+    latency_ms: float | None = None
+    best_config: Config | None = None
+    note: str = ""
+    history: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
+
+    @property
+    def weighted_latency_ms(self) -> float | None:
+        """The time of all the task's calls with the best config so far."""
+        return None if self.latency_ms is None else self.weight * self.latency_ms
+
+    @property
+    def gflops(self) -> float | None:
+        """The speed of the best config so far, in GFLOP/s."""
+        if self.flops is None or not self.latency_ms:
+            return None
+        return self.flops / self.latency_ms / 1e6
