@@ -86,7 +86,12 @@ class Random(Strategy):
     """Every config, in an order that depends only on the seed."""
 
     def candidates(self) -> Iterator[Config]:
-        rng = random.Random(self.seed)
-        if isinstance(self.configs, Space):
-            return self.configs.shuffled(rng)
-        return iter(rng.sample(list(self.configs), len(self.configs)))
+        return shuffled(self.configs, self.seed)
+
+
+def shuffled(configs: Sequence[Config], seed: int) -> Iterator[Config]:
+    rng = random.Random(seed)
+    if isinstance(configs, Space):
+        yield from configs.shuffled(rng)
+    else:
+        yield from rng.sample(list(configs), len(configs))

@@ -1,0 +1,143 @@
+"""The cost model: a Gaussian process that predicts how a config will rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from .algebra import product, whitener
+from .pool import Codes
+from .traits import Floats, Traits
+
+EXPECTED_NOISE = 0.02
+# Keeps the covariance positive definite in spite of rounding, however alike two configs are.
+LEAST_NOISE = 1e-3
+# The share of another record's scores that is expected to carry over, and that share's variance.
+EXPECTED_CARRY, CARRY_VARIANCE = 0.5, 0.25
+
+_NORMAL = NormalDist()
+_SHARES = np.linspace(0.0005, 0.9995, 1000)
+_QUANTILES = np.array([_NORMAL.inv_cdf(share) for share in _SHARES])
+_LEADS = np.linspace(-20, 20, 801)
+_LOG_GAINS = np.log([z * math.erfc(-z / math.sqrt(2)) / 2 + _NORMAL.pdf(z) for z in _LEADS])
+
+
+def scores_of(times: Sequence[float | None]) -> Floats:
+    """Ranks spread like a standard normal variable: the fastest highest, failures lowest.
+
+    Ranks have no unit and no outliers, so neither a failure nor a config that is a thousand times
+    slower than the rest needs a made-up time.
+    """
+    slowness = np.array([math.inf if ms is None else ms for ms in times])
+    ordered = np.sort(slowness)
+    ranks = ordered.searchsorted(slowness, "left") + ordered.searchsorted(slowness, "right")
+    scores = -np.interp(ranks / (2 * len(times)), _SHARES, _QUANTILES)
+    return (scores - scores.mean()) / (scores.std() or 1)
+
+
+def _matern(distances: Floats) -> Floats:
+    root = np.sqrt(5 * distances)
+    return (1 + root + root * root / 3) * np.exp(-root)
+
+
+def _matern_slope(distances: Floats) -> Floats:
+    root = np.sqrt(5 * distances)
+    return -5 / 6 * (1 + root) * np.exp(-root)
+
+
+class Process:
+    """Predicts a score as a constant, plus a multiple of each guide's, plus a smooth remainder.
+
+    A guide is the model of another key or device. Its multiple is learned like the rest, so a
+    guide that misleads comes to be ignored or reversed.
+    """
+
+    def __init__(self, traits: Traits, guides: Sequence[Process] = ()) -> None:
+        self._traits, self._guides = traits, guides
+        # The logarithms of each trait's weight, the noise, and the remainder's variance.
+        self._expected = np.log([*traits.expected_weights, EXPECTED_NOISE, 1.0])
+        self._settings = self._expected.copy()
+
+    def fit(self, codes: Codes, scores: Floats, steps: int = 0) -> None:
+        """Take these measurements, after `steps` steps of learning which traits matter."""
+        self._codes, self._best = codes, scores.max()
+        self._hints = self._hints_for(codes)
+        surprise = scores - self._guess(self._hints)
+        if steps:
+            self._learn(surprise, steps)
+        white = whitener(self._noisy(self._covariance(codes, self._hints, codes, self._hints)))
+        self._pull = np.einsum("ji,j->i", white, np.einsum("ij,j->i", white, surprise))
+
+    def predict(self, codes: Codes) -> Floats:
+        """The expected score of each config."""
+        hints = self._hints_for(codes)
+        return self._mean(hints, self._covariance(codes, hints, self._codes, self._hints))
+
+    def promise(self, codes: Codes, pending: Codes) -> Floats:
+        """The logarithm of each config's expected improvement on the best score.
+
+        Pending configs are taken to turn out as predicted, which spreads a batch out.
+        """
+        known, known_hints, best = self._codes, self._hints, self._best
+        if len(pending):
+            known = np.concatenate([known, pending])
+            known_hints = np.concatenate([known_hints, self._hints_for(pending)])
+            best = max(best, self.predict(pending).max())
+        white = whitener(self._noisy(self._covariance(known, known_hints, known, known_hints)))
+        hints = self._hints_for(codes)
+        covariance = self._covariance(codes, hints, known, known_hints)
+        explained = product(covariance, white.T.astype(np.float32))
+        variance = np.exp(self._settings[-1]) + np.square(hints).sum(axis=1)
+        variance -= np.einsum("ij,ij->i", explained, explained)
+        spread = np.sqrt(np.maximum(variance, 1e-6))
+        lead = (self._mean(hints, covariance[:, : len(self._codes)]) - best) / spread
+        return np.log(spread) + np.interp(lead, _LEADS, _LOG_GAINS)
+
+    def _hints_for(self, codes: Codes) -> Floats:
+        """The terms that the score is linear in, each scaled by its multiple's deviation."""
+        columns = [np.ones(len(codes))]
+        for guide in self._guides:
+            columns.append(guide.predict(codes) * math.sqrt(CARRY_VARIANCE))
+        return np.stack(columns, axis=1).astype(np.float32)
+
+    def _guess(self, hints: Floats) -> Floats:
+        share = EXPECTED_CARRY / math.sqrt(CARRY_VARIANCE) / max(len(self._guides), 1)
+        return hints[:, 1:].sum(axis=1) * share
+
+    def _mean(self, hints: Floats, covariance: Floats) -> Floats:
+        return self._guess(hints) + np.einsum("ij,j->i", covariance, self._pull.astype(np.float32))
+
+    def _covariance(self, these: Codes, hints: Floats, those: Codes, theirs: Floats) -> Floats:
+        distances = self._traits.distances(these, those, np.exp(self._settings[:-2]))
+        return math.exp(self._settings[-1]) * _matern(distances) + product(hints, theirs.T)
+
+    def _noisy(self, covariance: Floats) -> Floats:
+        noise = math.exp(self._settings[-2]) + LEAST_NOISE * covariance.diagonal().max()
+        return covariance + noise * np.eye(len(covariance))
+
+    def _learn(self, surprise: Floats, steps: int) -> None:
+        """Climb the posterior density of the settings by Rprop, from where the last climb ended."""
+        differences = self._traits.differences(self._codes)
+        stride, last = np.full(len(self._settings), 0.3), np.zeros(len(self._settings))
+        for _ in range(steps):
+            slope = self._slope(differences, surprise) - (self._settings - self._expected)
+            stride *= np.where(slope * last < 0, 0.5, 1.1)
+            self._settings += np.minimum(stride, 1) * np.sign(slope)
+            last = slope
+
+    def _slope(self, differences: Floats, surprise: Floats) -> Floats:
+        """The gradient of the measurements' log likelihood with respect to the settings."""
+        settings = np.exp(self._settings)
+        weights, noise, variance = settings[:-2], settings[-2], settings[-1]
+        distances = np.einsum("t,tij->ij", weights.astype(np.float32), differences)
+        smooth = variance * _matern(distances)
+        white = whitener(self._noisy(smooth + product(self._hints, self._hints.T)))
+        inverse = product(white.T, white)
+        pull = np.einsum("ij,j->i", inverse, surprise)
+        misfit = (np.outer(pull, pull) - inverse) / 2
+        by_distance = (misfit * variance * _matern_slope(distances)).astype(np.float32)
+        by_weight = np.einsum("tij,ij->t", differences, by_distance) * weights
+        return np.array([*by_weight, misfit.trace() * noise, (misfit * smooth).sum()])
