@@ -5,10 +5,16 @@ from __future__ import annotations
 import itertools
 import numbers
 import random
+import statistics
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from .task import Task
+
+# The share of a task's latency that doubling its trials is hoped to take off.
+HEADROOM = 0.3
+# After this many trials with no gain beyond the noise, a quarter of that hope is left.
+PATIENCE, NOISE = 8, 0.01
 
 
 class Scheduler:
@@ -37,23 +43,59 @@ class RoundRobin(Scheduler):
 
 
 class Gradient(Scheduler):
-    """Gives the next batch to the task that is expected to cut the total latency most."""
+    """Gives the next batch to the task that is expected to cut the total latency most.
+
+    Every task gets one batch first. After that, a task's expected gain per trial is its weight
+    times a mix: `alpha` parts of what its last `window_size` batches gained, and `1 - alpha` parts
+    of what it may yet gain, which grows with its latency and shrinks with its trials, fastest
+    while they find nothing. `seed` breaks ties.
+    """
 
     def __init__(self, alpha: float = 0.2, window_size: int = 3, seed: int = 0) -> None:
         if not isinstance(alpha, numbers.Real) or not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be a number from 0 to 1, not {alpha!r}")
         if not isinstance(window_size, numbers.Integral) or window_size < 1:
             raise ValueError(f"window_size must be an integer of 1 or more, not {window_size!r}")
+        if not isinstance(seed, numbers.Integral):
+            raise ValueError(f"seed must be an integer, not {seed!r}")
         self.alpha, self.window_size, self.seed = alpha, window_size, seed
-        self._rng = random.Random(seed)
-        self._started: WeakKeyDictionary[Task, bool] = WeakKeyDictionary()
+        self._rng = random.Random(int(seed))
+        self._given: WeakKeyDictionary[Task, int] = WeakKeyDictionary()
 
     def next_task(self, tasks: Sequence[Task]) -> Task:
-        for task in tasks:
-            if not task.trials and task not in self._started:
-                self._started[task] = True
+        task = self._choose(tasks)
+        self._given[task] = self._batches(task) + 1
+        return task
+
+    def _batches(self, task: Task) -> int:
+        """How many batches the task has had, those still in flight included."""
+        return max(self._given.get(task, 0), len(task.history))
+
+    def _choose(self, tasks: Sequence[Task]) -> Task:
+        if untried := [task for task in tasks if not task.trials and not self._batches(task)]:
+            return max(untried, key=lambda task: task.weight)
+        gains = {t: self._gain(t, t.latency_ms) for t in tasks if t.latency_ms is not None}
+        # A task with no working config yet may never have one: it gets an equal share, no more.
+        if unknown := [task for task in tasks if task not in gains]:
+            task = min(unknown, key=self._batches)
+            if not gains or self._batches(task) < statistics.fmean(map(self._batches, gains)):
                 return task
-        return max(tasks, key=lambda t: ((t.weighted_latency_ms or 0) / (t.trials or 1)))
+        most = max(gains.values())
+        return self._rng.choice([task for task, gain in gains.items() if gain == most])
+
+    def _gain(self, task: Task, latency: float) -> float:
+        """The milliseconds that one more trial is expected to take off the total."""
+        curve = [(n, ms) for n, ms in task.history if ms is not None] or [(task.trials, latency)]
+        # Batches in flight count as finding nothing, or one task would fill the whole pipeline.
+        batch = task.trials / max(len(task.history), 1)
+        trials = max(task.trials + batch * (self._batches(task) - len(task.history)), 1)
+
+        then, latency_then = curve[max(len(curve) - 1 - self.window_size, 0)]
+        recent = (latency_then - latency) / max(trials - then, 1)
+        found_at = next((n for n, ms in curve if ms <= latency * (1 + NOISE)), task.trials)
+        fruitless = max(trials - found_at, 0)
+        hoped = HEADROOM * latency / trials / (1 + fruitless / PATIENCE) ** 2
+        return task.weight * (self.alpha * recent + (1 - self.alpha) * hoped)
 
 
 def scheduler_for(scheduler: str | Scheduler | type[Scheduler]) -> Scheduler:
