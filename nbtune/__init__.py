@@ -1,11 +1,88 @@
-"""An autotuner for Numba kernels."""
+"""An autotuner for Numba kernels.
 
-from ._arrays import as_array, stream_of
-from ._config import Config, space
-from ._errors import TuningError
-from ._keys import bucket, cdiv, constexpr
-from ._numpy_compat import install
-from ._settings import current_settings, settings
+Each public name is imported when it is first used, which keeps `import nbtune` quick.
+"""
 
-install()
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import _numpy_compat
+
+if TYPE_CHECKING:
+    from ._arrays import as_array, stream_of
+    from ._cache.store import clear
+    from ._config import Config, space
+    from ._decorators import OperationSet, autotune, heuristics, specialize
+    from ._errors import CacheWarning, CheckWarning, KeyGrowthWarning, TuningError, TuningWarning
+    from ._explanation import Explanation
+    from ._keys import bucket, cdiv, constexpr
+    from ._search import SearchResult, Strategy, search
+    from ._settings import current_settings, settings
+    from ._tuned import Tuned
+    from ._workloads.replay import replayable
+    from ._workloads.schedulers import Gradient, RoundRobin, Scheduler
+    from ._workloads.task import Task
+
 __version__ = "0.1.0"
+__all__ = [
+    "CacheWarning",
+    "CheckWarning",
+    "Config",
+    "Explanation",
+    "Gradient",
+    "KeyGrowthWarning",
+    "OperationSet",
+    "RoundRobin",
+    "Scheduler",
+    "SearchResult",
+    "Strategy",
+    "Task",
+    "Tuned",
+    "TuningError",
+    "TuningWarning",
+    "as_array",
+    "autotune",
+    "bucket",
+    "cdiv",
+    "clear",
+    "constexpr",
+    "current_settings",
+    "heuristics",
+    "replayable",
+    "search",
+    "settings",
+    "space",
+    "specialize",
+    "stream_of",
+]
+
+_HOMES = {
+    "_arrays": "as_array stream_of",
+    "_cache.store": "clear",
+    "_config": "Config space",
+    "_decorators": "OperationSet autotune heuristics specialize",
+    "_errors": "CacheWarning CheckWarning KeyGrowthWarning TuningError TuningWarning",
+    "_explanation": "Explanation",
+    "_keys": "bucket cdiv constexpr",
+    "_search": "SearchResult Strategy search",
+    "_settings": "current_settings settings",
+    "_tuned": "Tuned",
+    "_workloads.replay": "replayable",
+    "_workloads.schedulers": "Gradient RoundRobin Scheduler",
+    "_workloads.task": "Task",
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_numpy_compat.install()

@@ -48,7 +48,7 @@ class DeviceView:
 
     is_contiguous_c = is_contiguous_f = True  # Numba asks only about arrays of no dimensions.
 
-    def to_numba(self) -> Any:
+    def to_numba(self, record: bool = False) -> Any:
         """The same memory as a Numba device array."""
         from numba import cuda
         from numba.cuda.cudadrv import devicearray, driver
@@ -56,6 +56,8 @@ class DeviceView:
         low, high = extent(self.shape, self.strides, self.dtype.itemsize)
         pointer = driver.binding.CUdeviceptr(self.ptr)
         memory = driver.MemoryPointer(cuda.current_context(), pointer, high - low, owner=self)
+        if record:
+            return devicearray.DeviceRecord(self.dtype, gpu_data=memory)
         return devicearray.DeviceNDArray(self.shape, self.strides, self.dtype, gpu_data=memory)
 
 

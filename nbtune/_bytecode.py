@@ -119,7 +119,9 @@ def tidy(ops: list[Op]) -> list[Op]:
 
 def parameters(code: CodeType) -> tuple[str, ...]:
     """The names of the parameters, in the order in which the frame holds them."""
-    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+        code.co_flags & inspect.CO_VARKEYWORDS
+    )
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 

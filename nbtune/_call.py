@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._arrays import DeviceView, is_numba_array, layout, view_of
+from ._keys import key_value
 
 Meta = dict[str, Any]
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, *np.sctypeDict.values()}) - {
@@ -26,6 +27,11 @@ class Geometry(NamedTuple):
     stream: Any = None
     sharedmem: Any = None
     tasks: Any = None
+
+    @property
+    def fixed_block(self) -> Any:
+        """The block, if the caller gave it outright. It is then part of the key."""
+        return self.block is not None and not callable(self.block) and key_value(self.block)
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,10 +58,26 @@ class Call:
         """This call with some arguments changed."""
         kept = {k: v for k, v in self.converted.items() if k not in arguments}
         changed = Call.of(arguments, self.geometry, self.on_gpu)
-        return Call(self.arguments | arguments, kept | changed.converted, self.geometry, changed.on_gpu)
+        return Call(
+            self.arguments | arguments, kept | changed.converted, self.geometry, changed.on_gpu
+        )
+
+    def aliased(self, arguments: Meta) -> Call:
+        """As `replacing`, but an argument that is here under another name is not read again."""
+        converted = dict(self.converted)
+        known = {
+            id(value): self.converted.get(name, value) for name, value in self.arguments.items()
+        }
+        for name, value in arguments.items():
+            converted.pop(name, None)
+            if id(value) not in known:
+                adopt(name, value, converted)
+            elif known[id(value)] is not value:
+                converted[name] = known[id(value)]
+        return Call(self.arguments | arguments, converted, self.geometry, self.on_gpu)
 
 
-def adopt(name: str, value: Any, converted: Meta) -> tuple[Any, bool]:
+def adopt(name: Any, value: Any, converted: Meta) -> tuple[Any, bool]:
     """A hashable stand-in for the argument's type, and whether it lies on the GPU.
 
     If a compiled kernel needs the argument in another form, that goes into `converted`.
@@ -63,6 +85,8 @@ def adopt(name: str, value: Any, converted: Meta) -> tuple[Any, bool]:
     kind = type(value)
     if kind in _numba_array_types:
         return value._numba_type_._code, True
+    if kind is tuple and SCALAR_TYPES.issuperset(kinds := tuple(map(type, value))):
+        return kinds, False
     description, operand, on_gpu = _adopt(value)
     if operand is not value:
         converted[name] = operand
@@ -75,15 +99,26 @@ _numba_array_types: set[type] = set()
 def _adopt(value: Any) -> tuple[Any, Any, bool]:
     kind = type(value)
     if kind in SCALAR_TYPES:
-        return kind, value, False
+        return np.uint64 if kind is int and value >= 2**63 else kind, value, False
     if isinstance(value, np.ndarray | np.generic):
         return (value.dtype, value.ndim, value.flags.num, kind), value, False
-    if isinstance(value, tuple | list):
-        descriptions, operands, on_gpu = zip(*map(_adopt, value), strict=True) if value else [()] * 3
-        if isinstance(value, list):  # Its length is data, not type.
-            return (kind, *descriptions[:1]), value, any(on_gpu)
-        same = all(a is b for a, b in zip(operands, value, strict=True))
-        return (kind, *descriptions), value if same else rebuilt(value, operands), any(on_gpu)
+    if isinstance(value, tuple):
+        descriptions: list[Any] = [kind]
+        converted: dict[Any, Any] = {}
+        any_on_gpu = False
+        for index, item in enumerate(value):
+            if type(item) is np.ndarray:  # Half the time of going through `adopt`.
+                descriptions.append((item.dtype, item.ndim, item.flags.num))
+            else:
+                description, on_gpu = adopt(index, item, converted)
+                descriptions.append(description)
+                any_on_gpu |= on_gpu
+        if converted:
+            value = rebuilt(value, [converted.get(*pair) for pair in enumerate(value)])
+        return tuple(descriptions), value, any_on_gpu
+    if isinstance(value, list):  # Its length is data, not type.
+        first = _adopt(value[0]) if value else (None, None, False)
+        return (kind, first[0]), value, first[2]
     if is_numba_array(value):
         _numba_array_types.add(kind)
         return value._numba_type_._code, value, True
@@ -97,7 +132,8 @@ def _adopt(value: Any) -> tuple[Any, Any, bool]:
         simulated = kind.__module__.startswith("numba")
         return (view.dtype, view.ndim, view.flags.num, kind), value if simulated else view, False
     if isinstance(value, dict):
-        return kind, value, any(_adopt(item)[2] for item in value.values())
+        description, _, on_gpu = _adopt(tuple(value.values()))
+        return (kind, *value, description), value, on_gpu
     return (kind, getattr(value, "_numba_type_", None)), value, False
 
 
@@ -131,6 +167,8 @@ def type_name(operand: Any) -> str:
     """The dtype, rank and layout of an argument, as they stand in a record."""
     if isinstance(operand, tuple):
         return f"({', '.join(map(type_name, operand))})"
+    if type(operand) is dict:
+        return f"{{{', '.join(f'{k}: {type_name(v)}' for k, v in operand.items())}}}"
     if isinstance(operand, bool | int | float | complex | np.number | np.bool_):
         return str(np.result_type(operand if isinstance(operand, np.generic) else type(operand)))
     view = view_of(operand.value if is_transfer_hint(operand) else operand)

@@ -163,7 +163,9 @@ class Fingerprint:
         self._visit(defaults, compiled)
         for name, value in found.items():
             self._add(name)
-            is_state = isinstance(value, list | dict | set) and not name.rpartition(".")[2].isupper()
+            is_state = (
+                isinstance(value, list | dict | set) and not name.rpartition(".")[2].isupper()
+            )
             if not is_state:
                 self._visit(value, compiled)
 

@@ -1,6 +1,7 @@
 """The exceptions and warnings that nbtune raises."""
 
 import os
+import sys
 import warnings
 
 _PACKAGE = os.path.dirname(__file__)
@@ -15,6 +16,10 @@ class TuningError(RuntimeError):
 
 class Refused(TuningError):
     """The device cannot run one config. Nothing was launched."""
+
+
+class Illegal(Refused):
+    """`when` rules a config out for a call."""
 
 
 class TuningWarning(UserWarning):
@@ -35,8 +40,6 @@ class KeyGrowthWarning(TuningWarning):
 
 def warn(message: str, category: type[Warning] = TuningWarning) -> None:
     """Issue a warning that points at the nearest caller outside nbtune."""
-    import sys
-
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE + os.sep, "<nbtune")):
         frame, level = frame.f_back, level + 1

@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ._naming import frozen
+
 if TYPE_CHECKING:
     constexpr = Any
 else:
@@ -51,10 +53,15 @@ def bucket(name: str) -> Bucket:
     return Bucket(name)
 
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
+
 def key_value(value: Any) -> Any:
     """What `value` adds to a key: a scalar its value, an array its shape."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, tuple | list):
-        return tuple(map(key_value, value))
+        return tuple([item if type(item) is int else key_value(item) for item in value])
     if isinstance(value, dict):
         return tuple((name, key_value(item)) for name, item in sorted(value.items()))
     if isinstance(value, numbers.Number) and hasattr(value, "item"):
@@ -63,6 +70,18 @@ def key_value(value: Any) -> Any:
     if not isinstance(shape, tuple) or isinstance(value, str):
         return value
     return bool(value) if type(value).__name__ in ("bool", "bool_") else tuple(shape)
+
+
+def constant_key(value: Any) -> Any:
+    """A hashable stand-in that tells apart the constants which compile differently: 1, 1.0, True."""
+    kind = type(value)
+    if kind is int or kind is str:
+        return value
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) is int else constant_key(item) for item in value])
+    if isinstance(value, float) or kind.__hash__ is None:  # -0.0 equals 0.0, and NaN nothing.
+        return kind, repr(frozen(value, "a constexpr argument"))
+    return kind, value
 
 
 def bucketed(value: Any, name: str) -> Any:

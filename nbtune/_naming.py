@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import json
 import math
@@ -46,7 +47,10 @@ def plain(value: Any) -> Any:
             return f"np.{value.__name__}"
     from ._checksum import checksum
 
-    return f"{getattr(value, '__name__', kind.__name__)}#{checksum(value)[:12]}"
+    name = getattr(value, "__name__", kind.__name__)
+    if dataclasses.is_dataclass(kind) and kind.__str__ is not object.__str__:
+        name = str(value)
+    return f"{name}#{checksum(value)[:12]}"
 
 
 def canonical(value: Any) -> str:

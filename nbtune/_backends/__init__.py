@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from .base import Compiled, Device, Target
+import numpy as np
 
-if TYPE_CHECKING:
-    from .._call import Call
+from .._call import Call, leaves
+from .base import Compiled, Device, Launch, Target
 
-__all__ = ["Compiled", "Device", "Target", "device_for", "target_for"]
+__all__ = ["Compiled", "Device", "Launch", "Target", "device_for", "target_for"]
 
 
 def target_for(function: Any) -> Target:
@@ -32,12 +33,17 @@ def target_for(function: Any) -> Target:
     return Launcher(function)
 
 
-def device_for(call: Call, simulated: bool) -> Device:
+def device_for(call: Call, targets: Sequence[Target]) -> Device:
     """The device that a call runs on and is timed by."""
     if call.on_gpu:
         from .cuda_device import CudaDevice
 
-        return CudaDevice(call)
+        on_host = any(isinstance(leaf, np.ndarray) for leaf in leaves([*call.operands.values()]))
+        kinds = {target.needs_gpu for target in targets}
+        return CudaDevice(call, mixed=on_host and len(kinds) > 1)
     from .host_device import HostDevice
 
-    return HostDevice(simulated)
+    return HostDevice(
+        simulated=any(target.is_simulated for target in targets),
+        may_use_gpu=not all(target.is_compiled for target in targets),
+    )

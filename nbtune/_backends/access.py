@@ -65,7 +65,9 @@ def _addresses(parameters: list[str], names: Sequence[str], types: Any) -> dict[
     slots = [(name, slot) for name, kind in zip(names, types, strict=True) for slot in _slots(kind)]
     if len(slots) != len(parameters) or any(slot is None for _, slot in slots):
         return None
-    return {register: name for register, (name, slot) in zip(parameters, slots, strict=True) if slot}
+    return {
+        register: name for register, (name, slot) in zip(parameters, slots, strict=True) if slot
+    }
 
 
 _PTX_NAME = re.compile(r"[%A-Za-z_$][\w$]*")
@@ -102,7 +104,9 @@ def _ptx_step(text: str) -> _Step:
         return _Step(leaks=_PTX_NAME.findall(operands))
     if family in ("setp", "bra"):
         return _Step()
-    results, _, sources = re.sub(r"\{.*?\}", lambda m: m[0].replace(",", " "), operands).partition(",")
+    results, _, sources = re.sub(r"\{.*?\}", lambda m: m[0].replace(",", " "), operands).partition(
+        ","
+    )
     return _Step(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
 
 
@@ -140,4 +144,6 @@ def _llvm_step(line: str) -> _Step:
         return _Step(writes=values[:1], reads=values[1:])
     if re.search(r"@llvm\.masked\.(store|scatter)\.v\d+(f32|f64|i8|i16|i32)\.", operands):
         return _Step(writes=values)
-    return _Step() if opcode in ("icmp", "br") or "@llvm.assume" in operands else _Step(leaks=values)
+    return (
+        _Step() if opcode in ("icmp", "br") or "@llvm.assume" in operands else _Step(leaks=values)
+    )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from .._call import Call, Meta
+    from .._candidates import Entry
 
 Launch = Callable[[], Any]
 
@@ -27,7 +28,7 @@ class Compiled(abc.ABC):
     access: Access | None = None  # None where the code cannot be read: it may do anything.
 
     @abc.abstractmethod
-    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
         """The launch for one call, with all that can be done beforehand done.
 
         Raises `Refused` if the device cannot run it.
@@ -61,6 +62,10 @@ class Target(abc.ABC):
         """The compilers and switches that decide what code the function becomes."""
         return ()
 
+    def machine(self, operands: Meta) -> Any:
+        """What else the machine code depends on."""
+        return None
+
     @abc.abstractmethod
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         """Build for these constants and these arguments' types, or reuse an equal build."""
@@ -73,7 +78,9 @@ class Device(abc.ABC):
     identity: str  # This very device, on which one race runs at a time.
 
     @abc.abstractmethod
-    def timer(self, data_bytes: int | None) -> contextlib.AbstractContextManager[Callable[[Launch], float]]:
+    def timer(
+        self, data_bytes: int | None
+    ) -> contextlib.AbstractContextManager[Callable[[Launch], float]]:
         """A function that runs a launch and returns its milliseconds.
 
         With `data_bytes`, the size of the arguments, it may do work of its own to time honestly.

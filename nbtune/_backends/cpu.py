@@ -20,6 +20,7 @@ from .jitted import Jitted, getter
 
 if TYPE_CHECKING:
     from .._call import Call, Meta
+    from .._candidates import Entry
 
 register_jitable(cdiv)
 
@@ -93,9 +94,11 @@ class _CompiledFunction(Compiled):
         self._pick = getter(names)
         self.access = found
 
-    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
         args = self._pick(operands)
-        return functools.partial(self._dispatcher, *((*args[:-1], *args[-1]) if self._starred else args))
+        return functools.partial(
+            self._dispatcher, *((*args[:-1], *args[-1]) if self._starred else args)
+        )
 
     def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
         return self._dispatcher if names == self._names and not self._starred else None

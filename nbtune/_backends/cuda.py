@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as bindings
 from numba import cuda
@@ -15,9 +15,12 @@ from .._cache import code
 from .._call import Call, Meta
 from .._errors import Refused
 from .._keys import cdiv
-from . import access, geometry, streams
+from . import access, geometry, streams, transfers
 from .base import Compiled, Launch
 from .jitted import Jitted, getter, installed_version
+
+if TYPE_CHECKING:
+    from .._candidates import Entry
 
 _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more than this.
 
@@ -54,7 +57,9 @@ class CudaKernel(Jitted):
 
         if isinstance(operand, DeviceView):
             order = layout(operand.shape, operand.strides, operand.dtype.itemsize)
-            return types.Array(from_dtype(operand.dtype), len(operand.shape), order, operand.readonly)
+            return types.Array(
+                from_dtype(operand.dtype), len(operand.shape), order, operand.readonly
+            )
         if isinstance(operand, tuple) and operand:
             return types.BaseTuple.from_types([*map(self.typeof, operand)], type(operand))
         return self.function.typeof_pyval(operand)
@@ -71,7 +76,9 @@ class CudaKernel(Jitted):
         linked: Future[Any] = Future()
         if digest and (stored := code.load(digest)) is not None:
             linked.set_result(None)
-            return _CompiledKernel(self.python.__name__, _Kernel._rebuild(**stored[0]), names, stored[1], linked)
+            return _CompiledKernel(
+                self.python.__name__, _Kernel._rebuild(**stored[0]), names, stored[1], linked
+            )
 
         _teach_cdiv()
         options = dict(self.function.targetoptions)
@@ -127,8 +134,12 @@ class _Limits:
                     f"it needs {used.shared + sharedmem} bytes of shared memory, and the device "
                     f"has {most} per block"
                 )
-            attribute = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            streams.driver.cuKernelSetAttribute(attribute, sharedmem, self.function.handle, self.device.id)
+            attribute = (
+                bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            )
+            streams.driver.cuKernelSetAttribute(
+                attribute, sharedmem, self.function.handle, self.device.id
+            )
             self._dynamic = sharedmem
         self.allowed.add((block, sharedmem))
 
@@ -156,12 +167,12 @@ class _CompiledKernel(Compiled):
             raise
         return self._kernel
 
-    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
         device = streams.current_device()
         limits = self._limits.get(device)
         if limits is None:
             limits = self._limits[device] = _Limits(self.loaded())
-        grid, block, sharedmem = geometry.resolve(self._name, meta, call.geometry, options)
+        grid, block, sharedmem = geometry.resolve(self._name, meta, call.geometry, entry)
         if (block, sharedmem) not in limits.allowed:
             limits.allow(block, sharedmem)
         if _exceeds(grid, limits.grid):
@@ -170,6 +181,15 @@ class _CompiledKernel(Compiled):
             return geometry.nothing
         stream = streams.core_stream(streams.handle_for(call), device)
         args = self._pick(operands)
+        if transfers.is_awkward(args):
+            launch = functools.partial(
+                self._kernel.launch,
+                griddim=grid,
+                blockdim=block,
+                stream=stream,
+                sharedmem=sharedmem,
+            )
+            return functools.partial(transfers.run_staged, launch, args)
         # The kernel's own launch skips the dispatcher's typing, which the key has done already.
         return functools.partial(self._kernel.launch, args, grid, block, stream, sharedmem)
 

@@ -15,6 +15,8 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 from .._call import Call
 from .base import Device, Launch
 from .cuda import CudaKernel
+from .cuda_memory import DeviceBuffer
+from .host_device import wall_time
 from .streams import core_stream, current_device, driver, handle_for
 
 _NAP_US = 10
@@ -33,7 +35,10 @@ def _delay_kernel(device: int) -> Any:
 
 
 class CudaDevice(Device):
-    def __init__(self, call: Call) -> None:
+    """With `mixed`, some contenders run on the host, so all are timed by the wall clock."""
+
+    def __init__(self, call: Call, mixed: bool) -> None:
+        self._mixed = mixed
         self._number = current_device()
         self._gpu = gpu = cuda.get_current_device()
         self._call = call
@@ -59,6 +64,9 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def timer(self, data_bytes: int | None) -> Iterator[Callable[[Launch], float]]:
+        if self._mixed:
+            yield wall_time
+            return
         handle = handle_for(self._call)
         timer = _EventTimer(handle, core_stream(handle, self._number))
         try:
@@ -105,29 +113,3 @@ class _EventTimer:
         needed = max(3 * host_us, 0.8 * self._delay_us, _LEAST_DELAY_US)
         self._delay_us = min(needed, _MOST_DELAY_US)
         return self._start.elapsed_time(self._stop)
-
-
-class DeviceBuffer:
-    """Device memory that is returned the moment it is freed, which Numba's is not."""
-
-    def __init__(self, size: int) -> None:
-        cuda.current_context().deallocations.clear()
-        # Half of what is free stays free, for launchers that allocate.
-        if size > driver.cuMemGetInfo()[0] // 2:
-            raise MemoryError(f"no room on the device for {size} bytes")
-        error, pointer = bindings.cuMemAlloc(size)
-        if error:
-            raise MemoryError(f"no room on the device for {size} bytes")
-        self.address, self.size = int(pointer), size
-
-    def free(self) -> None:
-        bindings.cuCtxSynchronize()
-        bindings.cuMemFree(self.address)
-
-
-def copy(to: int, to_gpu: bool, source: int, from_gpu: bool, size: int) -> None:
-    """Copy bytes to, from or within the GPU, after all work on it and before any more."""
-    driver.cuCtxSynchronize()
-    function = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}"
-    getattr(driver, function)(to, source, size)
-    driver.cuCtxSynchronize()

@@ -9,14 +9,15 @@ from .._keys import cdiv
 
 if TYPE_CHECKING:
     from .._call import Geometry, Meta
+    from .._candidates import Entry
 
 Dim3 = tuple[int, int, int]
 FORALL_BLOCK = 256
 
 
-def resolve(name: str, meta: Meta, asked: Geometry, options: Any) -> tuple[Dim3, Dim3, int]:
+def resolve(name: str, meta: Meta, asked: Geometry, entry: Entry) -> tuple[Dim3, Dim3, int]:
     """What the caller wrote comes first, then the config, then the decorator."""
-    block = _first(meta, asked.block, options.block)
+    block = _first(meta, asked.block, entry.option("block", meta))
     if block is None:
         if asked.tasks is None:
             raise TypeError(
@@ -30,12 +31,16 @@ def resolve(name: str, meta: Meta, asked: Geometry, options: Any) -> tuple[Dim3,
     threads = _dim3("block", block)
     if asked.tasks is not None:
         grid = cdiv(_first(meta, asked.tasks, None), threads[0] * threads[1] * threads[2])
-    elif (grid := _first(meta, asked.grid, options.grid)) is None:
+    elif (grid := _first(meta, asked.grid, entry.option("grid", meta))) is None:
         raise TypeError(
             f"{name} has no grid: pass grid= to @autotune, or launch it as {name}[grid](...) "
             f"or {name}.forall(n)(...)"
         )
-    return _dim3("grid", grid), threads, operator.index(_first(meta, asked.sharedmem, options.sharedmem) or 0)
+    return (
+        _dim3("grid", grid),
+        threads,
+        operator.index(_first(meta, asked.sharedmem, entry.option("sharedmem", meta)) or 0),
+    )
 
 
 def _first(meta: Meta, asked: Any, fallback: Any) -> Any:

@@ -21,7 +21,15 @@ from .base import Compiled, Target
 if TYPE_CHECKING:
     from .._call import Meta
 
-_PORTABLE_TYPES = ("Array", "Record", "Number", "Boolean", "NoneType", "UnicodeType", "_NPDatetimeBase")
+_PORTABLE_TYPES = (
+    "Array",
+    "Record",
+    "Number",
+    "Boolean",
+    "NoneType",
+    "UnicodeType",
+    "_NPDatetimeBase",
+)
 
 
 class Jitted(Target):
@@ -59,7 +67,9 @@ class Jitted(Target):
         types = tuple(self.typeof(operands[p.name]) for p in runtime)
         if getattr(self.function, "_can_compile", True):
             return types
-        declared = [self.declared(s, [p.name for p in runtime]) for s in self.function.nopython_signatures]
+        declared = [
+            self.declared(s, [p.name for p in runtime]) for s in self.function.nopython_signatures
+        ]
         best = self.function.typingctx.resolve_overload(self.python, declared, types, {})
         if best is None:
             raise TypeError(
@@ -76,10 +86,6 @@ class Jitted(Target):
     @abc.abstractmethod
     def typeof(self, operand: Any) -> Any:
         """The Numba type of one argument."""
-
-    @abc.abstractmethod
-    def machine(self, operands: Meta) -> Any:
-        """What else the machine code depends on."""
 
     @abc.abstractmethod
     def build(

@@ -11,6 +11,7 @@ from .base import Compiled, Launch, Target
 
 if TYPE_CHECKING:
     from .._call import Call, Meta
+    from .._candidates import Entry
 
 _P = inspect.Parameter
 
@@ -38,7 +39,7 @@ class _Configured(Compiled):
         self._kinds = [(p.name, p.kind) for p in signature.parameters.values()]
         self._extra = {k: v for k, v in constants.items() if k not in signature.parameters}
 
-    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
+    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
         args, kwargs = [], dict(self._extra)
         for name, kind in self._kinds:
             if kind <= _P.POSITIONAL_OR_KEYWORD:

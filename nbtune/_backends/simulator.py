@@ -14,6 +14,7 @@ from .base import Compiled, Launch, Target
 
 if TYPE_CHECKING:
     from .._call import Call, Meta
+    from .._candidates import Entry
 
 _MAX_THREADS = 1024
 
@@ -34,8 +35,8 @@ class _Simulated(Compiled):
     def __init__(self, kernel: Any, names: list[str]) -> None:
         self._kernel, self._names = kernel, names
 
-    def prepare(self, meta: Meta, operands: Meta, call: Call, options: Any) -> Launch:
-        grid, block, sharedmem = geometry.resolve(self._kernel.__name__, meta, call.geometry, options)
+    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
+        grid, block, sharedmem = geometry.resolve(self._kernel.__name__, meta, call.geometry, entry)
         if block[0] * block[1] * block[2] > _MAX_THREADS:
             raise Refused(f"a block of {block} has more than {_MAX_THREADS} threads")
         if 0 in grid:

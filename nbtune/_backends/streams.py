@@ -30,7 +30,7 @@ def handle_for(call: Call) -> int:
 
     Arrays that are ready on some other stream are waited for.
     """
-    stream = call.geometry.stream or call.arguments.get("stream")
+    stream = call.geometry.stream
     handle = _handle(stream) if stream else None
     if call.converted:
         for view in leaves([*call.converted.values()]):

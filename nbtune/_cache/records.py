@@ -118,7 +118,9 @@ class Record:
         check_version(data, FORMAT_VERSION, place)
         address = Address(**fields_of(data, _ADDRESS, place, required=_ADDRESS))
         results = []
-        for index, item in enumerate(fields_of(data, {"results": list}, place, ["results"])["results"]):
+        for index, item in enumerate(
+            fields_of(data, {"results": list}, place, ["results"])["results"]
+        ):
             where = f"{place}.results[{index}]"
             result = Result(**fields_of(item, _RESULT, where, required=["config"]))
             timed = result.time_ms is not None

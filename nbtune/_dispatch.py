@@ -1,0 +1,222 @@
+"""The warm call: a function written for one kernel's signature, which builds a key and launches.
+
+Looping over the arguments costs 3 us for a kernel of four; the same steps written out cost 0.8.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._call import SCALAR_TYPES, Call, Geometry, adopt
+from ._keys import Bucket, bucketed, constant_key, key_value
+from ._settings import current_settings, token
+
+if TYPE_CHECKING:
+    from ._tuned import Tuned
+
+_P = inspect.Parameter
+NOWHERE = Geometry()
+
+# Each name here begins with `nb_` and ends with `_`, to keep clear of the user's parameters.
+_FUNCTION = """
+def entry({parameters}):
+    if {surplus}:
+        nb_tuned_._reject(nb_more_, nb_named_)
+    nb_converted_, nb_gpu_ = {{}}, {needs_gpu}
+    {describe}
+    nb_key_ = nb_token_(), nb_gpu_ and nb_device_(), {key}
+    nb_plan_ = nb_lookup_(nb_key_)
+    if nb_plan_ is not None and nb_plan_.direct is not None and not nb_converted_:
+        if nb_plan_.allows is None or nb_plan_.allows({{{arguments} **nb_plan_.values}}):
+            nb_tuned_._last = nb_plan_.first
+            return nb_plan_.direct({operands})
+    if {stream} is not None:
+        nb_at_ = nb_geometry_(nb_at_[0], nb_at_[1], {stream}, nb_at_[3], nb_at_[4])
+    nb_call_ = nb_call_type_({{{arguments}}}, nb_converted_, nb_at_, nb_gpu_)
+    if nb_plan_ is None:
+        return nb_tuned_._miss(nb_key_, nb_call_)
+    return nb_plan_.launch(nb_key_, nb_call_)
+"""
+_DESCRIBE = """
+    nb_kind{i}_ = nb_type_({name})
+    if nb_kind{i}_ is nb_ndarray_:
+        nb_kind{i}_ = {name}.dtype, {name}.ndim, {name}.flags.num
+        {of_array}
+    elif nb_kind{i}_ in nb_scalars_{fits}:
+        {of_scalar}
+    else:
+        nb_kind{i}_, nb_there_ = nb_adopt_({name!r}, {name}, nb_converted_)
+        nb_gpu_ |= nb_there_
+        {of_other}
+"""
+
+
+def _current_device() -> int:
+    from ._backends.streams import current_device
+
+    globals()["_current_device"] = current_device
+    return current_device()
+
+
+def _key_value(value: Any, label: str) -> Any:
+    value = key_value(value)
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"the key's {label} is a {type(value).__name__}, which cannot be hashed; key on a "
+            f"number, string, tuple or array, or on a function of meta that returns one"
+        ) from None
+    return value
+
+
+def entry_for(tuned: Tuned) -> Callable[..., Any]:
+    """The function that a call of `tuned` runs."""
+    signature, parts = tuned.__signature__, tuned._options.key or ()
+    names = list(signature.parameters)
+    keyed = {p.name if isinstance(p, Bucket) else p for p in parts if not callable(p)}
+    arguments = "".join(f"{name!r}: {name}, " for name in names)
+    scope: dict[str, Any] = {
+        "tuned": tuned,
+        "lookup": tuned._plans.get,
+        "token": token,
+        "device": lambda: _current_device(),
+        "type": type,
+        "int": int,
+        "ndarray": np.ndarray,
+        "scalars": SCALAR_TYPES,
+        "adopt": adopt,
+        "value": _key_value,
+        "constant": constant_key,
+        "bucketed": functools.lru_cache(maxsize=4096)(bucketed),
+        "call_type": Call,
+        "geometry": Geometry,
+        "nowhere": NOWHERE,
+        "parts": parts,
+        "defaults": {name: p.default for name, p in signature.parameters.items()},
+    }
+    describe, key = [], []
+    for i, name in enumerate(names):
+        if name in tuned._constexprs:
+            key.append(f"nb_constant_({name})")
+        if name in tuned._typed or name in keyed:
+            describe.append(_describe(i, name, name in keyed, tuned._needs_gpu))
+            key.append(f"nb_kind{i}_")
+    if any(map(callable, parts)):
+        describe.append(f"\n    nb_meta_ = {{{arguments}}}")
+    for index, part in enumerate(parts):
+        if callable(part):
+            key.append(f"nb_value_(nb_parts_[{index}](nb_meta_), 'function')")
+        elif isinstance(part, Bucket):
+            key.append(f"nb_bucketed_(nb_value{names.index(part.name)}_, {part.name!r})")
+        else:
+            key.append(f"nb_value{names.index(part)}_")
+    if tuned._is_kernel:
+        key.append("nb_at_ is not nb_nowhere_ and nb_at_.fixed_block")
+    kinds = {p.kind for p in signature.parameters.values()}
+    surplus = ["nb_more_"] * (_P.VAR_POSITIONAL not in kinds)
+    surplus += ["nb_named_"] * (_P.VAR_KEYWORD not in kinds)
+    adds_stream = "stream" not in names and _P.VAR_KEYWORD not in kinds
+    source = _FUNCTION.format(
+        parameters=", ".join(_parameters(signature, adds_stream)),
+        surplus=" or ".join(surplus) or "False",
+        needs_gpu=tuned._needs_gpu,
+        describe="".join(describe),
+        key=", ".join(key),
+        arguments=arguments,
+        operands=", ".join(name for name in names if name not in tuned._constexprs),
+        stream="stream" if adds_stream or tuned._takes_stream else "nb_none_",
+    )
+    namespace = {
+        f"nb_{k}_": v for k, v in (scope | {"more": (), "named": {}, "none": None}).items()
+    }
+    exec(compile(source, f"<nbtune: call of {tuned.__name__}>", "exec"), namespace)
+    entry = namespace["entry"]
+    entry.__name__ = entry.__qualname__ = tuned.__name__
+    return entry
+
+
+def shortcut_for(tuned: Tuned) -> Callable[..., Any]:
+    """See `Tuned.shortcut`."""
+    known: Any = (None,) * 5
+
+    def launch(*args: Any) -> Any:
+        nonlocal known
+        state, epoch, direct, entry, pick = known
+        if epoch is tuned._epoch and state == token():
+            if direct is None:
+                return tuned(*args)
+            tuned._last = entry
+            return direct(*pick(args))
+        result = tuned(*args)
+        known = token(), tuned._epoch, *_direct(tuned, args)
+        return result
+
+    return launch
+
+
+def _direct(tuned: Tuned, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    """The plain function that does this call, its entry, and what picks its arguments."""
+    call, names = tuned._call_of(args, {}), list(tuned.__signature__.parameters)
+    settings = current_settings()
+    if call.converted or call.on_gpu or settings._recorder or settings.mode == "online":
+        return None, None, None
+    if len(args) != len(names) or not (prepared := tuned._plan_for(call).prepare(call)):
+        return None, None, None
+    entry, kept = prepared[0], [i for i, name in enumerate(names) if name not in tuned._constexprs]
+    direct = (
+        None if entry.candidate.caller else entry.build(call).direct(tuple(names[i] for i in kept))
+    )
+    leading = kept == list(range(len(kept)))
+    return (
+        direct,
+        entry,
+        operator.itemgetter(
+            *(
+                [slice(len(kept))]
+                if leading
+                else kept
+                if len(kept) > 1
+                else [slice(kept[0], kept[0] + 1)]
+            )
+        ),
+    )
+
+
+def _describe(i: int, name: str, keyed: bool, needs_gpu: bool) -> str:
+    value = f"nb_value{i}_ = " if keyed else "pass  # "
+    return _DESCRIBE.format(
+        i=i,
+        name=name,
+        # Numba types an integer from 2**63 as unsigned, and a CUDA launch is not typed again.
+        fits=f" and (nb_kind{i}_ is not nb_int_ or {name} < {2**63})" if needs_gpu else "",
+        of_array=f"{value}{name}.shape",
+        of_scalar=f"{value}{name}",
+        of_other=f"{value}nb_value_(nb_converted_.get({name!r}, {name}), {name!r})",
+    )
+
+
+def _parameters(signature: inspect.Signature, adds_stream: bool) -> Iterator[str]:
+    """The kernel's own parameters, with room for what a mistaken caller might add."""
+
+    def of_kind(kind: Any) -> list[str]:
+        return [
+            p.name if p.default is _P.empty else f"{p.name}=nb_defaults_[{p.name!r}]"
+            for p in signature.parameters.values()
+            if p.kind == kind
+        ]
+
+    if only := of_kind(_P.POSITIONAL_ONLY):
+        yield from (*only, "/")
+    yield from of_kind(_P.POSITIONAL_OR_KEYWORD)
+    yield "*" + (of_kind(_P.VAR_POSITIONAL) or ["nb_more_"])[0]
+    yield from of_kind(_P.KEYWORD_ONLY)
+    yield from ["stream=None"] * adds_stream
+    yield "nb_at_=nb_nowhere_"
+    yield "**" + (of_kind(_P.VAR_KEYWORD) or ["nb_named_"])[0]

@@ -1,0 +1,191 @@
+"""A key that memory does not know: the results file, the cache, and then what the mode says."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ._cache import files, folder
+from ._cache.nearness import nearest_first
+from ._cache.records import Record
+from ._cache.store import TROUBLE, Store
+from ._call import Call
+from ._candidates import Entry
+from ._errors import KeyGrowthWarning, Refused, TuningError, warn
+from ._naming import canonical
+from ._plans import Plan
+from ._race.contest import Contest, log
+from ._race.race import is_finished, race
+from ._race.runs import failure
+
+if TYPE_CHECKING:
+    from ._tuned import Tuned
+
+MANY_KEYS = 20
+
+
+def plan_for(tuned: Tuned, call: Call) -> Plan:
+    contest = Contest(tuned, call)
+    _check_block(tuned, call)
+    if (recorder := contest.settings._recorder) is not None:
+        return recorder._plan_for(contest)
+    plan = known_plan(contest) or _new_plan(contest)
+    log.debug("%s: %s, from %s", contest.title, plan.first.result.label, plan.source)
+    if plan.lasting:
+        tuned._sources[contest.settings.cache_dir, contest.address.text] = plan.source
+    return plan
+
+
+def known_plan(contest: Contest) -> Plan | None:
+    """The plan that takes no race, if the mode has one for this call."""
+    tuned, mode = contest.tuned, contest.settings.mode
+    if mode == "off":
+        return untuned(contest, "mode off: the first valid config")
+    shipped = files.shipped(contest.settings.results).get(contest.address.text)
+    if shipped and contest.leader(shipped):
+        return Plan(tuned, contest.ranking(shipped), f"the results file {contest.settings.results}")
+    stored = contest.stored()
+    if stored and mode in ("cached", "strict"):
+        if contest.leader(stored):
+            return Plan(tuned, contest.ranking(stored), "the cache")
+    elif stored and is_finished(contest, record := contest.current(stored)):
+        if record.results != stored.results and record.options == stored.options:
+            _note_removals(contest, stored, record)
+        return Plan(tuned, contest.ranking(record), "the cache")
+    if mode != "cached":
+        return None
+    barred = {r.id for r in stored.results if r.stage in ("check", "crash")} if stored else set()
+    for record in nearest_first(same_source(contest), contest.address):
+        if contest.leader(record):
+            if entries := [e for e in contest.ranking(record) if e.result.id not in barred]:
+                return Plan(tuned, entries, f"the nearest stored key, {record.address.key}")
+    return untuned(contest, "mode cached, with nothing stored: the first valid config", barred)
+
+
+def _note_removals(contest: Contest, stored: Record, record: Record) -> None:
+    """Let `nbtune list` show the winner that is in use."""
+    if stored.winner != record.winner and len(record.results) == len(stored.results):
+        contest.save(record)
+
+
+def records_of(contest: Contest) -> list[Record]:
+    """Every record of a kernel by this name, from the results file and the cache."""
+    name, settings = contest.address.kernel, contest.settings
+    records = [r for r in files.shipped(settings.results).values() if r.address.kernel == name]
+    try:
+        records += Store(settings.cache_dir).records(name)
+    except TROUBLE as error:
+        folder.report_trouble(settings.cache_dir, error)
+    return records
+
+
+def same_source(contest: Contest) -> Iterable[Record]:
+    """The records that differ from this contest's in their key or types alone."""
+    return (record for record in records_of(contest) if record.address[:3] == contest.address[:3])
+
+
+def untuned(contest: Contest, source: str, barred: Any = ()) -> Plan:
+    """The configs in their own order, as far as the first that can run this call."""
+    entries: list[Entry] = []
+    failures = []
+    for entry in contest.tuned._entries():
+        if entry.result.id not in barred:
+            entries.append(entry)
+            try:
+                entry.prepare(contest.call)
+            except Refused as error:
+                failures.append(failure(entry, "refused", error))
+            else:
+                return Plan(contest.tuned, entries, source)
+    raise contest.nothing_works(Record(contest.address, tuple(failures)))
+
+
+def _new_plan(contest: Contest) -> Plan:
+    tuned, mode = contest.tuned, contest.settings.mode
+    if mode == "strict":
+        from ._explanation import why_missing
+
+        raise TuningError(
+            f"mode is strict, and {contest.title} has no stored winner: {why_missing(contest)}. "
+            f"Run this call once with NBTUNE_MODE=tune, or ship results that cover it."
+        )
+    if contest.device.is_capturing():
+        warn(
+            f"{contest.title} is not tuned yet and cannot be while a CUDA graph is captured, so "
+            f"the graph gets its first valid config. To warm up, call it once before capturing."
+        )
+        return _once(untuned(contest, "a capture: the first valid config"))
+    if _does_nothing(contest):
+        return _once(untuned(contest, "an empty grid: the first valid config"))
+    _watch_growth(contest)
+    if mode == "online":
+        from ._online import online_plan
+
+        return online_plan(contest)
+    try:
+        return Plan(tuned, contest.ranking(race(contest)), "a race in this process")
+    except MemoryError as error:
+        warn(
+            f"{contest.title} runs its first valid config, untuned: there is no room to copy its "
+            f"outputs ({error}). Name them with outputs=, or give smaller ones with inputs=."
+        )
+        return untuned(contest, "no room to race: the first valid config")
+
+
+def _once(plan: Plan) -> Plan:
+    plan.lasting = False
+    return plan
+
+
+def _does_nothing(contest: Contest) -> bool:
+    """Whether the grid is empty. A race would then say nothing about the key's other calls."""
+    from ._backends.geometry import nothing
+
+    if not contest.tuned._is_kernel:
+        return False
+    for entry in contest.tuned._entries():
+        try:
+            return entry.prepare(contest.call) is nothing
+        except Refused:
+            continue
+    return False
+
+
+def _watch_growth(contest: Contest) -> None:
+    tuned, address = contest.tuned, contest.address
+    fixed = canonical([address.types, [address.key[name] for name in tuned._constexprs]])
+    seen = tuned._state.setdefault("keys", collections.defaultdict(set))
+    for name, value in address.key.items():
+        if name in tuned._constexprs or name.startswith("bucket(") or "warned" in seen:
+            continue
+        seen[fixed, name].add(canonical(value))
+        if len(seen[fixed, name]) == MANY_KEYS:
+            seen["warned"] = True
+            argument = name if name in contest.call.arguments else "n"
+            warn(
+                f"{tuned.__name__} has been tuned for {MANY_KEYS} values of {name}. If it changes "
+                f'at every call, let nearby sizes share a winner: key=[bucket("{argument}")].',
+                KeyGrowthWarning,
+            )
+
+
+def _check_block(tuned: Tuned, call: Call) -> None:
+    """`kernel[(x, y)]` is a grid of two dimensions to Triton, and a grid and a block to Python."""
+    at = call.geometry
+    if type(at.grid) is not int or type(at.block) is not int or "block warned" in tuned._state:
+        return
+    blocks = {
+        entry.config.get("block") for entry, _ in zip(tuned._entries(), range(999), strict=False)
+    }
+    if None not in blocks and at.block not in blocks:
+        advice = f"For a grid of two dimensions, write {tuned.__name__}[({at.grid}, {at.block}),]"
+        if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
+            raise ValueError(
+                f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block]. {advice}"
+            )
+        tuned._state["block warned"] = True
+        warn(
+            f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block], so every config runs "
+            f"with a block of {at.block} instead of its own. {advice}."
+        )

@@ -1,0 +1,130 @@
+"""Online mode: the race is spread over the real calls, one launch to each."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Any
+
+from ._backends import device_for
+from ._cache.records import Record, Result
+from ._call import Call
+from ._candidates import Entry
+from ._errors import Refused
+from ._plans import Plan
+from ._race.contest import Contest
+from ._race.proposals import Proposals
+from ._race.runs import failure
+from ._race.sampler import Sampler
+
+ROUNDS = 5
+
+
+def online_plan(contest: Contest) -> Plan:
+    place = "online", contest.settings.cache_dir, contest.address.text
+    state = contest.tuned._state
+    if place not in state or state[place].finished:
+        state[place] = _OnlineRace(contest)
+    return _OnlinePlan(contest, state[place])
+
+
+class _OnlineRace:
+    """What the calls for one key share. It keeps no call's arguments."""
+
+    def __init__(self, contest: Contest) -> None:
+        record = contest.current(contest.stored())
+        leader = contest.leader(record)
+        self.failures: list[Result] = []
+        if contest.options.max_trials is None:
+            wanted, self.failures = contest.screen(contest.settled(record, leader is not None))
+        else:
+            strategy = contest.options.strategy or "exhaustive"
+            wanted = Proposals(contest, record, strategy).ask(contest.options.max_trials)
+        self.record, self.entries = record, [*filter(None, [leader]), *wanted]
+        if not self.entries:
+            raise contest.nothing_works(contest.merged(record, self.failures))
+        self.sampler = Sampler(
+            len(self.entries), 1 if contest.options.do_bench else ROUNDS, budget_ms=float("inf")
+        )
+        self._turns = iter(self.sampler)
+        self.turn: int | None = next(self._turns)
+        self.warm: set[Entry] = set()
+        self.lock = threading.Lock()
+
+    @property
+    def finished(self) -> bool:
+        return self.turn is None
+
+    def advance(self) -> None:
+        self.turn = next(self._turns, None)
+
+    def conclude(self, contest: Contest) -> Record:
+        timed = [
+            dataclasses.replace(self.entries[index].result, **standing._asdict())
+            for index, standing in self.sampler.standings().items()
+        ]
+        with contest.locked():
+            stored = contest.current(contest.stored())
+            if stored.timed != self.record.timed:  # Another process finished first.
+                return stored
+            record = contest.merged(stored, [*timed, *self.failures], contest.call)
+            record = dataclasses.replace(record, check="online")
+            contest.save(record)
+        contest.announce(record, ())
+        return record
+
+
+class _OnlinePlan(Plan):
+    def __init__(self, contest: Contest, race: _OnlineRace) -> None:
+        super().__init__(contest.tuned, race.entries, "an online race that is under way")
+        self._race = race
+
+    def shorten(self) -> None:
+        """Every call must come through `launch`."""
+
+    def launch(self, key: Any, call: Call) -> Any:
+        race = self._race
+        if race.finished:
+            return self.tuned._miss(key, call)
+        if not race.lock.acquire(blocking=False):  # Another thread is being timed.
+            return super().launch(key, call)
+        try:
+            while race.turn is not None:
+                entry = race.entries[race.turn]
+                try:
+                    launch = entry.prepare(call, self.builds)
+                except Refused as error:
+                    race.failures.append(failure(entry, "refused", error))
+                    race.sampler.drop(race.turn)
+                    race.advance()
+                else:
+                    return self._timed(entry, launch, call)
+        finally:
+            race.lock.release()
+            if race.finished:
+                race.conclude(Contest(self.tuned, call))
+        return self.tuned._miss(key, call)
+
+    def _timed(self, entry: Entry, launch: Any, call: Call) -> Any:
+        race, returned = self._race, []
+        device = device_for(call, [entry.candidate.target])
+        self.tuned._last = entry
+        if device.is_capturing():
+            return launch()
+
+        def once() -> Any:
+            if not returned:
+                returned.append(launch())
+            return returned[0]
+
+        if do_bench := self.tuned._options.do_bench:
+            ms = do_bench(once)
+        else:
+            with device.timer(None) as timer:
+                ms = timer(once)
+        if entry in race.warm or do_bench:  # A first launch also loads code.
+            assert race.turn is not None
+            race.sampler.add(race.turn, float(ms))
+            race.advance()
+        race.warm.add(entry)
+        return once()

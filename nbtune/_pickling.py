@@ -1,0 +1,69 @@
+"""How a tuned kernel or a function is named to another process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pickle
+import sys
+from typing import Any
+
+
+def calling_module() -> str:
+    """The name of the nearest module on the stack outside nbtune."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "nbtune":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") or "__main__"
+
+
+def import_path(value: Any) -> str | None:
+    """`module:name` under which `value` can be imported, from the most public module that has it."""
+    homes = filter(None, (getattr(value, "__module__", None), getattr(value, "_home", None)))
+    for home in homes:
+        parts = home.split(".")
+        for name in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
+            if (module := sys.modules.get(name)) is None:
+                continue
+            qualified = getattr(value, "__qualname__", "")
+            try:
+                if _attribute(module, qualified) is value:
+                    return f"{name}:{qualified}"
+            except AttributeError:
+                pass
+            if name == home:
+                for attribute, item in list(vars(module).items()):
+                    if item is value:
+                        return f"{name}:{attribute}"
+    return None
+
+
+def imported(path: str) -> Any:
+    """What `import_path` named."""
+    module, _, name = path.partition(":")
+    return _attribute(importlib.import_module(module), name)
+
+
+def _attribute(owner: Any, dotted: str) -> Any:
+    return functools.reduce(getattr, dotted.split("."), owner)
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle that holds the functions which cannot be imported, lambdas included."""
+    from numba import cloudpickle
+
+    return cloudpickle.dumps(value)
+
+
+def reduce(tuned: Any) -> tuple[Any, ...]:
+    """Pickle by name where the receiver can import the kernel, and otherwise by value."""
+    path = import_path(tuned)
+    if path and sys.modules[path.partition(":")[0]].__spec__ and not path.startswith("__m"):
+        return imported, (path,)
+    return _rebuilt, (dumps(tuned._recipe()),)
+
+
+@functools.lru_cache(maxsize=256)  # A worker that is sent one kernel many times compiles it once.
+def _rebuilt(recipe: bytes) -> Any:
+    make, arguments = pickle.loads(recipe)
+    return make(*arguments)

@@ -1,0 +1,1 @@
+"""The race: compile, run on copies, check, time."""

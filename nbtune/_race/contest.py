@@ -1,0 +1,272 @@
+"""One kernel's contest for one key: what its record says, what is left to try, and keeping it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .. import _memory
+from .._backends import device_for
+from .._cache import folder, locks
+from .._cache.records import Address, Record, Result
+from .._cache.store import TROUBLE, Store
+from .._call import Call, type_name
+from .._candidates import Entry
+from .._checksum import checksum, code_checksum
+from .._errors import CheckWarning, TuningError, warn
+from .._keys import Bucket, bucketed, key_value
+from .._naming import frozen, plain, spelled
+from .._settings import current_settings
+from .._tables import as_text, race_rows, race_title
+from .runs import failure
+
+if TYPE_CHECKING:
+    from .._tuned import Tuned
+
+log = logging.getLogger("nbtune")
+
+_STRENGTH = {"off": 0, "online": 1, "configs": 1, "reference": 2}
+_KEY_PATIENCE_S = 120.0  # One compilation may show no sign of life for long.
+_PER_CALL = ("when", "refused")  # Another call with the same key may fare better.
+_NAMED = 8
+
+
+class Contest:
+    """`call` is the caller's; the key, `when` and the final launch are about that one."""
+
+    def __init__(self, tuned: Tuned, call: Call) -> None:
+        self.tuned, self.call, self.options = tuned, call, tuned._options
+        self.settings = current_settings()
+        self.device = device_for(call, [candidate.target for candidate in tuned._candidates])
+        self.address = Address(
+            tuned.__name__, tuned._checksum, self.device.name, self._types(), self._key()
+        )
+
+    def _types(self) -> dict[str, str]:
+        operands = self.call.operands
+        return {name: type_name(operands[name]) for name in self.tuned._typed}
+
+    def _key(self) -> dict[str, Any]:
+        call, operands, key = self.call, self.call.operands, {}
+        for index, part in enumerate(self.options.key or ()):
+            if isinstance(part, Bucket):
+                key[f"bucket({part.name})"] = bucketed(key_value(operands[part.name]), part.name)
+            elif callable(part):
+                key[f"key{index}"] = key_value(part(call.arguments))
+            else:
+                key[part] = key_value(operands[part])
+        key |= {name: frozen(call.arguments[name], name) for name in self.tuned._constexprs}
+        if call.geometry.fixed_block:
+            key["[block]"] = call.geometry.fixed_block
+        return {name: plain(value) for name, value in key.items()}
+
+    @property
+    def title(self) -> str:
+        return race_title(Record(self.address))
+
+    @functools.cached_property
+    def trial_call(self) -> Call:
+        """The call that configs are tried on: the caller's, or what `inputs` makes of it."""
+        if self.options.inputs is None:
+            return self.call
+        given = self.options.inputs(dict(self.call.arguments))
+        if not isinstance(given, dict) or not given.keys() <= self.call.arguments.keys():
+            found = list(given) if isinstance(given, dict) else type(given).__name__
+            raise TypeError(
+                f"inputs= of {self.tuned.__name__} must return a dict of its arguments "
+                f"({', '.join(self.call.arguments)}), not {found}"
+            )
+        return self.call.replacing(given)
+
+    @property
+    def check(self) -> str:
+        options = self.options
+        return "off" if options.check is False else "reference" if options.reference else "configs"
+
+    @functools.cached_property
+    def _failure_options(self) -> str:
+        """A digest of the options that can make a config fail."""
+        options = self.options
+        parts: list[Any] = [options.reference, options.rtol, options.atol, options.inputs]
+        parts += [options.outputs, options.check is False]
+        for candidate in self.tuned._candidates:
+            own = candidate.options
+            parts += [own.grid, own.block, own.sharedmem, *candidate.conditions]
+            parts += (own.prune_configs_by or {}).values()
+        return checksum(tuple(code_checksum(p) if callable(p) else p for p in parts))[:16]
+
+    def stored(self) -> Record | None:
+        """The cache's record. Trouble with the cache is a warning and a miss."""
+        root = self.settings.cache_dir
+        if (record := _memory.unsaved.get((root, self.address.text))) is not None:
+            return record
+        try:
+            return Store(root).get(self.address)
+        except TROUBLE as error:
+            folder.report_trouble(root, error)
+            return None
+
+    def save(self, record: Record) -> None:
+        place = self.settings.cache_dir, record.address.text
+        _memory.unsaved[place] = record
+        try:
+            if Store(place[0]).put(record):
+                del _memory.unsaved[place]
+        except TROUBLE as error:
+            folder.report_trouble(place[0], error)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[locks.Lock]:
+        with locks.hold(self.settings.cache_dir, self.address.text, _KEY_PATIENCE_S) as lock:
+            yield lock
+
+    def current(self, record: Record | None) -> Record:
+        """`record` as far as it holds for today's configs and options."""
+        if record is None or _STRENGTH.get(record.check, 0) < _STRENGTH[self.check]:
+            crashes = [r for r in record.results if r.stage == "crash"] if record else []
+            record = Record(self.address, tuple(crashes), check=self.check)
+        results = record.results
+        if record.options and record.options != self._failure_options:
+            results = tuple(r for r in results if r.error is None)
+        results = tuple(
+            r
+            if r.removed == (gone := self.tuned._find(r) is None)
+            else dataclasses.replace(r, removed=gone)
+            for r in results
+        )
+        return dataclasses.replace(record, results=results)
+
+    def ranking(self, record: Record | None) -> list[Entry]:
+        """The entries that `record` has a time for, the fastest first."""
+        timed = (r for r in record.results if r.time_ms is not None) if record else ()
+        return [entry for result in timed if (entry := self.tuned._find(result))]
+
+    def leader(self, record: Record) -> Entry | None:
+        """The fastest entry that can run this call."""
+        for entry in self.ranking(record):
+            with contextlib.suppress(TuningError):
+                entry.prepare(self.call)
+                return entry
+        return None
+
+    def settled(self, record: Record, has_leader: bool) -> set[str]:
+        """The ids of the configs that need no trial. With no winner, failures get another."""
+        results = record.results
+        if not has_leader:
+            unlucky = [r for r in results if r.stage in _PER_CALL or r.stage == "pruned"]
+            if not record.timed:
+                unlucky = [r for r in results if r.stage != "crash"]
+                if sum(not r.removed for r in results if r.stage == "crash") and not any(
+                    e.result.id not in {r.id for r in results if r.stage == "crash"}
+                    and e.is_legal(self.call)
+                    for e in self.tuned._entries()
+                ):
+                    unlucky = list(results)  # Then the arguments were at fault, not the configs.
+            return {r.id for r in results} - {r.id for r in unlucky}
+        return {result.id for result in results}
+
+    def screen(self, settled: set[str]) -> tuple[list[Entry], list[Result]]:
+        """The entries to try, and the results of those that are ruled out without a trial."""
+        wanted: list[Entry] = []
+        ruled_out: list[Result] = []
+        for candidate in self.tuned._candidates:
+            entries = list(candidate.entries())
+            if all(entry.result.id in settled for entry in entries):
+                continue
+            legal = [entry for entry in entries if entry.is_legal(self.call)]
+            kept = {entry.result.id for entry in candidate.pruned(legal, self.call)}
+            allowed = set(legal)
+            for entry in (entry for entry in entries if entry.result.id not in settled):
+                if entry.result.id in kept:
+                    wanted.append(entry)
+                elif entry in allowed:
+                    ruled_out.append(failure(entry, "pruned", "prune_configs_by left it out"))
+                else:
+                    ruled_out.append(failure(entry, "when", "not legal for these arguments"))
+        return wanted, ruled_out
+
+    def call_for(self, entries: Iterable[Entry]) -> Call:
+        """The smaller call, unless it rules out an entry that the real one allows."""
+        call = self.trial_call
+        return call if all(entry.is_legal(call) for entry in entries) else self.call
+
+    def merged(self, record: Record, results: Sequence[Result], call: Call | None = None) -> Record:
+        """`record` with the results of one more heat, which ran on `call`, put on its scale."""
+        old = {result.id: result for result in record.results if result.relative}
+        timed = [result for result in results if result.relative]
+        scale = 1.0
+        if shared := [result for result in timed if result.id in old]:
+            scale = (old[shared[0].id].relative or 1) / (shared[0].relative or 1)
+        elif timed and old:  # Never side by side: keep the winner, for the calls that it suits.
+            best = min(old.values(), key=lambda result: result.relative or 1)
+            scale = max((timed[0].time_ms or 0) / (best.time_ms or math.inf), 1.001)
+        scaled = [
+            dataclasses.replace(r, relative=r.relative and r.relative * scale) for r in results
+        ]
+        # What `when` or the device says of this call does not undo a time from another.
+        kept = [r for r in scaled if not (r.id in old and r.stage in _PER_CALL)]
+        amounts: dict[str, Any] = {}
+        if timed and call is not None:
+            amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
+        return dataclasses.replace(
+            record.with_results(kept),
+            module=self.tuned.__module__ or "",
+            tuned_at=time.time(),
+            options=self._failure_options,
+            **amounts,
+        )
+
+    def _amount(self, name: str, call: Call) -> float | None:
+        function = getattr(self.options, name)
+        amount = function and float(function(dict(call.arguments)))
+        return amount if amount and 0 < amount < 1e300 else None
+
+    def with_crash(self, record: Record, note: str) -> Record:
+        """`record`, with the config that a dead process's note names marked as having crashed."""
+        try:
+            candidate, config = json.loads(note)
+            entry = self.tuned._find(Result(dict(config), candidate))
+        except (ValueError, TypeError):
+            return record
+        if entry is None:
+            return record
+        before = sum(r.crashes for r in record.results if r.id == entry.result.id)
+        reason = "the process hung or died while it ran"
+        return self.merged(record, [failure(entry, "crash", reason, crashes=before + 1)])
+
+    def announce(self, record: Record, results: Sequence[Result]) -> None:
+        """Say how a race ended, and warn about the configs among `results` that were wrong."""
+        if self.settings.verbose:
+            print(as_text([f"nbtune: {self.title}"], race_rows(record)), file=sys.stderr)
+        if (winner := record.winner) is None:
+            return
+        failed = sum(r.error is not None and r.is_trial for r in record.results)
+        log.info(
+            "%s: %s won of %d timed, %d failed", self.title, winner.label, len(record.timed), failed
+        )
+        if wrong := [result for result in results if result.stage == "check"]:
+            basis = "the reference" if self.options.reference else f"{winner.label} and any like it"
+            warn(
+                f"{self.title}: these configs disagree with {basis}, and were left out:\n"
+                f"{listed(wrong, _NAMED)}\nIf the outputs may differ, set rtol= and atol=, name "
+                f"what to compare with outputs=, or pass check=False.",
+                CheckWarning,
+            )
+
+    def nothing_works(self, record: Record) -> TuningError:
+        failures = [r for r in record.results if r.error is not None and not r.removed]
+        types = spelled(self.address.types)
+        return TuningError(f"no config works for {self.title} ({types}):\n{listed(failures, 200)}")
+
+
+def listed(failures: Sequence[Result], most: int) -> str:
+    lines = [f"  {result.label}: {result.error}" for result in failures[:most]]
+    return "\n".join(lines + [f"  and {len(failures) - most} more"] * (len(failures) > most))

@@ -1,0 +1,203 @@
+"""One heat of a race: some entries are compiled, run on copies, checked and timed side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._backends import Compiled, Device
+from .._cache import locks
+from .._cache.records import Result
+from .._call import Call
+from .._candidates import Entry
+from .._errors import Illegal, TuningError
+from .._settings import current_settings
+from .progress import Progress
+from .runs import Runner, failure, is_refusal
+from .sampler import MOST_ROUNDS, Sampler
+from .scratch import Scratch
+from .verification import Verifier
+
+if TYPE_CHECKING:
+    from .._tuned import Tuned
+
+_WARM_UP_MS, _WARM_UP_RUNS = 5.0, 20
+_DEVICE_PATIENCE_S = 10.0
+
+
+class DeviceFault(TuningError):
+    """A config left the device unusable for this process."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.result.label} {self.result.error}"
+
+
+class Heat:
+    """Gives each entry a result, with times relative to the fastest of this heat.
+
+    `watch` is told which entry is about to run, and None after it, so that someone can tell what
+    crashed. An error that is no refusal reaches the caller, unless the heat is `lenient`.
+    """
+
+    def __init__(
+        self,
+        tuned: Tuned,
+        call: Call,
+        device: Device,
+        watch: Callable[[Entry | None], None],
+        lenient: bool = False,
+    ) -> None:
+        self._tuned, self._options = tuned, tuned._options
+        self._call, self._device, self._watch, self._lenient = call, device, watch, lenient
+        self._failed: dict[Entry, Result] = {}
+
+    def run(self, entries: Sequence[Entry], votes: Mapping[Entry, int]) -> list[Result]:
+        """`votes` says for how many configs an entry that was checked before stands."""
+        with Progress(self._tuned.__name__) as self._progress:
+            builds = self.build(entries)
+            if not builds:
+                return list(self._failed.values())
+            root, name = current_settings().cache_dir, self._device.identity
+            with locks.hold(root, name, _DEVICE_PATIENCE_S):
+                timed = self._contest(builds, votes)
+        return [*timed, *self._failed.values()]
+
+    def build(self, entries: Sequence[Entry]) -> dict[Entry, Compiled]:
+        """The code of the entries that compile and that the device accepts."""
+        builds = {}
+        for done, entry in enumerate(entries):
+            self._report("compiling", done / len(entries))
+            builds[entry] = self._attempt(
+                entry, functools.partial(entry.build, self._call), "build"
+            )
+        for entry in self._standing(builds):  # A second loop, so that linking overlaps compiling.
+            self._attempt(entry, functools.partial(entry.prepare, self._call), "build")
+        return {entry: builds[entry] for entry in self._standing(builds)}
+
+    @property
+    def failures(self) -> list[Result]:
+        return list(self._failed.values())
+
+    def _report(self, phase: str, share: float) -> None:
+        locks.progress()
+        if progress := getattr(self, "_progress", None):
+            progress.show(phase, share)
+
+    def _standing(self, entries: Any) -> list[Entry]:
+        return [entry for entry in entries if entry not in self._failed]
+
+    def _attempt(self, entry: Entry, action: Callable[[], Any], stage: str = "run") -> Any:
+        self._watch(entry if stage == "run" or self._lenient else None)
+        try:
+            return action()
+        except Exception as error:
+            if isinstance(error, DeviceFault):
+                raise
+            if stage == "run" and self._device.is_faulted():
+                reason = f"faulted the device ({error})"
+                raise DeviceFault(failure(entry, "crash", reason, crashes=2)) from error
+            if is_refusal(error):
+                stage = "when" if isinstance(error, Illegal) else "refused"
+            elif not self._lenient:
+                error.add_note(f"while tuning {self._tuned.__name__}: {entry.result.label}")
+                raise
+            self._failed[entry] = failure(entry, stage, error)
+            return None
+        finally:
+            self._watch(None)
+
+    def _contest(self, builds: dict[Entry, Compiled], votes: Mapping[Entry, int]) -> list[Result]:
+        options, names = self._options, self._tuned._typed
+        read, written = _access(builds, names)
+        compared = written if options.outputs is None else set(options.outputs)
+        protected = {*compared, *(options.restore_value or ())}
+        for candidate in {entry.candidate for entry in builds}:
+            protected.update(
+                candidate.options.reset_to_zero or (), candidate.options.restore_value or ()
+            )
+            if (
+                candidate.options.pre_hook or candidate.options.post_hook
+            ) and options.outputs is None:
+                protected.update(names)
+        self._device.synchronize()  # An earlier fault of the caller's is not a config's.
+        with Scratch(self._call, names, protected) as scratch:
+            if all(entry.candidate.target.needs_gpu for entry in builds):
+                scratch.stage()
+            runner = Runner(scratch, self._device)
+            self._first_runs(list(builds), votes, runner, compared, written - read)
+            return self._time(self._standing(builds), builds, runner)
+
+    def _first_runs(
+        self, entries: list[Entry], votes: Mapping[Entry, int], runner: Runner, *access: set[str]
+    ) -> None:
+        """Run each entry once, which loads its code, and check what it computed."""
+        options, verifier = self._options, None
+        if options.check is not False and (options.reference or len(entries) > 1):
+            verifier = Verifier(self._tuned, self._call, runner, *access)
+        for done, entry in enumerate(entries):
+            self._report("checking", done / len(entries))
+            if verifier:
+                self._attempt(entry, functools.partial(verifier.hear, entry, votes.get(entry, 1)))
+            elif not options.do_bench:
+                self._attempt(entry, functools.partial(runner.run, entry, bool))
+        for entry, reason in verifier.losers(self._attempt).items() if verifier else ():
+            self._failed[entry] = failure(entry, "check", reason)
+
+    def _time(
+        self, entries: list[Entry], builds: dict[Entry, Compiled], runner: Runner
+    ) -> list[Result]:
+        if not entries:
+            return []
+        do_bench = self._options.do_bench
+        sampler = Sampler(len(entries), 1 if do_bench else MOST_ROUNDS)
+        own_timer = self._device.timer(runner.scratch.size)
+        with contextlib.nullcontext(do_bench) if do_bench else own_timer as timer:
+
+            def sample(entry: Entry) -> float | None:
+                return self._attempt(entry, functools.partial(runner.time, entry, timer))
+
+            if not do_bench and len(entries) > 1:
+                _warm_up(functools.partial(sample, entries[0]))
+            for index in sampler:
+                self._report("timing", sampler.progress)
+                began = time.perf_counter()
+                if entries[index] in self._failed or (ms := sample(entries[index])) is None:
+                    sampler.drop(index)
+                else:
+                    # Resetting and flushing are not the config's time, but the caller waits.
+                    sampler.add(index, ms, (time.perf_counter() - began) * 1e3 / 4)
+        return [
+            dataclasses.replace(
+                entries[i].result, **standing._asdict(), resources=builds[entries[i]].resources()
+            )
+            for i, standing in sampler.standings().items()
+        ]
+
+
+def _warm_up(sample: Callable[[], float | None]) -> None:
+    """Keep the device busy for a moment, so that its clocks are up."""
+    began = time.perf_counter()
+    for _ in range(_WARM_UP_RUNS):
+        if sample() is None or (time.perf_counter() - began) * 1e3 > _WARM_UP_MS:
+            return
+
+
+def _access(builds: dict[Entry, Compiled], names: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The arguments that any entry may read, and may write."""
+    read: set[str] = set()
+    written: set[str] = set()
+    for entry, compiled in builds.items():
+        own = entry.candidate.signature.parameters
+        if compiled.access is None or (entry.candidate.caller and not {*names} <= own.keys()):
+            return set(names), set(names)
+        read |= compiled.access.reads
+        written |= compiled.access.writes
+    return read, written

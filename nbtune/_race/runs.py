@@ -1,0 +1,95 @@
+"""Running one config on scratch arguments, and telling its failures from the program's bugs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._backends import Compiled, Device, Launch
+from .._cache.records import Result
+from .._candidates import Entry
+from .._errors import TuningError
+from .._regions import assign
+from .scratch import Scratch
+
+# What the driver and the linker say when a launcher's own kernel asks for too much.
+_REFUSALS = re.compile(
+    r"CUDA_ERROR_(LAUNCH_OUT_OF_RESOURCES|OUT_OF_MEMORY|COOPERATIVE_LAUNCH_TOO_LARGE|INVALID_VALUE)"
+    r"|uses too much|Register allocation failed|CUDA out of memory"
+)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether `error` says that a config does not fit, rather than that the program is wrong."""
+    return isinstance(error, TuningError | MemoryError) or bool(_REFUSALS.search(str(error)))
+
+
+def failure(entry: Entry, stage: str, reason: object, **more: Any) -> Result:
+    if isinstance(reason, BaseException) and not isinstance(reason, TuningError):
+        reason = f"{type(reason).__name__}: {reason}"
+    return dataclasses.replace(entry.result, stage=stage, error=str(reason)[:2000] or stage, **more)
+
+
+class Runner:
+    """Runs entries on one scratch call, with Triton's hooks around each run."""
+
+    def __init__(self, scratch: Scratch, device: Device) -> None:
+        self.scratch, self.device = scratch, device
+        self._builds: dict[Any, Compiled] = {}
+
+    @contextlib.contextmanager
+    def _ready(self, entry: Entry, contents: Mapping[str, Any] | None = None) -> Iterator[Launch]:
+        scratch, options = self.scratch, entry.candidate.options
+        call = scratch.reset()
+        for slot in scratch.slots if contents else ():
+            if contents and slot.label in contents:
+                assign(slot.view, contents[slot.label])
+        scratch.zero(options.reset_to_zero or ())
+        meta = entry.bind(call)[0]
+        if options.pre_hook:
+            _hook(options.pre_hook, meta, "reset_only", False)
+        try:
+            yield entry.prepare(scratch.upload(call), self._builds)
+        except Exception as error:
+            if options.post_hook:
+                _hook(options.post_hook, meta, "exception", error)
+            raise
+        if options.post_hook:
+            _hook(options.post_hook, meta, "exception", None)
+
+    def run(self, entry: Entry, read: Callable[[Any], Any], contents: Any = None) -> Any:
+        """Run once, on outputs that first hold `contents`, and give `read` what is returned."""
+        with self._ready(entry, contents) as launch:
+            returned = launch()
+            self.device.synchronize()
+            self.scratch.download()
+            return read(returned)
+
+    def time(self, entry: Entry, timer: Callable[[Launch], Any]) -> float:
+        with self._ready(entry) as launch:
+            measured = timer(launch)
+        ms = measured[0] if isinstance(measured, list | tuple) and measured else measured
+        try:
+            ms = float(ms)
+        except (TypeError, ValueError):
+            raise TypeError(f"do_bench must return milliseconds, not {measured!r}") from None
+        if not 0 <= ms < math.inf:
+            raise TuningError(f"do_bench gave {ms} ms")
+        return ms
+
+
+def _hook(hook: Callable[..., Any], meta: Any, name: str, value: Any) -> None:
+    """Call a hook with Triton's second argument, if it takes one."""
+    for args, kwargs in (((meta,), {name: value}), ((meta, value), {})):
+        try:
+            inspect.signature(hook).bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            continue
+        hook(*args, **kwargs)
+        return
+    hook(meta)

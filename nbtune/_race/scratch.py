@@ -1,0 +1,236 @@
+"""Arguments that a race may run on as often as it likes, while the caller's stay as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Collection, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .._arrays import DeviceView, is_numba_array, view_of
+from .._call import Call, is_transfer_hint, mapped
+from .._regions import Region, Twin, View, assign, fetch, is_readonly, regions
+
+
+@dataclasses.dataclass
+class Slot:
+    """One array among the arguments."""
+
+    argument: str
+    label: str  # Such as "out" or "outs[1]".
+    value: Any
+    view: View
+    writable: bool
+    movable: bool  # Whether we can make another array of its kind, to pass in its place.
+
+
+def slots_of(call: Call, names: Collection[str], writable: Collection[str]) -> list[Slot]:
+    """The arrays in the arguments `names`: bare, in containers, or attributes of objects."""
+    found: list[Slot] = []
+
+    def visit(argument: str, label: str, value: Any, direct: bool, depth: int) -> None:
+        if isinstance(value, tuple | list | dict):
+            direct &= type(value) in (tuple, list, dict) or hasattr(value, "_make")
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if not isinstance(item, int | float | str) and depth < 8:
+                    visit(argument, f"{label}[{key!r}]", item, direct, depth + 1)
+        elif (view := _view(value)) is not None:
+            ours = type(value) in (np.ndarray, np.recarray, np.void) or is_numba_array(value)
+            may_write = argument in writable and not is_readonly(view)
+            movable = direct and (ours or type(value) is DeviceView)
+            found.append(Slot(argument, label, value, view, may_write, movable))
+        elif depth < 8 and not callable(value) and not _is_state(value):
+            for name, item in _attributes(value).items():
+                visit(argument, f"{label}.{name}", item, False, depth + 4)
+
+    for name in names:
+        visit(name, name, call.arguments[name], True, 0)
+    return found
+
+
+def _view(value: Any) -> View | None:
+    if isinstance(value, bytearray | memoryview) or type(value).__module__ == "array":
+        return np.asarray(memoryview(value))
+    if getattr(value, "requires_grad", False) is True:  # A parameter of a model.
+        value = value.detach()
+    view = view_of(value.value if is_transfer_hint(value) else value)
+    return None if view is None or view.dtype.hasobject else view
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if fields := getattr(getattr(value, "_numba_type_", None), "struct", None):  # A jitclass.
+        return {name: getattr(value, name) for name in fields}
+    return {} if isinstance(value, ModuleType) else getattr(value, "__dict__", {})
+
+
+def _is_state(value: Any) -> bool:
+    """Whether `value` is something other than plain memory that a run may change."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.hasobject
+    is_typed = type(value).__module__.startswith("numba.typed")
+    return is_typed or isinstance(value, set | np.random.Generator | np.random.RandomState)
+
+
+def _own(value: Any) -> Any:
+    if not _is_state(value):
+        return value
+    if type(value).__module__.startswith("numba.typed"):
+        value = value.copy()
+        for key, item in list(value.items() if hasattr(value, "items") else enumerate(value)):
+            if isinstance(item, np.ndarray) or _is_state(item):
+                value[key] = item.copy() if isinstance(item, np.ndarray) else _own(item)
+        return value
+    return value.copy() if hasattr(value, "copy") else copy.deepcopy(value)
+
+
+def _like(value: Any, view: View) -> Any:
+    """`view` as the same kind of array as `value`."""
+    if isinstance(view, DeviceView):
+        return (
+            view
+            if type(value) is DeviceView
+            else view.to_numba(record=type(value).__name__ == "DeviceRecord")
+        )
+    return view[()] if isinstance(value, np.void) else view.view(type(value))
+
+
+class Scratch:
+    """A call whose writable arrays are copies, or else are put back from copies on leaving.
+
+    The second way serves arrays that we cannot make, such as tensors, and those whose copy fits
+    only on the host. Raises `MemoryError` if it fits nowhere.
+    """
+
+    def __init__(self, call: Call, names: Collection[str], writable: Collection[str]) -> None:
+        self._original, self._names = call, names
+        self.slots = slots_of(call, names, writable)
+        self.size = sum(region.size for region in regions(slot.view for slot in self.slots))
+        self._copies: list[Twin] = []
+        self._backups: list[Twin] = []
+        self._staged: list[Twin] = []
+        self._staging: Any = None
+        self._standing_in: dict[int, Any] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Scratch:
+        written = {id(slot.view) for slot in self.slots if slot.writable}
+        try:
+            for region in regions(slot.view for slot in self.slots):
+                if not written.isdisjoint(map(id, region.views)):
+                    self._protect(region)
+        except BaseException:
+            self._cleanup.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.close()
+
+    def _protect(self, region: Region) -> None:
+        slots = [slot for slot in self.slots if any(slot.view is view for view in region.views)]
+        try:
+            twin = Twin(region, region.on_gpu)
+        except MemoryError:
+            if not region.on_gpu:
+                raise
+            twin = Twin(region, on_gpu=False)
+        self._cleanup.callback(twin.free)
+        twin.load()
+        if twin.on_gpu == region.on_gpu and all(slot.movable for slot in slots):
+            self._copies.append(twin)
+            views = {id(view): twin.view(view) for view in region.views}
+            for slot in slots:
+                slot.view = views[id(slot.view)]
+                self._standing_in[id(slot.value)] = _like(slot.value, slot.view)
+        else:
+            self._backups.append(twin)
+            self._cleanup.callback(_put_back, twin)
+
+    def stage(self) -> None:
+        """Move the host arrays to the GPU for CUDA kernels, if they fit, once for all launches."""
+        from .._backends.transfers import staged
+
+        with contextlib.suppress(MemoryError):
+            views = [slot.view for slot in self.slots if isinstance(slot.value, np.ndarray)]
+            self._staging = self._cleanup.enter_context(staged(views, share=0.9))
+            written = {id(slot.view) for slot in self.slots if slot.writable}
+            twins = self._staging.twins
+            self._staged = [t for t in twins if not written.isdisjoint(map(id, t.region.views))]
+
+    def reset(self) -> Call:
+        """Put back what the last run changed, and return the call for the next."""
+        for twin in self._copies:
+            twin.load()
+        for twin in self._backups:
+            twin.store()
+        call = self._original
+
+        def own(leaf: Any) -> Any:
+            return self._standing_in[id(leaf)] if id(leaf) in self._standing_in else _own(leaf)
+
+        arguments = {name: mapped(call.arguments[name], own) for name in self._names}
+        return call.replacing({k: v for k, v in arguments.items() if v is not call.arguments[k]})
+
+    def upload(self, call: Call) -> Call:
+        """`call`, which `reset` returned, reading its host arrays from where they are staged."""
+        if self._staging is None:
+            return call
+        for twin in self._staged:
+            twin.load()
+        hosts = {id(self._standing_in.get(id(s.value), s.value)): s.view for s in self.slots}
+        operands = mapped(
+            call.operands,
+            lambda leaf: hosts.get(id(leaf), leaf) if isinstance(leaf, np.ndarray) else leaf,
+        )
+        return dataclasses.replace(call, converted=self._staging.moved(operands))
+
+    def download(self) -> None:
+        for twin in self._staged:
+            twin.store()
+
+    def read(self, slot: Slot) -> np.ndarray[Any, Any]:
+        """A slot's values. On the host they are not a copy."""
+        return np.asarray(slot.view) if isinstance(slot.view, np.ndarray) else fetch(slot.view)
+
+    def zero(self, names: Collection[str]) -> None:
+        for slot in self.slots:
+            if slot.argument in names and slot.writable:
+                assign(slot.view, np.zeros((), slot.view.dtype))
+
+
+def _put_back(twin: Twin) -> None:
+    try:
+        twin.store()
+    except KeyboardInterrupt:
+        twin.store()
+        raise
+    except Exception:
+        if not twin.region.on_gpu:  # A faulted device has lost all its memory anyway.
+            raise
+
+
+@contextlib.contextmanager
+def on_host(call: Call, names: Collection[str]) -> Iterator[tuple[dict[str, Any], list[Slot]]]:
+    """The arguments with every array copied to the host, and the slots of those copies."""
+    slots = slots_of(call, names, names)
+    views = {}
+    for region in regions(slot.view for slot in slots):
+        twin = Twin(region, on_gpu=False).load()
+        views |= {id(view): twin.view(view) for view in region.views}
+    for slot in slots:
+        slot.view = views[id(slot.view)] if id(slot.view) in views else fetch(slot.view)
+    copies = {id(slot.value): slot.view for slot in slots}
+
+    def own(leaf: Any) -> Any:
+        if id(leaf) in copies:
+            return copies[id(leaf)]
+        holds_arrays = not callable(leaf) and any(
+            id(v) in copies for v in _attributes(leaf).values()
+        )
+        return copy.deepcopy(leaf, dict(copies)) if holds_arrays else _own(leaf)
+
+    yield call.arguments | {name: mapped(call.arguments[name], own) for name in names}, slots
