@@ -1,0 +1,141 @@
+"""A call's arguments, sorted into arrays, numbers, and the form that a plan is made for."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernels._operands import frameworks
+from kernels.fusion._graph import is_number
+from kernels.fusion._trees import is_named_tuple, mapped
+
+Form = tuple[Any, ...]
+
+OPTIONS = ("out", "stream", "device")
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a state keeps of an argument that is not data, such as a function."""
+
+    text: str
+
+    @classmethod
+    def of(cls, value: Any) -> Label:
+        if isinstance(value, Label):
+            return value
+        name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+        return cls(name or str(value))
+
+
+def is_array(value: Any) -> bool:
+    return not isinstance(value, np.generic | type) and frameworks.is_array(value)
+
+
+def _is_passed_by_value(value: Any) -> bool:
+    return is_number(value) and not isinstance(value, bool | np.bool_ | enum.Enum)
+
+
+class Arguments:
+    """`arrays` and `numbers` go by names such as "layers[0]". `form` is hashable.
+
+    Calls of one form differ only in the contents and strides of arrays, and the values of numbers.
+    """
+
+    __slots__ = ("arrays", "form", "numbers", "values")
+
+    def __init__(self, names: Iterable[str], values: Iterable[Any]) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.numbers: dict[str, Any] = {}
+        self.values = values
+        self.form: Form = tuple(map(self._take, names, values))
+
+    def _take(self, name: str, value: Any) -> Form:
+        kind = type(value)
+        if kind is np.ndarray:
+            self.arrays[name] = value
+            return "array", value.shape, value.dtype
+        if kind is float or _is_passed_by_value(value):
+            self.numbers[name] = value
+            return "number", kind.__name__
+        if value is None or kind is bool or kind is str:
+            return "value", value
+        if kind is dict:
+            items = [self._take(f"{name}[{key!r}]", item) for key, item in value.items()]
+            return "dict", tuple(value), *items
+        if kind is tuple or kind is list or is_named_tuple(value):
+            items = [self._take(f"{name}[{i}]", item) for i, item in enumerate(value)]
+            return "list" if kind is list else "tuple", getattr(value, "_fields", ()), *items
+        if is_array(value):
+            self.arrays[name] = value
+            array = frameworks.take(name, value)
+            return "array", array.shape, array.dtype
+        if isinstance(value, np.bool_ | np.dtype | enum.Enum | Label) or callable(value):
+            return "object", value
+        raise TypeError(
+            f"{name} is a {kind.__name__}, but a fused function takes arrays, real numbers, "
+            f"strings, None, dtypes, enums, functions, and tuples, lists and dicts of them"
+        )
+
+    def replaced(
+        self, signature: inspect.Signature, arrays: Iterable[Any], numbers: Iterable[Any]
+    ) -> inspect.BoundArguments:
+        """The same call with other arrays and numbers, which are given in order."""
+        arrays, numbers = iter(arrays), iter(numbers)
+
+        def replace(leaf: Any) -> Any:
+            if _is_passed_by_value(leaf):
+                return next(numbers)
+            return next(arrays) if is_array(leaf) else leaf
+
+        values = zip(signature.parameters, mapped(list(self.values), replace), strict=True)
+        return inspect.BoundArguments(signature, dict(values))  # type: ignore[arg-type]
+
+
+class Parameters:
+    """A function's signature, and `out=`, `stream=` and `device=` unless it has such names."""
+
+    def __init__(self, signature: inspect.Signature) -> None:
+        self.signature = signature
+        self.names = tuple(signature.parameters)
+        kinds = [parameter.kind for parameter in signature.parameters.values()]
+        is_plain = all(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        self._count = len(kinds) if is_plain else None
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, list[Any]]:
+        """A call's arguments, and its OPTIONS."""
+        options = [None if name in self.names else kwargs.pop(name, None) for name in OPTIONS]
+        if kwargs or len(args) != self._count:  # Binding takes 3 us.
+            bound = self.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args = tuple(bound.arguments.values())
+        return Arguments(self.names, args), options
+
+
+def portable(form: Form) -> Form:
+    """One argument's form, as it is in every process."""
+    tag, *rest = form
+    if tag == "array":
+        return tag, rest[0], rest[1] if isinstance(rest[1], str) else rest[1].name
+    if tag == "object":
+        return tag, Label.of(rest[0])
+    if tag in ("tuple", "list", "dict"):
+        return tag, rest[0], *map(portable, rest[1:])
+    return form
+
+
+def spelled(form: Form) -> str:
+    """One argument's form, for people."""
+    tag, first, *rest = portable(form)
+    if tag == "array":
+        return f"{rest[0]}{list(first)}"
+    if tag in ("tuple", "list", "dict"):
+        keys = [f"{key!r}: " for key in first] or [""] * len(rest)
+        items = ", ".join(key + spelled(item) for key, item in zip(keys, rest, strict=True))
+        return f"[{items}]" if tag == "list" else f"({items})" if tag == "tuple" else f"{{{items}}}"
+    return first if tag == "number" else first.text if tag == "object" else repr(first)

@@ -1,0 +1,164 @@
+"""`kernels.Plan`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from kernels._operands import Call
+from kernels.fusion import _state
+from kernels.fusion._arguments import Arguments, Form, Parameters, portable, spelled
+from kernels.fusion._graph import ON_HOST, Node, ancestors
+from kernels.fusion._grouping import Grouping
+from kernels.fusion._launch import launcher
+from kernels.fusion._numbers import Calculator
+from kernels.fusion._schedule import Schedule
+from kernels.fusion._steps import Step, step_of
+from kernels.fusion._tracer import Graph
+from kernels.fusion._trees import leaves, mapped
+
+_MOST_SCHEDULES = 32
+
+
+class Plan:
+    """A fused function's kernels, for arguments of certain shapes and dtypes.
+
+    Get one from `function.plan(*args)` or `Plan.from_state`, and call it like the function.
+    `print(plan)` shows its steps and the memory traffic that they save.
+
+    Attributes:
+        steps: The kernels in the order in which they run. Each has `kind`, `num_ops_fused`,
+            `operations`, `source`, `nbytes` and `nbytes_unfused`.
+    """
+
+    def __init__(self, name: str, signature: inspect.Signature, form: Form, graph: Graph) -> None:
+        self._name, self._form, self._graph = name, form, graph
+        self._parameters, self._calculate = Parameters(signature), Calculator(graph.nodes)
+        returned = [leaf for leaf in leaves(graph.result) if isinstance(leaf, Node)]
+        self._results = [node for node in returned if node.kind not in ON_HOST]
+        grouping = Grouping(graph.nodes, self._results)
+        self.steps: tuple[Step, ...] = tuple(
+            step_of(group, grouping.outputs(group)) for group in grouping.groups
+        )
+        self._kernels = [(step._kernel, launcher(step._kernel)) for step in self.steps]
+        self._arguments = {n.options["index"]: n for n in graph.nodes if n.kind == "argument"}
+        self._constants = [node for node in graph.nodes if node.kind == "constant"]
+        self._captured = {
+            f"captured array {number}": node.options["array"]
+            for number, node in enumerate(self._constants)
+        }
+        self._schedules: dict[Any, Schedule] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the steps. Takes the function's arguments, and `out=`, `stream=` and `device=`."""
+        given, options = self._parameters.bind(args, kwargs)
+        if given.form != self._form:
+            self._check_form(given.form)
+        scalars = self._calculate(given.numbers)
+        if isinstance(scalars, Node):
+            names = [node.name for node in ancestors([scalars]) if node.kind == "number"]
+            raise ValueError(
+                f"the plan of {self._name} depends on the value of {' and '.join(names)}, which "
+                f"was different when it was traced; make a plan for these arguments"
+            )
+        return self._run(given, scalars, *options)
+
+    def _check_form(self, form: Form) -> None:
+        for name, ours, theirs in zip(self._parameters.names, self._form, form, strict=True):
+            if portable(ours) != portable(theirs):
+                raise ValueError(
+                    f"the plan of {self._name} is for {name}: {spelled(ours)}, not "
+                    f"{spelled(theirs)}; make a plan for these arguments"
+                )
+
+    def _run(
+        self, given: Arguments, scalars: dict[Node, Any], out: Any, stream: Any, device: Any
+    ) -> Any:
+        outs, arrays = self._outs(out), []
+        if outs:
+            call = Call(outs[0], stream, device, **given.arrays, **self._captured)
+            key = tuple([array.strides for array in call.inputs])
+            schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
+            arrays = schedule.run(call, outs, scalars)
+        if type(self._graph.result) is Node and arrays:
+            return arrays[0]
+        remaining = iter(arrays)
+
+        def value(leaf: Any) -> Any:
+            if not isinstance(leaf, Node):
+                return leaf
+            return scalars[leaf] if leaf.kind in ON_HOST else next(remaining)
+
+        return mapped(self._graph.result, value)
+
+    def _outs(self, out: Any) -> Sequence[Any]:
+        count = len(self._results)
+        if out is None:
+            return [None] * count
+        outs = out if isinstance(out, tuple) else (out,)
+        if len(outs) != count:
+            raise ValueError(
+                f"{self._name} returns {count} arrays, so out must be a tuple of {count}, "
+                f"not of {len(outs)}"
+            )
+        return outs
+
+    def _schedule(self, key: Any, inputs: Sequence[Any]) -> Schedule:
+        if len(self._schedules) >= _MOST_SCHEDULES:
+            self._schedules.clear()
+        arguments = map(self._arguments.get, range(len(inputs) - len(self._constants)))
+        schedule = Schedule(self._kernels, [*arguments, *self._constants], inputs, self._results)
+        return self._schedules.setdefault(key, schedule)
+
+    @property
+    def source(self) -> str:
+        """The generated code of every step."""
+        return "\n\n".join(step.source for step in self.steps)
+
+    def __repr__(self) -> str:
+        pairs = zip(self._parameters.names, self._form, strict=True)
+        return f"<Plan {self._name}({', '.join(f'{n}: {spelled(form)}' for n, form in pairs)})>"
+
+    def __str__(self) -> str:
+        lines = [repr(self)[1:-1]]
+        for number, step in enumerate(self.steps, 1):
+            operations = ", ".join(step.operations)
+            lines.append(f"  {number}. {step.kind} -> {step._outputs}: {operations}")
+        fused = sum(step.nbytes for step in self.steps)
+        unfused = sum(step.nbytes_unfused for step in self.steps)
+        count = sum(step.num_ops_fused for step in self.steps)
+        lines.append(
+            f"{_counted(count, 'operation')} in {_counted(len(self.steps), 'kernel')}. "
+            f"Memory traffic: {_size(fused)}, against {_size(unfused)} unfused "
+            f"({1 - fused / unfused if unfused else 0:.0%} saved)"
+        )
+        return "\n".join(lines)
+
+    def to_state(self) -> dict[str, Any]:
+        """The plan as data for `json.dump`, with a copy of any array that the function captured."""
+        return _state.dump(self._name, self._parameters.signature, self._form, self._graph)
+
+    @classmethod
+    def from_state(cls, state: Any) -> Plan:
+        """The plan that `to_state` described. It needs neither the function nor its process.
+
+        Raises:
+            ValueError: The state is damaged, or of another version.
+        """
+        return _state.load(state, cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.from_state, (self.to_state(),)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} GB"
