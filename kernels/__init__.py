@@ -1,4 +1,4 @@
-"""Autotuned depthwise convolution, matmul and reductions, for CUDA and the CPU.
+"""Autotuned depthwise convolution, matmul, reductions and fusion, for CUDA and the CPU.
 
 Every function takes NumPy, Numba, PyTorch, CuPy and other DLPack arrays, with `out=`, `stream=` and
 `device=`. Device arrays are used in place. Host arrays run on the GPU if there is one, else on the
@@ -8,8 +8,11 @@ CPU. The result is the same kind of array as the first input.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kernels._tracing import traceable
+
 if TYPE_CHECKING:
     from kernels.conv import depthwise
+    from kernels.fusion import Plan, fuse
     from kernels.gemm import matmul
     from kernels.reduction import (
         argmax,
@@ -28,9 +31,11 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Plan",
     "argmax",
     "argmin",
     "depthwise",
+    "fuse",
     "layer_norm",
     "log_softmax",
     "matmul",
@@ -46,14 +51,15 @@ __all__ = [
 ]
 
 # Each package is imported when one of its functions is first used.
-_PACKAGES = {**dict.fromkeys(__all__, "reduction"), "depthwise": "conv", "matmul": "gemm"}
+_PACKAGES = dict.fromkeys(__all__, "reduction")
+_PACKAGES.update(depthwise="conv", matmul="gemm", fuse="fusion", Plan="fusion")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
         raise AttributeError(f"module 'kernels' has no attribute {name!r}")
-    globals()[name] = function = getattr(import_module(f"kernels.{_PACKAGES[name]}"), name)
-    return function
+    found = getattr(import_module(f"kernels.{_PACKAGES[name]}"), name)
+    return globals().setdefault(name, found if _PACKAGES[name] == "fusion" else traceable(found))
 
 
 def __dir__() -> list[str]:

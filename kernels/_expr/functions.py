@@ -1,8 +1,9 @@
 """Mathematical functions of float32 and float64 values.
 
-CUDA has them in libdevice. On the CPU, exp, log, tanh and erf are written out here, without
-branches, so that they cost the same for a vector as for a scalar; the rest call the C library for
-each lane. The coefficients are weighted minimax fits, and the results are within 2 ulp.
+CUDA has them in libdevice. On the CPU, exp, log, tanh, erf and their kin are written out here,
+without branches, so that they cost the same for a vector as for a scalar; the rest call the C
+library for each lane. The coefficients are weighted minimax fits. The results are within 2 ulp, and
+within 4 for expm1.
 """
 
 from __future__ import annotations
@@ -131,21 +132,22 @@ def _scale_avx512(x: Value, exponent: Value) -> Value:
     return x.like(call(name, x.ir.type, x.ir, exponent.ir, x.ir, every_lane, current_rounding))
 
 
-def _exp_in_range(x: Value) -> Value:
-    """exp(x) = exp(r) * 2**n, for x that is not far past overflow or underflow."""
+def _exp_in_range(x: Value, is_normal: bool = True) -> Value:
+    """exp(x) = exp(r) * 2**n. Unless the result `is_normal`, x may be a little past either end."""
     size, info = x.dtype.itemsize, np.finfo(x.dtype)
-    # Adding this pushes the fraction out of the mantissa, and leaves n in its low bits.
-    shift = x.dtype.type(1.5 * 2.0**info.nmant)
+    # Two factors make a 2**n that is out of range, when its product with exp(r) is not.
+    bias = (info.maxexp - 1) * (1 if is_normal else 2)
+    # Adding this pushes the fraction out of the mantissa, and leaves n + bias in its low bits.
+    shift = x.dtype.type(1.5 * 2.0**info.nmant + bias)
     shifted = fma(x, 1 / math.log(2), shift)
     n = shifted - shift
     r = fma(n, -_LOG2[size][1], fma(n, -_LOG2[size][0], x))
     mantissa = _polynomial(r, (1.0, 1.0, *_EXP[size]))
     if "avx512f" in FEATURES and (x.lanes or 1) * size in (64, 128, 256, 512, 1024):
         return _scale_avx512(mantissa, n)
-    # Two factors, because 2**n itself may be out of range when the product is not.
-    whole = bitcast(shifted, _integers(x)) - int(shift.view(_integers(x)))
-    for part in (whole >> 1, whole - (whole >> 1)):
-        mantissa = mantissa * bitcast((part + (info.maxexp - 1)) << info.nmant, x.dtype)
+    biased = bitcast(shifted, f"u{size}")
+    for exponent in [biased] if is_normal else [biased >> 1, biased - (biased >> 1)]:
+        mantissa = mantissa * bitcast(exponent << info.nmant, x.dtype)
     return mantissa
 
 
@@ -158,7 +160,7 @@ def _exp(x: Value) -> Value:
     # Lanes that vanish compute exp(0): underflow is slow on many processors, and masks are common.
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
     bounded = where(vanishes, 0.0, _at_most(x, (info.maxexp + 1) * math.log(2)))
-    return where(vanishes, 0.0, _exp_in_range(bounded))
+    return where(vanishes, 0.0, _exp_in_range(bounded, is_normal=False))
 
 
 def _log(x: Value) -> Value:
@@ -194,9 +196,23 @@ def _erf(x: Value) -> Value:
     return lanewise("copysign", where(size < 1.0, near, far), x)
 
 
+def _expm1(x: Value) -> Value:
+    near = fma(x * x, _polynomial(x, _EXP[x.dtype.itemsize]), x)
+    return where(abs(x) < math.log(2) / 2, where(x == 0.0, x, near), _exp(x) - 1.0)
+
+
+def _log1p(x: Value) -> Value:
+    """log(1 + x), and the first-order effect of what that sum rounds away."""
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded
+    return where(rounded == 1.0, x, _log(rounded) + where(abs(lost) < 1.0, lost, 0.0))
+
+
 _VECTORISED: dict[str, Callable[..., Value]] = {
     "exp": _exp,
+    "expm1": _expm1,
     "log": _log,
+    "log1p": _log1p,
     "log2": lambda x: _log(x) / math.log(2),
     "log10": lambda x: _log(x) / math.log(10),
     "tanh": _tanh,

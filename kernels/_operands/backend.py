@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import warnings
 from functools import cache
 from importlib.util import find_spec
+
+import nbtune
+from kernels._operands.caller import warn
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -47,7 +49,7 @@ def has_cuda() -> bool:
     """Whether device="auto" means the GPU. Says once if all that it lacks is a package."""
     obstacle = _obstacle()
     if obstacle and obstacle.startswith("numba-cuda"):
-        warnings.warn(f"kernels runs on the CPU, although there is a GPU: {obstacle}", stacklevel=2)
+        warn(f"kernels runs on the CPU, although there is a GPU: {obstacle}", nbtune.TuningWarning)
     return obstacle is None
 
 

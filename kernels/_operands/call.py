@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +12,14 @@ import numpy as np
 import nbtune
 from kernels._operands import backend, frameworks
 from kernels._operands.memory import device_empty, empty
-from kernels._operands.views import Array, is_contiguous, is_readable, memory_order, overlaps
+from kernels._operands.views import (
+    Array,
+    is_contiguous,
+    is_plain,
+    is_readable,
+    memory_order,
+    overlaps,
+)
 
 _DEVICES = ("auto", "cuda", "cpu")
 
@@ -32,40 +40,48 @@ class Call:
     """
 
     __slots__ = ("_first", "_given", "_out", "_owner", "_result", "cuda", "inputs", "stream")
+    stream: Any
 
     def __init__(self, out: Any, stream: Any, device: Any, /, **inputs: Any) -> None:
-        self._first = next(iter(inputs.values()))
-        self._out = self._owner = out
-        self._given = given = {}
-        on_device, plain = None, True
-        for name, value in inputs.items():
-            if type(value) is not np.ndarray or value.dtype.kind != "f":
-                value = None if value is None else frameworks.take(name, value)
-                if value is not None and not isinstance(value, np.ndarray):
-                    on_device = name
-            given[name] = value
-            plain = plain and (value is None or is_readable(value))
-        if self._first is None:
-            raise TypeError(f"{next(iter(inputs))} must be an array, not None")
-        if out is not None and type(out) is not np.ndarray:
-            if not frameworks.is_array(out):
-                raise TypeError(f"out must be an array, not {type(out).__name__}")
-            self._out = frameworks.take("out", out)
-            on_device = on_device or (None if isinstance(self._out, np.ndarray) else "out")
-
+        self._given, self.inputs = inputs, list(inputs.values())
+        self._first, self._out = self.inputs[0], out
+        self._owner, self.stream = out, 0
+        plain = (out is None or type(out) is np.ndarray) and self._first is not None
+        for value in self.inputs:
+            if value is not None and not (type(value) is np.ndarray and is_plain(value)):
+                plain = False
+        on_device = None if plain else self._take(inputs)
         self.cuda = _runs_on_cuda(device, on_device, stream)
-        self.stream: Any = 0
         if self.cuda:
-            seen = {**given, "out": self._out}
+            seen = {**self._given, "out": self._out}
             foreign = {
                 name: value
                 for name, value in {**inputs, "out": out}.items()
                 if value is not seen[name] and not isinstance(seen[name], np.ndarray)
             }
             self.stream = _gpu().choose_stream(stream, foreign)
-        self.inputs: list[Array] = list(given.values())
         if self.cuda or not plain:
-            self.inputs = [None if a is None else self._admit(a) for a in self.inputs]
+            self.inputs = [None if a is None else self._admit(a) for a in self._given.values()]
+
+    def _take(self, inputs: dict[str, Any]) -> str | None:
+        """See the arguments as NumPy or Numba arrays. Returns the name of one on the GPU."""
+        if self._first is None:
+            raise TypeError(f"{next(iter(inputs))} must be an array, not None")
+        self._given = {
+            name: None if value is None else frameworks.take(name, value)
+            for name, value in inputs.items()
+        }
+        self._out = _take_out(self._owner)
+        for name, array in (*self._given.items(), ("out", self._out)):
+            if array is not None and not isinstance(array, np.ndarray):
+                return name
+        return None
+
+    def sibling(self, out: Any = None) -> Call:
+        """A call with these inputs, back end and stream, for one more result."""
+        other = copy.copy(self)
+        other._owner, other._out = out, _take_out(out)
+        return other
 
     def _admit(self, array: Array) -> Array:
         if not is_readable(array):
@@ -164,6 +180,16 @@ class Call:
         if type(self._first) is np.ndarray and result.ndim:
             return result
         return frameworks.give_back(self._first, result)
+
+
+def _take_out(out: Any) -> Array:
+    if out is None or type(out) is np.ndarray:
+        return out
+    if not frameworks.is_array(out):
+        raise TypeError(f"out must be an array, not {type(out).__name__}")
+    array = frameworks.take("out", out)
+    frameworks.note_writing(out)
+    return array
 
 
 def _is_broadcast(array: Array) -> bool:

@@ -57,7 +57,7 @@ def choose_stream(stream: Any, foreign: dict[str, Any]) -> Any:
         producer = nbtune.stream_of(value)
         if chosen is None:
             chosen = producer
-        elif producer and handle_of(producer) != handle_of(chosen):
+        elif handle_of(producer) != handle_of(chosen) and frameworks.has_stream(value):
             ready = cuda.event(timing=False)
             ready.record(producer)
             ready.wait(chosen)

@@ -51,6 +51,20 @@ def is_writable(value: Any, array: Array) -> bool:
     return not (interface and interface["data"][1])
 
 
+def note_writing(value: Any) -> None:
+    """Let autograd notice, as with PyTorch's own `out=`, if it had saved the old contents."""
+    if is_torch(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def has_stream(value: Any) -> bool:
+    """Whether work on a device array may be queued, if only on the default stream."""
+    if is_torch(value) or is_cupy(value):
+        return True
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return not interface or bool(interface.get("stream"))
+
+
 def device_index(value: Any) -> int | None:
     """The GPU that a PyTorch or CuPy array is on."""
     return value.device.index if is_torch(value) else value.device.id if is_cupy(value) else None
@@ -79,8 +93,12 @@ def give_back(first: Any, result: Array) -> Any:
     if isinstance(first, np.ndarray | np.generic) or not hasattr(first, "__array_namespace__"):
         return result if result.ndim or not on_host else result[()]
     namespace = first.__array_namespace__()
-    if on_host:
-        return namespace.from_dlpack(result)
-    if result.stream:
-        result.stream.synchronize()  # The library cannot be told to wait for our stream.
-    return namespace.asarray(result)
+    if on_host:  # DLPack has no room for NumPy's bfloat16.
+        return (namespace.asarray if result.dtype.kind == "V" else namespace.from_dlpack)(result)
+    from cuda.core.utils import StridedMemoryView
+    from numba import cuda
+
+    # The library cannot be told to wait for our stream. Through DLPack it keeps the memory alive,
+    # which JAX does not through the CUDA array interface.
+    (result.stream or cuda.default_stream()).synchronize()
+    return namespace.from_dlpack(StridedMemoryView.from_cuda_array_interface(result, stream_ptr=-1))

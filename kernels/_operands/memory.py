@@ -51,14 +51,14 @@ def _was_reset(array: Array) -> bool:
         return True
 
 
-def workspace(stream: Any, *requests: tuple[int, Any]) -> list[Array]:
+def workspace(stream: Any, *requests: tuple[int, Any], pool: str = "") -> list[Array]:
     """Flat, uninitialised device arrays, one for each (count, dtype), for work on `stream`.
 
-    They are this thread's until its next call for that stream, which reuses the memory.
+    They are this thread's until its next call for that stream and `pool`, which reuses the memory.
     """
     from numba import cuda
 
-    key = cuda.current_context().device.id, handle_of(stream)
+    key = cuda.current_context().device.id, handle_of(stream), pool
     buffers, views = vars(_local).setdefault(key, ([], {}))
     if buffers and _was_reset(buffers[-1]):
         buffers.clear()

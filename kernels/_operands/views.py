@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
 from functools import lru_cache
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ Array = Any
 Shape = tuple[int, ...]
 
 _UINT16 = np.dtype(np.uint16)
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 _OVERLAP_EFFORT = 10_000  # candidate solutions that NumPy's exact test may try
 
 # A Numba array takes about 10 us to make, and as long again to type at its first launch.
@@ -131,6 +133,21 @@ def bits(array: Array) -> Array:
     return array.view(_UINT16) if dtype.itemsize == 2 and dtype.kind not in "iu" else array
 
 
+def flattener(
+    dtype: np.dtype, shape: Shape, strides: Shape, cuda: bool
+) -> Callable[[Array], Array]:
+    """The quickest function that gives `bits(flat(array)[0])` for arrays of one layout."""
+    is_half = dtype.itemsize == 2 and dtype.kind not in "iu"
+    dense = dense_strides(shape, order_of(shape, strides), dtype.itemsize)
+    if (
+        is_half
+        or cuda
+        or any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
+    ):
+        return lambda array: bits(flat(array)[0])
+    return methodcaller("ravel", "K")
+
+
 def components(array: Array) -> list[Array]:
     """The real and the imaginary parts of a complex array."""
     if isinstance(array, np.ndarray):
@@ -174,12 +191,13 @@ def reshape(array: Array, shape: Sequence[int]) -> Array | None:
         raise ValueError(f"cannot reshape {array.shape} to {shape}")
     if isinstance(array, np.ndarray) and array.flags.c_contiguous:
         return array.reshape(shape)
-    strides = _reshaped_strides(array.shape, element_strides(array), shape)
+    strides = reshaped_strides(array.shape, element_strides(array), shape)
     return None if strides is None else view(array, shape, strides)
 
 
 @lru_cache(maxsize=1024)
-def _reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """The strides that give a layout the shape `target`, in C order; None if none do."""
     if 0 in shape:
         return dense_strides(target)
     axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
@@ -219,6 +237,15 @@ def is_readable(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return array.flags.aligned
     return not address(array) % dtype.itemsize
+
+
+def is_plain(array: np.ndarray) -> bool:
+    """A quick test for the usual NumPy array, which `is_readable` and holds numbers."""
+    return (
+        array.dtype in _PLAIN_DTYPES
+        and array.flags.aligned
+        and (array.flags.forc or _has_plain_layout(array.strides, array.dtype))
+    )
 
 
 @lru_cache(maxsize=1024)

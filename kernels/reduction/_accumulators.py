@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from kernels._cpu import Value, where
+from kernels._cpu import Value, bitcast, cast, where
 from kernels._cpu.values import as_value, spread
-from kernels._expr.functions import lanes_from
+from kernels._expr.functions import lanes_from, on_cuda
 from kernels._expr.operations import OPERATIONS
 from kernels._expr.table import OPERATOR
-from kernels.reduction._stages import Reduction
+from kernels.reduction._stages import EXTREMES, Reduction
 
 State = list[Value]
 Operator = Callable[[Value, Value], Value]
@@ -36,6 +36,15 @@ def _first_extreme(op: str, a: State, b: State, ordered: bool) -> State:
         ties = (a[0] == b[0]) | ((a[0] != a[0]) & (b[0] != b[0]))
         wins = wins | (ties & (b[1] < a[1]))
     return [where(wins, new, old) for new, old in zip(b, a, strict=True)]
+
+
+def _extreme(op: str, a: Value, b: Value) -> Value:
+    """The maximum or minimum of floats on the CPU, where any NaN will do for a NaN.
+
+    A lane with all its bits set is a NaN. Setting them spares a blend, the slowest step.
+    """
+    better, bits = where(a > b if op == "maximum" else a < b, a, b), f"i{a.dtype.itemsize}"
+    return bitcast(bitcast(better, bits) | -cast(a != a, bits), a.dtype)
 
 
 class Accumulator:
@@ -87,6 +96,8 @@ class Accumulator:
                 state += _first_extreme(reduction.op, x, y, ordered)
             elif len(x) == 2:
                 state += _two_sum(x, y)
+            elif reduction.op in EXTREMES.values() and x[0].dtype.kind == "f" and not on_cuda():
+                state.append(_extreme(reduction.op, x[0], y[0]))
             else:
                 combine = self._operator if reduction.op == OPERATOR else OPERATIONS[reduction.op]
                 state.append(combine(x[0], y[0]))

@@ -8,149 +8,140 @@ from typing import Any
 
 import numpy as np
 
-from kernels._cpu import REGISTERS, VECTOR_BYTES
+from kernels._cpu import VECTOR_BYTES
 from kernels._expr.casts import register_dtype
-from kernels._operands import bits
 from kernels.reduction._cpu_kernel import Tiling, kernel
-from kernels.reduction._problem import Problem
+from kernels.reduction._problem import Problem, power_of_two
 from kernels.reduction._schedule import Launch, Scratch, Task, has_float_sum, plan_task, split
 from nbtune import OperationSet, autotune, cdiv, space
 
 Array = Any
 Meta = Mapping[str, Any]
 
-_TASK_BYTES = 64 << 10  # the least work that is worth handing to another thread
+_TASK_BYTES = 32 << 10  # the least work that is worth handing to another thread
 _TASKS_PER_THREAD = 8
 _SHORT_ROW = 16
+_STREAMS = 8  # of a strip: as many as the hardware prefetcher follows well
+_STRIPS = (1024, 4096, 256, 64)
+_STACK_BYTES = 192 << 10  # for a strip's states. Some systems give a thread no more than 512 KiB.
 
 strategies = OperationSet(
     "reduction_cpu",
     key=["team", lambda meta: meta["problem"].key],
     outputs=["outputs"],
     nbytes=lambda meta: meta["problem"].nbytes,
+    check=False,  # Sums that cancel differ by any factor from one order of addition to the next.
 )
 
 
-@lru_cache(maxsize=4096)
 def _lanes(problem: Problem) -> int:
     """As many as fill a register with the widest values that the stages work on."""
     names = [name for stage in problem.stages.passes for name in stage.element.dtypes]
     return VECTOR_BYTES // max((register_dtype(name).itemsize for name in names), default=4)
 
 
-def _tiling(problem: Problem, across: bool, vectors: int) -> Tiling:
-    # Sums round less in short batches; NumPy's pairwise sum also adds sixteen at a time.
-    steps = (32 if across else 16) if has_float_sum(problem) else 64
-    return Tiling(_lanes(problem), vectors, steps)
+def _widest_strip(problem: Problem) -> int:
+    """The most rows whose states, results and prepared values fit on the stack."""
+    values = sum(
+        len(stage.prepare.outputs) + 3 * len(stage.reductions) for stage in problem.stages.passes
+    )
+    return min(max(_STRIPS), max(256, power_of_two(_STACK_BYTES // (8 * values + 1)) // 2))
 
 
-def _batches(problem: Problem, tiling: Tiling, across: bool) -> int:
-    run = problem.reduced[-1].size
-    return problem.length // max(run, 1) * cdiv(run, tiling.batch(across))
-
-
-def _launch(task: Task, across: bool, vectors: int, threads: int) -> Launch:
-    problem, parts = task.problem, task.parts.size
-    tiling = _tiling(problem, across, 1 if problem.merges and not across else vectors)
-    span = cdiv(_batches(problem, tiling, across), parts)
-    plan, numbers = plan_task(task, tiling, across, span)
-    units = problem.rows
+def _tiling(problem: Problem, across: bool) -> Tiling:
+    lanes, available = _lanes(problem), (problem.kept if across else problem.reduced)[-1].size
+    # Four vectors hide each other's latency. An operator of the user's is called for each lane.
+    is_wide = available >= 4 * lanes and problem.operator is None and not problem.merges
     if across:
-        columns = problem.kept[-1].size
-        units = units // columns * cdiv(columns, tiling.lanes * vectors)
+        return Tiling(lanes, 4 if is_wide else 1, _STREAMS, _widest_strip(problem))
+    # Sums round less in short batches; NumPy's pairwise sum also adds sixteen at a time.
+    return Tiling(lanes, 4 if is_wide else 1, 16 if has_float_sum(problem) else 128)
+
+
+def _batches(problem: Problem, tiling: Tiling) -> int:
+    run = problem.reduced[-1].size
+    return problem.length // max(run, 1) * cdiv(run, tiling.batch)
+
+
+def _launch(task: Task, strip: int, threads: int) -> Launch:
+    problem, parts = task.problem, task.parts.size
+    tiling = _tiling(problem, strip > 0)
+    span = cdiv(_batches(problem, tiling), parts)
+    plan, numbers = plan_task(task, tiling, strip > 0, span)
+    units, width = problem.rows, min(strip, tiling.strip)
+    if strip:
+        columns, step = problem.kept[-1].size, tiling.lanes * tiling.vectors
+        strips = cdiv(columns, width)
+        width = cdiv(columns, strips * step) * step  # even, so that the threads finish together
+        units = units // columns * cdiv(columns, width)
     tasks = min(problem.nbytes // _TASK_BYTES, threads * _TASKS_PER_THREAD)
     shares = max(1, min(units, tasks // parts))
-    return Launch(plan, task.operands, (*numbers, span), (units, shares, parts))
+    return Launch(plan, task.operands, np.array([units, shares, parts, width, *numbers, span]))
 
 
 @lru_cache(maxsize=4096)
-def _parts(problem: Problem, vectors: int, least: int, threads: int) -> int:
-    """Into how many parts to cut a row, if each is to have at `least` so many elements."""
-    across = problem.columnar
-    tiling = _tiling(problem, across, vectors)
-    most = min(problem.length // least, problem.nbytes // _TASK_BYTES)
-    if not across:
-        most = min(most, cdiv(threads * _TASKS_PER_THREAD, problem.rows))
-    batches = _batches(problem, tiling, across)
+def _parts(problem: Problem, tasks: int) -> int:
+    """Into how many parts to cut each row, to make about so many tasks."""
+    tiling = _tiling(problem, problem.columnar)
+    units = problem.rows
+    if problem.columnar:
+        units = units // problem.kept[-1].size * cdiv(problem.kept[-1].size, tiling.strip)
+    batches = _batches(problem, tiling)
+    most = min(cdiv(tasks, units), problem.nbytes // _TASK_BYTES, problem.length // 32)
     return cdiv(batches, cdiv(batches, most)) if most > 1 else 1
 
 
 @lru_cache(maxsize=4096)
 def _schedule(
-    problem: Problem, across: bool, vectors: int, parts: int, threads: int
+    problem: Problem, strip: int, parts: int, threads: int
 ) -> tuple[list[Launch], Scratch]:
-    tasks, scratch = split(problem, parts, across)
-    return [_launch(task, across, vectors, threads) for task in tasks], scratch
+    """A `strip` of 0 has the lanes run along the rows."""
+    tasks, scratch = split(problem, parts, strip > 0)
+    return [_launch(task, strip, threads) for task in tasks], scratch
 
 
 def _run(
-    problem: Problem, operands: tuple[Array, ...], team: Array, *choice: Any, parts: int = 1
+    problem: Problem, operands: tuple[Array, ...], team: Array, strip: int = 0, parts: int = 1
 ) -> None:
-    launches, scratch = _schedule(problem, *choice, parts, len(team))
-    if 2 in problem.itemsizes:
-        operands = tuple(map(bits, operands))
+    launches, scratch = _schedule(problem, strip, parts, len(team))
     if scratch:
         operands += tuple([np.empty(*request) for request in scratch])
-    for plan, chosen, numbers, grid in launches:
+    for plan, chosen, numbers, _ in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
-        kernel(team, used, numbers, grid, plan)
+        kernel(team, used, numbers, plan)
+
+
+@strategies.candidate(when=lambda meta: not meta["problem"].columnar)
+def rows(problem: Problem, inputs: Array, outputs: Array, team: Array) -> None:
+    """A row at a time, with the lanes along it. Its later stages find it in the cache."""
+    _run(problem, inputs + outputs, team)
 
 
 @lru_cache(maxsize=4096)
-def _suits(problem: Problem, across: bool, vectors: int) -> bool:
-    """Whether so many vectors at a time could win. Each count is compiled separately."""
-    if problem.operator is not None:  # It is called for each lane.
-        return vectors == 1
-    available = (problem.kept if across else problem.reduced)[-1].size // _lanes(problem)
-    if vectors == 1:
-        return available < (4 if across else 16)
-    states = sum(len(r.dtypes) for stage in problem.stages.passes for r in stage.reductions)
-    return available >= vectors and (vectors == 4 or vectors * states <= REGISTERS // 2)
-
-
-def _rows_suit(meta: Meta) -> bool:
-    problem = meta["problem"]
-    return not problem.columnar and _suits(problem, False, meta["VECTORS"])
+def _strips(problem: Problem) -> tuple[int, ...]:
+    """The widths that could win."""
+    columns = problem.kept[-1].size
+    if not problem.columnar:
+        return (256,) if problem.length < _SHORT_ROW <= columns else ()
+    widest = min(columns, _widest_strip(problem))
+    return tuple(strip for strip in _STRIPS if strip < 4 * widest) or (min(_STRIPS),)
 
 
 @strategies.candidate
-@autotune(configs=space(VECTORS=[4, 1]), when=_rows_suit)
-def rows(problem: Problem, inputs: Array, outputs: Array, team: Array, VECTORS: int) -> None:
-    """A row at a time, with the lanes along it. Its later stages find it in the cache."""
-    _run(problem, inputs + outputs, team, False, VECTORS)
-
-
-def _columns_suit(meta: Meta) -> bool:
-    problem = meta["problem"]
-    is_short = problem.length < _SHORT_ROW <= problem.kept[-1].size and meta["VECTORS"] == 4
-    return (problem.columnar or is_short) and _suits(problem, True, meta["VECTORS"])
-
-
-@strategies.candidate
-@autotune(configs=space(VECTORS=[4, 16, 1]), when=_columns_suit)
-def columns(problem: Problem, inputs: Array, outputs: Array, team: Array, VECTORS: int) -> None:
-    """A strip of neighbouring rows at a time, one in each lane."""
-    _run(problem, inputs + outputs, team, True, VECTORS)
+@autotune(configs=space(STRIP=_STRIPS), when=lambda meta: meta["STRIP"] in _strips(meta["problem"]))
+def columns(problem: Problem, inputs: Array, outputs: Array, team: Array, STRIP: int) -> None:
+    """A strip of neighbouring rows at a time, one in each lane. All widths share their code."""
+    _run(problem, inputs + outputs, team, STRIP)
 
 
 def _staging_suits(meta: Meta) -> bool:
-    problem, vectors, least = meta["problem"], meta["VECTORS"], meta["PART"]
-    return (
-        (least < 4096) == problem.columnar
-        and (vectors <= 4 or problem.columnar)
-        and _suits(problem, problem.columnar, vectors)
-        and _parts(problem, vectors, least, len(meta["team"])) > 1
-    )
+    threads = len(meta["team"])
+    return threads > 1 and _parts(meta["problem"], meta["PER_THREAD"] * threads) > 1
 
 
 @strategies.candidate
-@autotune(configs=space(VECTORS=[4, 16, 1], PART=[32, 512, 8192]), when=_staging_suits)
-def staged(
-    problem: Problem, inputs: Array, outputs: Array, team: Array, VECTORS: int, PART: int
-) -> None:
-    """Parts of rows, and then their partial results.
-
-    This shares a few long rows between threads, and keeps a sweep across columns to few pages.
-    """
-    parts = _parts(problem, VECTORS, PART, len(team))
-    _run(problem, inputs + outputs, team, problem.columnar, VECTORS, parts=parts)
+@autotune(configs=space(PER_THREAD=[8, 1]), when=_staging_suits)
+def staged(problem: Problem, inputs: Array, outputs: Array, team: Array, PER_THREAD: int) -> None:
+    """Threads share a few long rows: they take parts of them, and the results are merged."""
+    parts = _parts(problem, PER_THREAD * len(team))
+    _run(problem, inputs + outputs, team, max(_STRIPS) * problem.columnar, parts)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from numba import njit
 
 import nbtune
 from kernels._cpu import (
+    CACHE_LINE,
     Pointer,
     Value,
     first_lanes,
@@ -17,11 +20,16 @@ from kernels._cpu import (
     loop,
     minimum,
     parallel_for,
+    prefetch,
+    stack,
     store,
     when,
 )
-from kernels._cpu.memory import stack
+from kernels._cpu.values import spread
+from kernels._expr import evaluate
+from kernels._expr.casts import boundary_dtype
 from kernels.reduction._accumulators import State
+from kernels.reduction._schedule import Plan
 from kernels.reduction._skeleton import Cursor, Skeleton, advance, divide, locate, statement
 from kernels.reduction._stages import Stage
 
@@ -29,15 +37,20 @@ Array = Any
 
 
 class Tiling(NamedTuple):
-    """The main loop works on `vectors` registers of `lanes`, and takes `steps` to a batch."""
+    """The main loop works on `vectors` registers of `lanes`, and takes `steps` to a batch.
+
+    If the lanes run across rows, a strip holds at most `strip` rows.
+    """
 
     lanes: int
     vectors: int
     steps: int
+    strip: int = 0
 
-    def batch(self, across: bool) -> int:
+    @property
+    def batch(self) -> int:
         """How many of a row's elements are combined before they join the row's total."""
-        return self.steps if across else self.steps * self.vectors * self.lanes
+        return self.steps if self.strip else self.steps * self.vectors * self.lanes
 
 
 class _Cpu(Skeleton):
@@ -45,83 +58,46 @@ class _Cpu(Skeleton):
 
     stashes = True
 
-    def units(self, part: Value, first: Value, last: Value) -> None:
-        """Process one part of each of a range of rows or strips."""
+    def share(self, part: Value, first: Value, last: Value, width: Value) -> None:
+        """Process one part of each of a range of rows, or of strips of `width` rows."""
         self.tiling: Tiling = self.plan.tiling
-        self.batch = self.tiling.batch(self.plan.across)
-        self.per_run = count = (self.reduced[-1].size + (self.batch - 1)) // self.batch
+        self.per_run = count = nbtune.cdiv(self.reduced[-1].size, self.tiling.batch)
         for axis in self.reduced[:-1]:
             count = count * axis.size
         self.batches = part * self.span, minimum(count, (part + 1) * self.span)
         origin = advance(self.operands, self.parts, part)
-        process = self._strip if self.plan.across else self._row
-        loop(first, last, lambda unit, _: process(origin, unit))
+        loop(first, last, lambda number, _: self.unit(origin, number, width), unroll=False)
 
-    def _row(self, origin: Cursor, row: Value) -> None:
-        self.run(locate(origin, self.kept, row), None, None, None)
+    def unit(self, origin: Cursor, number: Value, width: Value) -> None:
+        raise NotImplementedError
 
-    def _strip(self, origin: Cursor, strip: Value) -> None:
-        columns, narrow = self.kept[-1], self.tiling.lanes
-        wide = narrow * self.tiling.vectors
-        if len(self.kept) > 1:
-            outer, strip = divide(strip, (columns.size + (wide - 1)) // wide)
-            origin = locate(origin, self.kept[:-1], outer)
-        at, left = advance(origin, columns, strip * wide), columns.size - strip * wide
+    def batch(self, row: Cursor, number: Value) -> tuple[Cursor, Value, Value]:
+        """Where a batch starts, its first element's position in the row, and its length."""
+        run, before = self.reduced[-1], 0 * number
+        if len(self.reduced) > 1:
+            outer, number = divide(number, self.per_run)
+            row, before = locate(row, self.reduced[:-1], outer), outer * run.size
+        start = number * self.tiling.batch
+        count = minimum(run.size - start, self.tiling.batch)
+        return advance(row, run, start), before + start, count
 
-        def process(at: Cursor, lanes: int, live: Value | None) -> None:
-            self.lanes, self.live = lanes, live
-            self.run(at, lanes, live, live)
+    def cover(
+        self, count: Value, body: Callable[..., Any], state: Any = (), narrow: Any = None
+    ) -> Any:
+        """`state = body(state, offset, lanes, live)` over `count` elements, widest vectors first.
 
-        def ragged(number: Value, _: Any) -> None:
-            done = number * narrow
-            process(advance(at, columns, done), narrow, first_lanes(left - done, narrow))
+        `narrow` turns the state of the wide vectors into that of the single ones at the end.
+        """
+        lanes, vectors = self.tiling.lanes, self.tiling.vectors
+        steps, wide = divide(count, lanes * vectors)[0], lanes * vectors
+        state = loop(0, steps, lambda i, s: body(s, i * wide, wide, None), state, unroll=False)
 
-        with when(left >= wide):
-            process(at, wide, None)
-        with when(left < wide):
-            loop(0, (left + (narrow - 1)) // narrow, ragged)
+        def ragged(i: Value, state: Any) -> Any:
+            self.is_whole = count - i * lanes >= lanes
+            return body(state, i * lanes, lanes, first_lanes(count - i * lanes, lanes))
 
-    def sweep(self, stage: Stage, fixed: list[Value], row: Cursor) -> State:
-        totals, run = self.accumulator(stage, total=True), self.reduced[-1]
-        lanes = self.lanes if self.plan.across else self.tiling.lanes
-
-        def add_batch(number: Value, total: State) -> State:
-            at, before = row, 0 * number
-            if len(self.reduced) > 1:
-                outer, number = divide(number, self.per_run)
-                at, before = locate(row, self.reduced[:-1], outer), outer * run.size
-            start = number * self.batch
-            count = minimum(run.size - start, self.batch)
-            terms = self._batch(stage, fixed, advance(at, run, start), before + start, count)
-            return totals.combine(total, totals.lift(terms), ordered=True)
-
-        total = loop(*self.batches, add_batch, totals.identity(lanes))
-        return totals.settle(total if self.plan.across else totals.fold(total, None))
-
-    def _batch(
-        self, stage: Stage, fixed: list[Value], start: Cursor, position: Value, count: Value
-    ) -> State:
-        plain = self.accumulator(stage)
-
-        def add(state: State, offset: Value, lanes: int, live: Value | None) -> State:
-            at = advance(start, self.reduced[-1], offset)
-            loaded = self.fetch(stage.loads, at, lanes, live)
-            terms = self.visit(stage, fixed, loaded, at, position + offset, lanes, live)
-            return plain.combine(state, terms, ordered=True)
-
-        if self.plan.across:
-            lanes, live = self.lanes, self.live
-            return loop(0, count, lambda i, s: add(s, i, lanes, live), plain.identity(lanes))
-        narrow = self.tiling.lanes
-        wide = narrow * self.tiling.vectors
-        steps = divide(count, wide)[0]
-        state = loop(0, steps, lambda i, s: add(s, i * wide, wide, None), plain.identity(wide))
-
-        def add_ragged(i: Value, state: State) -> State:
-            return add(state, i * narrow, narrow, first_lanes(count - i * narrow, narrow))
-
-        last = divide(count + (narrow - 1), narrow)[0]
-        return loop(steps * self.tiling.vectors, last, add_ragged, plain.fold(state, narrow))
+        last = divide(count + (lanes - 1), lanes)[0]
+        return loop(steps * vectors, last, ragged, narrow(state) if narrow else state, unroll=False)
 
     def load(self, source: Pointer, stride: Any, lanes: int | None, live: Any) -> Value:
         if lanes is None or (isinstance(stride, int) and not stride):
@@ -133,10 +109,131 @@ class _Cpu(Skeleton):
     def store(self, target: Pointer, stride: Any, value: Value, live: Any) -> None:
         if value.lanes is None:
             target[0] = value
-        elif isinstance(stride, int):
-            store(target, 0, value, live)
-        else:
+        elif not isinstance(stride, int):
             _scatter(target, stride, value, live)
+        elif live is None:
+            store(target, 0, value)
+        else:  # A masked store takes a dozen cycles on AMD's processors.
+            with when(self.is_whole):
+                store(target, 0, value)
+            with when(~self.is_whole):
+                store(target, 0, value, live)
+
+
+class _Along(_Cpu):
+    """The lanes run along a row, and its state stays in registers."""
+
+    def unit(self, origin: Cursor, number: Value, width: Value) -> None:
+        self.run(locate(origin, self.kept, number), None, None, None)
+
+    def sweep(self, stage: Stage, fixed: list[Value], row: Cursor) -> State:
+        totals, plain = self.accumulator(stage, total=True), self.accumulator(stage)
+        narrow = self.tiling.lanes
+
+        def add_batch(number: Value, total: State) -> State:
+            start, position, count = self.batch(row, number)
+
+            def add(state: State, offset: Value, lanes: int, live: Value | None) -> State:
+                at = advance(start, self.reduced[-1], offset)
+                if live is None and any(stage is second for second in self.stages.passes[1:2]):
+                    self._prefetch_next_row(at, lanes)
+                loaded = self.fetch(stage.loads, at, lanes, live)
+                terms = self.visit(stage, fixed, loaded, at, position + offset, lanes, live)
+                return plain.combine(state, terms, ordered=True)
+
+            blank = plain.identity(narrow * self.tiling.vectors)
+            terms = self.cover(count, add, blank, lambda state: plain.fold(state, narrow))
+            return totals.combine(total, totals.lift(terms), ordered=True)
+
+        total = loop(*self.batches, add_batch, totals.identity(narrow), unroll=False)
+        return totals.settle(totals.fold(total, None))
+
+    def _prefetch_next_row(self, at: Cursor, lanes: int) -> None:
+        """Later stages work from the cache, and would leave the memory bus idle."""
+        passes, below = self.stages.passes, advance(at, self.kept[-1], 1)
+        for number in (*passes[0].loads, *passes[-1].stores):
+            if isinstance(self.lane_strides[number], int) and self.lane_strides[number]:
+                for offset in range(0, lanes, CACHE_LINE // below[number].bits.itemsize):
+                    prefetch(below[number], offset, 2)
+
+
+class _Across(_Cpu):
+    """The lanes run across the rows of a strip, whose states wait on the stack.
+
+    Each batch crosses the whole strip before the next begins, so memory is read in a few long
+    streams. Following one vector of rows to their ends would touch a new page at every step.
+    """
+
+    def unit(self, origin: Cursor, number: Value, width: Value) -> None:
+        *outer, columns = self.kept
+        if outer:
+            above, number = divide(number, nbtune.cdiv(columns.size, width))
+            origin = locate(origin, outer, above)
+        self.strip = advance(origin, columns, number * width)
+        self.width = minimum(columns.size - number * width, width)
+        self.results: list[Pointer] = []
+        for stage in self.stages.passes:
+            self._stage(stage)
+        if self.stages.writes:
+            self.cover(self.width, self._conclude)
+
+    def _known(self, offset: Value, lanes: int, live: Value | None) -> State:
+        at = advance(self.strip, self.kept[-1], offset)
+        return self.fetch(self.stages.reads, at, lanes, live) + _read(self.results, offset, lanes)
+
+    def _conclude(self, _: Any, offset: Value, lanes: int, live: Value | None) -> None:
+        at = advance(self.strip, self.kept[-1], offset)
+        self.conclude(self._known(offset, lanes, live), at, lanes, live)
+
+    def _stage(self, stage: Stage) -> None:
+        totals, plain = self.accumulator(stage, total=True), self.accumulator(stage)
+        size, narrow = self.tiling.strip, self.tiling.lanes
+        prepared = [stack(size, boundary_dtype(name)) for name in stage.prepare.output_dtypes]
+        states = [stack(size, value.dtype) for value in totals.identity(None)]
+
+        def begin(i: Value, _: Any) -> None:
+            offset = i * narrow
+            known = self._known(offset, narrow, first_lanes(self.width - offset, narrow))
+            fixed = [spread(value, narrow) for value in evaluate(stage.prepare, known)]
+            _write([*prepared, *states], offset, [*fixed, *totals.identity(narrow)])
+
+        def add_batch(number: Value, _: Any) -> None:
+            start, position, count = self.batch(self.strip, number)
+
+            def add_vector(_: Any, offset: Value, lanes: int, live: Value | None) -> None:
+                fixed, top = _read(prepared, offset, lanes), advance(start, self.kept[-1], offset)
+
+                def add(i: Value, state: State) -> State:
+                    at = advance(top, self.reduced[-1], i)
+                    loaded = self.fetch(stage.loads, at, lanes, live)
+                    terms = self.visit(stage, fixed, loaded, at, position + i, lanes, live)
+                    return plain.combine(state, terms, ordered=True)
+
+                terms = totals.lift(loop(0, count, add, plain.identity(lanes), unroll=False))
+                total = totals.combine(_read(states, offset, lanes), terms, ordered=True)
+                _write(states, offset, total)
+
+            self.cover(self.width, add_vector)
+
+        def end(i: Value, _: Any) -> None:
+            terms = totals.settle(_read(states, i * narrow, narrow))
+            _write(results, i * narrow, [terms[number] for number in stage.results])
+
+        vectors, blank = nbtune.cdiv(self.width, narrow), plain.identity(None)
+        results = [stack(size, blank[number].dtype) for number in stage.results]
+        loop(0, vectors, begin, unroll=False)
+        loop(*self.batches, add_batch, unroll=False)
+        loop(0, vectors, end, unroll=False)
+        self.results += results
+
+
+def _read(rooms: Sequence[Pointer], offset: Value, lanes: int) -> State:
+    return [load(room, offset, lanes) for room in rooms]
+
+
+def _write(rooms: Sequence[Pointer], offset: Value, values: State) -> None:
+    for room, value in zip(rooms, values, strict=True):
+        store(room, offset, value)
 
 
 def _scatter(target: Pointer, stride: Value, value: Value, live: Value | None) -> None:
@@ -153,24 +250,28 @@ def _scatter(target: Pointer, stride: Value, value: Value, live: Value | None) -
 
 
 @statement
-def _process(context: Any, plan: Any, operands: Any, numbers: Any, *share: Value) -> None:
-    _Cpu(context, plan, operands, numbers).units(*share)
+def _process(context: Any, plan: Plan, operands: Cursor, numbers: Pointer, index: Value) -> None:
+    given = map(numbers.__getitem__, itertools.count())
+    units, shares, _, width = itertools.islice(given, 4)
+    part, share = divide(index, shares)
+    first, last = (divide(units * number, shares)[0] for number in (share, share + 1))
+    (_Across if plan.across else _Along)(context, plan, operands, given).share(
+        part, first, last, width
+    )
 
 
 @nbtune.specialize
 @njit(nogil=True, error_model="numpy")
 def kernel(
-    team: Array,
-    operands: tuple[Array, ...],
-    numbers: tuple[int, ...],
-    grid: tuple[int, int, int],
-    PLAN: nbtune.constexpr,
+    team: Array, operands: tuple[Array, ...], numbers: Array, PLAN: nbtune.constexpr
 ) -> None:
-    """`grid` is the number of rows or strips, of shares that they are dealt into, and of parts."""
+    """Run a plan on the team's threads.
 
-    def task(index: int, thread: int, operands: Any, numbers: Any, units: int, shares: int) -> None:
-        part, share = index // shares, index % shares
-        first, last = units * share // shares, units * (share + 1) // shares
-        _process(PLAN, operands, numbers, part, first, last)
+    `numbers` holds how many rows or strips there are, into how many shares they are dealt, into how
+    many parts each is cut, and a strip's width. The plan's own numbers follow.
+    """
 
-    parallel_for(team, grid[1] * grid[2], task, (operands, numbers, grid[0], grid[1]))
+    def task(index: int, thread: int, operands: Any, numbers: Any) -> None:
+        _process(PLAN, operands, numbers, index)
+
+    parallel_for(team, numbers[1] * numbers[2], task, (operands, numbers))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from kernels._expr import Expr, dtype_of
 from kernels._operands import Call
+from kernels._operands.caller import warn
 from kernels._operands.views import components
 from kernels.reduction import _programs, _rows
 from kernels.reduction._arguments import (
@@ -21,6 +21,7 @@ from kernels.reduction._arguments import (
     working_type,
 )
 from kernels.reduction._operators import program_for
+from nbtune import replayable
 
 Array = Any
 Axes = int | Sequence[int] | None
@@ -70,6 +71,7 @@ def _finish(call: Call, rows: Rows, build: Build, *numbers: float) -> Array:
     return call.finish()
 
 
+@replayable
 def sum(
     x: Array,
     axis: Axes = None,
@@ -87,6 +89,7 @@ def sum(
     return _finish(*_begin(x, axis, keepdims, out, stream, device), _programs.total)
 
 
+@replayable
 def prod(
     x: Array,
     axis: Axes = None,
@@ -100,6 +103,7 @@ def prod(
     return _finish(*_begin(x, axis, keepdims, out, stream, device), _programs.product)
 
 
+@replayable
 def mean(
     x: Array,
     axis: Axes = None,
@@ -112,10 +116,11 @@ def mean(
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
     call, rows = _begin(x, axis, keepdims, out, stream, device)
     if not rows.length:
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
+        warn("Mean of empty slice", RuntimeWarning)
     return _finish(call, rows, _programs.average, rows.length)
 
 
+@replayable
 def var(
     x: Array,
     axis: Axes = None,
@@ -130,7 +135,7 @@ def var(
     call, rows = _begin(x, axis, keepdims, out, stream, device)
     divisor = builtins.max(rows.length - float(real_number("ddof", ddof)), 0)
     if not divisor:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
+        warn("Degrees of freedom <= 0 for slice", RuntimeWarning)
     return _finish(call, rows, _programs.variance, rows.length, divisor)
 
 
@@ -140,6 +145,7 @@ def _extreme(name: str, build: Build, call: Call, rows: Rows) -> Array:
     return _finish(call, rows, build)
 
 
+@replayable
 def max(
     x: Array,
     axis: Axes = None,
@@ -153,6 +159,7 @@ def max(
     return _extreme("maximum", _programs.largest, *_begin(x, axis, keepdims, out, stream, device))
 
 
+@replayable
 def min(
     x: Array,
     axis: Axes = None,
@@ -172,6 +179,7 @@ def _index(op: str, call: Call, rows: Rows) -> Array:
     return _finish(call, rows, _INDEX_OF[op, rows.length >= 2**31])
 
 
+@replayable
 def argmax(
     x: Array,
     axis: Axes = None,
@@ -188,6 +196,7 @@ def argmax(
     return _index("argmax", *_begin(x, axis, keepdims, out, stream, device))
 
 
+@replayable
 def argmin(
     x: Array,
     axis: Axes = None,
@@ -201,6 +210,7 @@ def argmin(
     return _index("argmin", *_begin(x, axis, keepdims, out, stream, device))
 
 
+@replayable
 def reduce(
     x: Array,
     op: Callable[[Any, Any], Any],

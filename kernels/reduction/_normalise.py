@@ -15,6 +15,7 @@ from kernels.reduction._arguments import (
     rows_of,
     working_type,
 )
+from nbtune import replayable
 
 Array = Any
 Axes = int | Sequence[int] | None
@@ -33,6 +34,7 @@ def _exponential(call: Call, axis: Axes, build: Callable[..., Any]) -> Array:
     return _finish(call, rows_of(x, axis, "whole"), build, call.inputs)
 
 
+@replayable
 def softmax(
     x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
 ) -> Array:
@@ -43,6 +45,7 @@ def softmax(
     return _exponential(Call(out, stream, device, x=x), axis, _programs.softmax)
 
 
+@replayable
 def log_softmax(
     x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
 ) -> Array:
@@ -50,8 +53,8 @@ def log_softmax(
     return _exponential(Call(out, stream, device, x=x), axis, _programs.log_softmax)
 
 
-def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
-    x, *parameters = call.inputs
+def norm_rows(x: Array, eps: float, *parameters: Array) -> Rows:
+    """Check a norm's arguments, and give the rows that it works on."""
     if not x.ndim:
         raise ValueError("x must have at least one axis to normalise over")
     if not real_number("eps", eps) >= 0:
@@ -66,11 +69,16 @@ def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
                     f"{name} must have the shape {x.shape[-rank:]} of the last axes of x, "
                     f"which is {x.shape}, not {array.shape}"
                 )
-    rows = rows_of(x, tuple(range(-rank, 0)) if rank > 1 else -1, "whole")
-    scalar = working_type(x.dtype)
+    return rows_of(x, tuple(range(-rank, 0)) if rank > 1 else -1, "whole")
+
+
+def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
+    x, *parameters = call.inputs
+    rows, scalar = norm_rows(x, eps, *parameters), working_type(x.dtype)
     return _finish(call, rows, build, [x, scalar(rows.length), scalar(eps), *parameters])
 
 
+@replayable
 def layer_norm(
     x: Array,
     weight: Array = None,
@@ -89,6 +97,7 @@ def layer_norm(
     return _norm(call, eps, _programs.layer_norm)
 
 
+@replayable
 def rms_norm(
     x: Array,
     weight: Array = None,

@@ -15,15 +15,16 @@ All its reductions run over the same axes, and their results broadcast back over
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from kernels._cpu import team
 from kernels._expr import Program
-from kernels._operands import alignment, flat
+from kernels._operands import alignment
+from kernels._operands.views import flattener
 from kernels.reduction._problem import SCALAR, Layout, Problem, Shape, describe
 
 Array = Any
@@ -31,36 +32,93 @@ Array = Any
 _ALIGNED = 16  # bytes: all that CUDA's loads ask for. The CPU's ask for nothing.
 
 
-@cache
-def _strategies(on_cuda: bool) -> Any:
-    if on_cuda:
-        from kernels.reduction._cuda import strategies
-    else:
-        from kernels.reduction._cpu import strategies
-    return strategies
-
-
-@lru_cache(maxsize=4096)
-def _problem(program: Program, operator: Any, axes: Shape | None, *operands: Any) -> Problem:
+def _layouts(program: Program, axes: Shape | None, operands: Sequence[Any]) -> list[Layout]:
+    """Each operand's layout, with the outputs' missing axes put back."""
     names = tuple(dtype.name for dtype, *_ in operands)
     if names != (*program.inputs, *program.output_dtypes):
         raise TypeError(f"the program takes {program.inputs} to {program.output_dtypes}: {names}")
-    layouts = [Layout(*layout) if layout else SCALAR for _, *layout in operands]
-    count = len(program.inputs)
-    rank = max(len(layout.shape) for layout in layouts)
-    for number, (shape, strides, aligned) in enumerate(layouts):
-        if not all(shape):  # An empty array's strides mean nothing, and are often zero.
-            strides = (1,) * len(shape)
+    count, layouts = len(program.inputs), []
+    rank = max(len(operand[1]) for operand in operands if operand[1:])
+    for number, (dtype, *layout) in enumerate(operands):
+        if not layout:
+            layouts.append(SCALAR)
+            continue
+        shape, steps = layout
+        # An empty array's strides mean nothing, and are often zero.
+        strides = tuple(step // dtype.itemsize if all(shape) else 1 for step in steps)
         if number >= count and len(shape) < rank:
             for axis in sorted(axes or ()):
                 shape = (*shape[:axis], 1, *shape[axis:])
                 strides = (*strides[:axis], 0, *strides[axis:])
-        layouts[number] = Layout(shape, strides, aligned)
+        layouts.append(Layout(shape, strides, _ALIGNED))
     whole = np.broadcast_shapes(*(layout.shape for layout in layouts))
     single = tuple(1 if axis in (axes or ()) else size for axis, size in enumerate(whole))
     if any(layout.shape not in (whole, single) for layout in layouts[count:]):
         raise ValueError(f"each output must have the shape {whole} or {single}")
-    return describe(program, operator, tuple(layouts), axes)
+    return layouts
+
+
+class Bound:
+    """A row program, analysed once for operands of given dtypes, shapes and strides."""
+
+    def __init__(
+        self, program: Program, operator: Any, axes: Shape | None, cuda: bool, *operands: Any
+    ) -> None:
+        if cuda:
+            from kernels.reduction._cuda import strategies
+        else:
+            from kernels.reduction._cpu import strategies
+        self.strategies, self._cuda, self._count = strategies, cuda, len(program.inputs)
+        layouts = _layouts(program, axes, operands)
+        self._is_empty = not any(all(layout.shape) for layout in layouts[self._count :])
+        self._flatteners: list[Callable[[Array], Array] | None] = [
+            flattener(*operand, cuda) if operand[1:] else None for operand in operands
+        ]
+
+        @lru_cache(maxsize=64)
+        def aligned_to(*alignments: int) -> Problem:
+            pairs = zip(layouts, alignments, strict=True)
+            return describe(
+                program, operator, tuple(a._replace(alignment=b) for a, b in pairs), axes
+            )
+
+        self._aligned_to = aligned_to
+        self._problem = aligned_to(*(layout.alignment for layout in layouts))
+
+    def arguments(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Any, ...]:
+        """What `strategies` is called with."""
+        pairs = zip(self._flatteners, (*inputs, *outputs), strict=True)
+        flat = tuple([flatten(operand) if flatten else operand for flatten, operand in pairs])
+        if not self._cuda:
+            return self._problem, flat[: self._count], flat[self._count :], team()
+        alignments = [0 if isinstance(a, np.generic) else min(alignment(a), _ALIGNED) for a in flat]
+        return self._aligned_to(*alignments), flat[: self._count], flat[self._count :]
+
+    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array], stream: Any = 0) -> None:
+        if self._is_empty:
+            return
+        if stream:
+            self.strategies(*self.arguments(inputs, outputs), stream=stream)
+        else:
+            self.strategies(*self.arguments(inputs, outputs))
+
+
+_bound = lru_cache(maxsize=4096)(Bound)
+
+
+def bind(
+    program: Program,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    axes: Shape | None,
+    operator: Any = None,
+) -> Bound:
+    """What `run` calls. It serves any operands with these dtypes, shapes and strides."""
+    operands = [
+        (a.dtype,) if isinstance(a, np.generic) else (a.dtype, a.shape, a.strides)
+        for a in (*inputs, *outputs)
+    ]
+    return _bound(program, operator, axes, not isinstance(outputs[0], np.ndarray), *operands)
 
 
 def prepare(
@@ -71,21 +129,8 @@ def prepare(
     operator: Any = None,
 ) -> tuple[Any, tuple[Any, ...]]:
     """The operation set that `run` would call, and its arguments."""
-    on_cuda = not isinstance(outputs[0], np.ndarray)
-    buffers, layouts = [], []
-    for operand in (*inputs, *outputs):
-        if isinstance(operand, np.generic):
-            buffers.append(operand)
-            layouts.append((operand.dtype,))
-        else:
-            buffer, strides = flat(operand)
-            aligned = min(alignment(operand), _ALIGNED) if on_cuda else _ALIGNED
-            buffers.append(buffer)
-            layouts.append((operand.dtype, operand.shape, strides, aligned))  # type: ignore[arg-type]
-    count = len(inputs)
-    problem = _problem(program, operator, axes, *layouts)
-    args = problem, tuple(buffers[:count]), tuple(buffers[count:])
-    return _strategies(on_cuda), args if on_cuda else (*args, team())
+    bound = bind(program, inputs, outputs, axes, operator)
+    return bound.strategies, bound.arguments(inputs, outputs)
 
 
 def run(
@@ -105,9 +150,4 @@ def run(
     overlap inputs or each other. `operator` is the jitted function that the combiner "operator"
     stands for.
     """
-    if any(output.size for output in outputs):
-        tuned, args = prepare(program, inputs, outputs, axes, operator)
-        if stream:
-            tuned(*args, stream=stream)
-        else:
-            tuned(*args)
+    bind(program, inputs, outputs, axes, operator)(inputs, outputs, stream)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ SCRATCH_ALIGNMENT = 16
 _PLAIN_BATCHES = 4  # A thread adds up to this many batches without tracking the rounding error.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """Everything that a kernel is compiled for. Sizes are left out, so that shapes share code.
 
@@ -44,6 +45,10 @@ class Plan:
         return ConstantType(self)
 
 
+# Equal plans are one object, which a warm call hashes by its identity.
+_plan = cache(Plan)
+
+
 class Task(NamedTuple):
     """A problem over some of the operands, which are followed by the scratch arrays.
 
@@ -60,8 +65,8 @@ class Launch(NamedTuple):
 
     plan: Plan
     operands: tuple[int, ...]
-    numbers: tuple[Any, ...]
-    grid: tuple[int, ...]
+    numbers: Any
+    grid: tuple[int, ...] = ()
 
 
 Scratch = tuple[tuple[int, np.dtype], ...]
@@ -89,7 +94,7 @@ def plan_task(
         numbers += [axis.size, *(s for s, f in zip(axis.strides, row, strict=True) if f is None)]
     is_long = batches > _PLAIN_BATCHES or task.parts.size > 1 or problem.merges
     compensated = is_long and has_float_sum(problem)
-    plan = Plan(
+    plan = _plan(
         problem.program,
         problem.operator,
         tuple(strides),

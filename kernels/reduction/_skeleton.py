@@ -5,7 +5,7 @@ This is staged code. It runs while a kernel compiles, and its `Value`s leave ins
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class Skeleton:
 
     stashes = False
 
-    def __init__(self, context: Any, plan: Plan, operands: Cursor, numbers: Sequence[Value]):
+    def __init__(self, context: Any, plan: Plan, operands: Cursor, numbers: Iterable[Value]):
         self.context, self.plan, self.operands = context, plan, list(operands)
         given = iter(numbers)
         self.parts, *axes = (
@@ -109,6 +109,10 @@ class Skeleton:
         for stage in self.stages.passes:
             terms = self.sweep(stage, evaluate(stage.prepare, known), row)
             known += [terms[number] for number in stage.results]
+        self.conclude(known, row, lanes, writes)
+
+    def conclude(self, known: State, row: Cursor, lanes: int | None, writes: Any) -> None:
+        """Store the outputs that have one element for each row."""
         results = evaluate(self.stages.conclude, known)
         for number, value in zip(self.stages.writes, results, strict=True):
             self.store(row[number], self.lane_strides[number], spread(value, lanes), writes)

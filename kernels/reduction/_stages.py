@@ -18,7 +18,7 @@ from kernels._expr import REDUCTIONS, Expr, Program, constant, is_float, variabl
 EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
 
 # Operations that cost more than storing their result and loading it again.
-_COSTLY = frozenset({"exp", "log", "tanh", "erf", "power", "sin", "cos", "expm1", "log1p"})
+COSTLY = frozenset({"exp", "log", "tanh", "erf", "power", "sin", "cos", "expm1", "log1p"})
 
 
 class Reduction(NamedTuple):
@@ -135,7 +135,7 @@ def _stashes(graph: Graph) -> dict[int, Expr]:
     earlier = {id(value) for value in graph.cone(node.args[0] for node in graph.rounds[-1])}
     stashes: dict[int, Expr] = {}
     for value in reversed(graph.values):
-        if value.op in _COSTLY and graph.varies(value) and id(value) in earlier:
+        if value.op in COSTLY and graph.varies(value) and id(value) in earlier:
             needed = any(v is value for v in graph.cone(graph.full.values(), stashes.values()))
             free = [i for i, v in graph.full.items() if v.dtype == value.dtype and i not in stashes]
             if needed and free:

@@ -103,20 +103,20 @@ def test_integers_compare_by_value():
 
 @pytest.mark.parametrize("lanes", [1, 32])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_vectorised_functions_are_within_two_ulp(dtype, lanes):
+def test_vectorised_functions_are_within_a_few_ulp(dtype, lanes):
     info, rng = np.finfo(dtype), np.random.default_rng(0)
     lowest, highest = math.log(info.smallest_subnormal), math.log(info.max)
     spread = np.exp(rng.uniform(lowest, highest, 20_000))
     values = [rng.uniform(-7, 7, 40_000), rng.uniform(lowest - 2, highest + 2, 20_000), spread]
     values = np.concatenate([*values, -spread, awkward(info.dtype.name)]).astype(dtype)
-    x, names = variable(dtype), ("exp", "log", "tanh", "erf")
+    x, names = variable(dtype), ("exp", "log", "tanh", "erf", "log1p", "expm1")
     results = run(Program.of([x], [operate(name, x) for name in names]), [values], lanes)
     for name, result in zip(names, results, strict=True):
         exact = erf(values) if name == "erf" else getattr(np, name)(values.astype(np.longdouble))
         finite = np.isfinite(exact.astype(dtype))
         np.testing.assert_array_equal(result[~finite], exact[~finite].astype(dtype), name)
         ulps = abs(result - exact)[finite] / np.spacing(abs(exact[finite]).astype(dtype))
-        assert ulps.max() <= 2, name
+        assert ulps.max() <= (4 if name == "expm1" else 2), name
 
 
 REFERENCES = {

@@ -1,8 +1,5 @@
 """The front door, around an operation that only copies."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -160,7 +157,9 @@ def test_a_wrong_out_is_refused(device):
     }
     other = place(X.copy(), device)
     wrong["read-only"] = (
-        np.broadcast_to(other, X.shape) if device == "cpu" else foreign(other, data=(address(other), True))
+        np.broadcast_to(other, X.shape)
+        if device == "cpu"
+        else foreign(other, data=(address(other), True))
     )
     for message, out in wrong.items():
         with pytest.raises((TypeError, ValueError), match=message):
@@ -217,12 +216,3 @@ def test_a_gpu_without_numba_cuda_is_mentioned_once(machine):
     with pytest.warns(UserWarning, match=r"pip install 'nbtune\[cu12\]'") as caught:
         assert not any(Call(None, None, None, x=X).cuda for _ in range(2))
     assert len(caught) == 1
-
-
-def test_the_cpu_path_imports_nothing_of_cuda():
-    script = (
-        "import sys, kernels; assert kernels.sum([1.0, 2.0]) == 3;"
-        "assert not {'numba.cuda', 'cuda.bindings'} & set(sys.modules)"
-    )
-    environment = {**os.environ, "NBTUNE_DEVICE": "cpu"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -12,9 +12,12 @@ from .forcing import REFERENCES, random
 
 
 def assert_every_choice(device, program, inputs, axes, expected):
-    outputs = [poisoned(e.shape, t, device) for e, t in zip(expected, program.output_dtypes, strict=True)]
+    outputs = [
+        poisoned(e.shape, t, device) for e, t in zip(expected, program.output_dtypes, strict=True)
+    ]
     tuned, args = _rows.prepare(program, [place(x, device) for x in inputs], outputs, axes)
-    assert (choices := tuned.choices(*args))
+    choices = tuned.choices(*args)
+    assert choices
     for choice in choices:
         for output in outputs:
             poison(output)

@@ -201,7 +201,8 @@ def gcd(a, b):
 
 @both_devices
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 20), 1), *(pytest.param(s, a, marks=sweep) for s, a in [((40_000,), 0), ((90, 12), 0)])]
+    ("shape", "axis"),
+    [((3, 20), 1), *(pytest.param(s, a, marks=sweep) for s, a in [((40_000,), 0), ((90, 12), 0)])],
 )
 def test_reduce_with_a_function_of_the_users(device, shape, axis):
     x = (random(shape, np.uint8).astype(np.int32) + 1) * 12
@@ -237,4 +238,6 @@ def test_an_operator_sees_the_values_that_it_captures_now():
 def test_results_repeat_bit_for_bit(device):
     x = random(300_000)
     first = kernels.sum(x, device=device)
-    assert all(kernels.sum(x, device=device) == first for _ in range(3 if device == "cuda" else 200))
+    assert all(
+        kernels.sum(x, device=device) == first for _ in range(3 if device == "cuda" else 200)
+    )
