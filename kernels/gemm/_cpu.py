@@ -8,38 +8,40 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from kernels._cpu import REGISTERS, as_storage, team
+from kernels._cpu import REGISTERS, VECTOR_BYTES, as_storage, team
 from kernels.gemm._cpu_kernel import blocked
+from kernels.gemm._cpu_tiling import FEW_ROWS
 from kernels.gemm._plan import Plan
 from nbtune import Config, autotune, bucket
 
 Meta = Mapping[str, Any]
 
-FEW_ROWS = 128  # above this, packing B always pays
 RACE_WORK = 2**31  # multiply-adds: larger problems are tuned on a corner of this size
+THIN = 8  # rows or columns up to which dot products can beat a packed copy
 
-# Sums, a row of B and one element of A must all fit the registers.
-VECTORS = REGISTERS // 8
+# A tile's sums, a row of B and one element of A must all fit the registers.
+WIDE, TALL = REGISTERS // 8, REGISTERS // 4
+BLOCK_KB = 96 if VECTOR_BYTES < 64 else 192  # cores with wider vectors have more cache
 CONFIGS = [
-    Config(METHOD="packed", ROWS=6, VECTORS=VECTORS, DEPTH=512, BLOCK_KB=384),
-    Config(METHOD="packed", ROWS=6, VECTORS=VECTORS, DEPTH=256, BLOCK_KB=192),
-    Config(METHOD="packed", ROWS=12, VECTORS=VECTORS // 2, DEPTH=256, BLOCK_KB=384),
-    Config(METHOD="direct", ROWS=6, VECTORS=VECTORS, DEPTH=32, BLOCK_KB=128),
-    Config(METHOD="direct", ROWS=1, VECTORS=2 * VECTORS, DEPTH=8, BLOCK_KB=256),
-    Config(METHOD="dots", ROWS=VECTORS, VECTORS=1, DEPTH=4096, BLOCK_KB=256),
+    Config(METHOD="turned", ROWS=3 * WIDE, VECTORS=2, DEPTH=2048, BLOCK_KB=2 * BLOCK_KB),
+    Config(METHOD="packed", ROWS=TALL, VECTORS=3, DEPTH=192, BLOCK_KB=2 * BLOCK_KB),
+    Config(METHOD="packed", ROWS=6, VECTORS=WIDE, DEPTH=384, BLOCK_KB=3 * BLOCK_KB),
+    Config(METHOD="direct", ROWS=TALL, VECTORS=3, DEPTH=32, BLOCK_KB=BLOCK_KB),
+    Config(METHOD="direct", ROWS=1, VECTORS=8, DEPTH=8, BLOCK_KB=BLOCK_KB),
+    Config(METHOD="dots", ROWS=WIDE, VECTORS=1, DEPTH=4096, BLOCK_KB=BLOCK_KB),
 ]
 
 
 def _suits(meta: Meta) -> bool:
-    form, m = meta["FORM"], meta["m"]
-    if meta["METHOD"] == "dots":
-        return form.a.unit == form.b.unit == "k" and min(m, meta["n"]) <= FEW_ROWS
-    if meta["METHOD"] == "direct":
-        return form.b.unit == "mn" and m <= FEW_ROWS and (m == 1) == (meta["ROWS"] == 1)
-    if m == 1:  # nothing reuses a packed B, so pack only what no other method can read
+    form, method, m = meta["FORM"], meta["METHOD"], meta["m"]
+    if method == "packed":  # nothing reuses B for one row, so pack only what the others cannot read
         readable = form.b.unit == "mn" or form.a.unit == form.b.unit == "k"
-        return not readable and meta["DEPTH"] == CONFIGS[0]["DEPTH"]
-    return True
+        return m > 1 or (not readable and meta["ROWS"] == TALL)
+    if method == "direct":
+        return form.b.unit == "mn" and m <= FEW_ROWS and (m == 1) == (meta["ROWS"] == 1)
+    if method == "turned":
+        return form.b.unit == "k" and 2 < m <= FEW_ROWS
+    return form.a.unit == form.b.unit == "k" and min(m, meta["n"]) <= THIN
 
 
 def _corner(meta: Meta) -> dict[str, Any]:

@@ -5,23 +5,39 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, loop, staged, store
-from kernels.gemm._form import Form
+from kernels._cpu import Pointer, Value, load, loop, store
+from nbtune import cdiv
 
 ROWS_AHEAD = 4  # how far packing prefetches: hardware prefetchers stop at the end of each short row
 
 
 class Matrix(NamedTuple):
-    """A matrix from some element on, and the strides between its rows and between its columns."""
+    """A matrix from some element on, and the strides between its rows and between its columns.
+
+    A stride that is known to be 1 when compiling is the Python integer. A scalar operand takes the
+    place of the pointer.
+    """
 
     data: Any
     down: Any
     across: Any
 
+    def at(self, row: Any, column: Any) -> Matrix:
+        if not isinstance(self.data, Pointer):
+            return self
+        return self._replace(data=self.data + (row * self.down + column * self.across))
 
-@staged
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self.data, self.across, self.down)
+
+    @property
+    def has_dense_rows(self) -> bool:
+        return isinstance(self.across, int) and self.across == 1
+
+
 def matrices(arrays: Any, axes: Pointer, count: Value, batch: Value) -> list[Matrix]:
-    """One batch element of each array. A scalar takes the place of its matrix's pointer.
+    """One batch element of each array.
 
     `axes` has a row for each of `count` axes, fastest first: its size, then each array's stride.
     """
@@ -32,103 +48,81 @@ def matrices(arrays: Any, axes: Pointer, count: Value, batch: Value) -> list[Mat
         position = rest % row[0]
         return [rest // row[0], *(at + position * row[i] for i, at in enumerate(offsets, 1))]
 
-    _, *offsets = loop(2, count, descend, [batch, *[0] * len(arrays)])
+    _, *offsets = loop(2, count, descend, [batch, *[0] * len(arrays)], unroll=False)
     return [
         Matrix(data + at if isinstance(data, Pointer) else data, axes[pitch + i], axes[i])
         for i, (data, at) in enumerate(zip(arrays, offsets, strict=True), 1)
     ]
 
 
-@staged
-def moved(matrix: Matrix, row: Any, column: Any) -> Matrix:
-    return matrix._replace(data=matrix.data + (row * matrix.down + column * matrix.across))
+def prefetch_row(matrix: Matrix, count: int, level: int = 2) -> None:
+    """Asks for the first `count` elements of a dense row. Any address will do."""
+    for j in range(0, count, simd.CACHE_LINE // matrix.data.dtype.itemsize):
+        simd.prefetch(matrix.data, j, level)
 
 
-@staged
-def lines(block: tuple[Matrix, Value], turn: Value, count: int, form: Form) -> list[Any]:
-    """The `turn`-th group of `count` columns of cache lines in a (B, width), each (start, stride).
+def pack_strip(target: Matrix, source: Matrix, height: Value, count: Value) -> None:
+    """Copies and converts `count` columns, or as many as fill a vector.
 
-    Tiles take turns to prefetch the next block so. Past the last group, the stride is 0.
+    Writes whole vectors, and up to a vector's worth of rows past `height`.
     """
-    b, width = block
-    line = simd.CACHE_LINE // b.data.dtype.itemsize
-    starts = [(turn * count + i) * line for i in range(count if form.b.unit == "mn" else 0)]
-    return [(b.data + simd.minimum(j, width), simd.where(j < width, b.down, 0)) for j in starts]
+    dtype = target.data.dtype
+    lanes = simd.lanes_of(dtype)
 
-
-def _pack_strip(
-    target: Pointer, pitch: int, source: Matrix, depth: Value, count: Value, unit: str
-) -> None:
-    """Copies up to a vector's worth of columns, converted, to rows that are `pitch` apart.
-
-    Writes whole vectors, and up to a vector's worth of rows past `depth`.
-    """
-    lanes = simd.lanes_of(target.dtype)
-
-    def copy_row(k: Value, _: Any) -> None:
-        if unit == "mn":
-            row = load(source.data, k * source.down, lanes, count)
+    def copy_row(i: Value, _: Any) -> None:
+        if source.has_dense_rows:
+            row = load(source.data, i * source.down, lanes, count)
         else:
-            row = simd.gather(source.data, k * source.down, source.across, lanes, count)
-        store(target, k * pitch, row)
+            row = simd.gather(source.data, i * source.down, source.across, lanes, count)
+        store(target.data, i * target.down, row)
 
     def transpose_square(square: Value, _: Any) -> None:
-        k = square * lanes
-        inside = simd.first_lanes(depth - k, lanes)
-        starts = [simd.minimum(j, count - 1) * source.across + k for j in range(lanes)]
-        for at in starts:
-            simd.prefetch(source.data, at + lanes * source.across, 2)
-        columns = [simd.cast(load(source.data, at, lanes, inside), target.dtype) for at in starts]
+        top = square * lanes
+        inside = simd.first_lanes(height - top, lanes)
+        starts = [source.at(top, simd.minimum(j, count - 1)).data for j in range(lanes)]
+        for start in starts:
+            simd.prefetch(start, lanes * source.across, 2)  # the next strip
+        columns = [simd.cast(load(start, 0, lanes, inside), dtype) for start in starts]
         for i, row in enumerate(simd.transpose(columns)):
-            store(target, (k + i) * pitch, row)
+            store(target.data, (top + i) * target.down, row)
 
-    if unit == "k":
-        loop(0, (depth + lanes - 1) // lanes, transpose_square)
+    if source.T.has_dense_rows and not source.has_dense_rows:
+        loop(0, cdiv(height, lanes), transpose_square, unroll=False)
     else:
-        loop(0, depth, copy_row)
+        loop(0, height, copy_row, unroll=False)
 
 
-@staged
-def rows_of_a(
-    room: Pointer, a: Matrix, rows: Value, depth: Value, pitch: int, form: Form
-) -> Matrix:
-    """A tile's rows of A: in place if they are dense and need no conversion, else packed."""
-    if form.a.unit == "k" and a.data.dtype == room.dtype:
-        return a._replace(across=1)
-    lanes = simd.lanes_of(room.dtype)
-    strips = (rows + lanes - 1) // lanes
+def pack_panels(first: Matrix, panel_size: Any, source: Matrix, height: Value, width: Any) -> None:
+    """Copies a block into panels, each as wide as the `first` one's rows and `panel_size` apart."""
+    lanes, columns = simd.lanes_of(first.data.dtype), first.down
+    whole = width // columns if source.has_dense_rows else 0
 
-    def pack(strip: Value, _: Any) -> None:
-        first = (strips - 1 - strip) * lanes  # the last strip spills over the first, so it leads
-        transposed = Matrix(a.data + first * a.down, a.across, a.down)
-        _pack_strip(room + first, pitch, transposed, depth, rows - first, form.a.unit)
-
-    loop(0, strips, pack)
-    return Matrix(room, 1, pitch)
-
-
-@staged
-def pack_b(
-    room: Pointer, b: Matrix, depth: Value, width: Value, room_depth: Value, pitch: int, form: Form
-) -> None:
-    """Copies a block of B, converted, into dense panels of `room_depth` rows by `pitch` columns."""
-    lanes, panel_size = simd.lanes_of(room.dtype), room_depth * pitch
-    whole_panels = width // pitch if form.b.unit == "mn" else 0
-
-    def copy_row(k: Value, _: Any) -> None:
+    def copy_row(i: Value, _: Any) -> None:
         def copy_panel(panel: Value, _: Any) -> None:
-            for j in range(0, pitch, lanes):
-                at = k * b.down + panel * pitch + j
-                simd.prefetch(b.data, at + ROWS_AHEAD * b.down)
-                store(room, panel * panel_size + k * pitch + j, load(b.data, at, lanes))
+            start, target = source.at(i, panel * columns).data, first.at(i, panel * panel_size).data
+            prefetch_row(source.at(i + ROWS_AHEAD, panel * columns), columns, level=1)
+            for j in range(0, columns, lanes):
+                store(target, j, load(start, j, lanes))
 
-        loop(0, whole_panels, copy_panel)
+        loop(0, whole, copy_panel, unroll=False)
 
     def copy_strip(strip: Value, _: Any) -> None:
         j = strip * lanes
-        place = room + (j // pitch * panel_size + j % pitch)
-        _pack_strip(place, pitch, moved(b, 0, j), depth, width - j, form.b.unit)
+        target = first.at(0, j // columns * panel_size + j % columns)
+        pack_strip(target, source.at(0, j), height, width - j)
 
-    if form.b.unit == "mn":  # row by row, the order in which memory delivers fastest
-        loop(0, depth, copy_row)
-    loop(whole_panels * (pitch // lanes), (width + lanes - 1) // lanes, copy_strip)
+    if source.has_dense_rows:  # row by row, the order in which memory delivers fastest
+        loop(0, height, copy_row, unroll=False)
+    loop(whole * (columns // lanes), cdiv(width, lanes), copy_strip, unroll=False)
+
+
+def pack_rows(room: Pointer, pitch: int, source: Matrix, height: Value, width: Value) -> Matrix:
+    """A converted copy with dense rows, `pitch` apart. It may overrun as `pack_strip` does."""
+    lanes, target = simd.lanes_of(room.dtype), Matrix(room, pitch, 1)
+
+    def copy_strip(strip: Value, _: Any) -> None:
+        j = strip * lanes
+        pack_strip(target.at(0, j), source.at(0, j), height, width - j)
+
+    loop(0, cdiv(width, lanes), copy_strip, unroll=False)
+    return target

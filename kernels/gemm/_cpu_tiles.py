@@ -1,119 +1,111 @@
 """The CPU kernel's register tiles, and the epilogue that follows them.
 
-A tile adds its product to `sums`, a dense buffer in the first-level cache. The epilogue reads it
-from there in a loop, so its code appears once however many shapes of tile there are.
+A tile adds its product to `sums`, a buffer in the cache. The epilogue reads it from there, so its
+code appears once however many shapes of tile there are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from kernels import _cpu as simd
 from kernels import _expr
-from kernels._cpu import Pointer, Value, cast, fma, load, loop, staged, store, when
-from kernels.gemm._cpu_packing import Matrix, moved
+from kernels._cpu import Value, cast, fma, load, loop, store, when
+from kernels.gemm._cpu_packing import Matrix
 from kernels.gemm._form import Form
+from nbtune import cdiv
 
 Tile = list[list[Value]]
 
 DOT_COLUMNS = 4
+SHORT_EPILOGUE = 12  # operations; longer ones hide the cost of a loop around them
 
 
-def _sizes(largest: int) -> list[int]:
-    """The sizes that have a register tile of their own, such as 1, 4, 6. Edges use the smaller."""
-    return sorted({1, 1 << max(0, (largest - 1).bit_length() - 1), largest})
+def short(rows: int) -> int:
+    """The height of the second tile, for edges. A lower one would wait for its own sums."""
+    return max(1, 2 * rows // 3)
 
 
-def _switch(chosen: Value, largest: int, emit: Callable[[int], None]) -> None:
-    for size in _sizes(largest):
-        with when(chosen == size):
-            emit(size)
+def _rows_of(a: Matrix, rows: Value, height: int) -> list[Any]:
+    """Where each row of a tile starts. Those past the edge repeat the last."""
+    return [a.at(simd.minimum(i, rows - 1) if i else 0, 0).data for i in range(height)]
 
 
-@staged
-def fit(remaining: Value, largest: int) -> Value:
-    """The largest tile size that `remaining` rows or vectors fill."""
-    chosen = cast(1, np.int64)
-    for size in _sizes(largest)[1:]:
-        chosen = simd.where(remaining >= size, size, chosen)
-    return chosen
-
-
-def _add_to(sums: Pointer, tile: Tile, is_first: Value) -> None:
-    vectors = [vector for row in tile for vector in row]
-    lanes = simd.lanes_of(sums.dtype)
+def _add_to(sums: Matrix, tile: Tile, is_first: Value) -> None:
+    lanes = tile[0][0].lanes
+    places = [(i * sums.down + j * lanes, v) for i, r in enumerate(tile) for j, v in enumerate(r)]
     with when(is_first):
-        for i, vector in enumerate(vectors):
-            store(sums, i * lanes, vector)
+        for at, vector in places:
+            store(sums.data, at, vector)
     with when(~is_first):
-        for i, vector in enumerate(vectors):
-            store(sums, i * lanes, load(sums, i * lanes, lanes) + vector)
+        for at, vector in places:
+            store(sums.data, at, load(sums.data, at, lanes) + vector)
 
 
-@staged
 def outer_products(
-    sums: Pointer,
+    sums: Matrix,
     is_first: Value,
     a: Matrix,
     b: Matrix,
-    size: tuple[Value, Value, Value],
-    columns: Value | None,
-    ahead: tuple[tuple[Pointer, Value], ...],
+    size: tuple[Value, Any, Value],
     max_rows: int,
-    max_vectors: int,
+    visit: Callable[[Value, list[Value]], None] | None = None,
 ) -> None:
     """Adds A times B to `sums`, one row of B and one broadcast column of A at a time.
 
-    `size` is (rows, vectors, depth). B is read only up to `columns`, unless that is None. For each
-    (place, stride) in `ahead`, step k prefetches `place + k * stride`.
+    `size` is (rows, columns, depth). B is read, and `sums` written, in whole vectors and whole
+    tiles. `visit(k, vectors)` sees each row of B.
     """
-    rows, vectors, depth = size
-    lanes = simd.lanes_of(sums.dtype)
+    rows, columns, depth = size
+    dtype = sums.data.dtype
+    lanes = simd.lanes_of(dtype)
 
     def multiply(height: int, width: int) -> None:
-        masks: list[Value | None] = [None] * width
-        if columns is not None:
-            masks[-1] = simd.first_lanes(columns - (width - 1) * lanes, lanes)
-        starts = [a.data + i * a.down for i in range(height)]
+        starts = _rows_of(a, rows, height)
 
         def step(k: Value, tile: Tile) -> Tile:
-            row, column = b.data + k * b.down, k * a.across
-            right = [cast(load(row, j * lanes, lanes, m), sums.dtype) for j, m in enumerate(masks)]
-            for place, stride in ahead:
-                simd.prefetch(place, k * stride, 2)
-            left = [simd.broadcast(start[column], lanes) for start in starts]
+            row = b.at(k, 0).data
+            right = [cast(load(row, j * lanes, lanes), dtype) for j in range(width)]
+            if visit:
+                visit(k, right)
             return [
                 [fma(x, y, total) for y, total in zip(right, totals, strict=True)]
-                for x, totals in zip(left, tile, strict=True)
+                for start, totals in zip(starts, tile, strict=True)
+                for x in [simd.broadcast(start[k], lanes)]
             ]
 
-        zeros = simd.full_tile(0, height, width, lanes, sums.dtype)
-        _add_to(sums, loop(0, depth, step, zeros), is_first)
+        zeros = simd.full_tile(0, height, width, lanes, dtype)
+        _add_to(sums, loop(0, depth, step, zeros, unroll=False), is_first)
 
-    _switch(rows, max_rows, lambda h: _switch(vectors, max_vectors, lambda w: multiply(h, w)))
+    low, vectors = short(max_rows), cdiv(columns, lanes)
+    widths = [vectors] if isinstance(vectors, int) else range(sums.down // lanes, 0, -1)
+    for height, fits in {max_rows: rows > low, low: rows <= low}.items():
+        with when(fits):
+            for width in widths:
+                with when(vectors == width):
+                    multiply(height, width)
 
 
-@staged
 def dot_products(
-    sums: Pointer, is_first: Value, a: Matrix, b: Matrix, size: tuple[Value, ...], max_rows: int
+    sums: Matrix, is_first: Value, a: Matrix, b: Matrix, size: tuple[Value, ...], max_rows: int
 ) -> None:
-    """Adds A times B to `sums`, one vector wide, with the lanes running along k in both.
+    """Adds A times B to `sums`, with the lanes running along k in both.
 
     `size` is (rows, columns, depth).
     """
     rows, columns, depth = size
-    lanes = simd.lanes_of(sums.dtype)
+    dtype = sums.data.dtype
+    lanes = simd.lanes_of(dtype)
     group = min(DOT_COLUMNS, lanes)
 
-    def multiply(height: int, first: Value) -> None:
-        starts = [a.data + i * a.down for i in range(height)]
-        starts += [b.data + simd.minimum(first + j, columns - 1) * b.across for j in range(group)]
+    def multiply(height: int, number: Value, _: Any) -> None:
+        first = number * group
+        starts = _rows_of(a, rows, height) + _rows_of(b.at(0, first).T, columns - first, group)
 
         def step(k: Value, tile: Tile, mask: Value | None = None) -> Tile:
-            parts = [cast(load(start, k * lanes, lanes, mask), sums.dtype) for start in starts]
+            parts = [cast(load(start, k * lanes, lanes, mask), dtype) for start in starts]
             for start in starts[height:]:
                 simd.prefetch(start, k * lanes + group * b.across, 2)
             return [
@@ -121,16 +113,16 @@ def dot_products(
                 for x, totals in zip(parts[:height], tile, strict=True)
             ]
 
-        tile = loop(0, depth // lanes, step, simd.full_tile(0, height, group, lanes, sums.dtype))
+        tile = simd.full_tile(0, height, group, lanes, dtype)
+        tile = loop(0, depth // lanes, step, tile, unroll=False)
         tile = step(depth // lanes, tile, simd.first_lanes(depth % lanes, lanes))
         for i, row in enumerate(tile):
-            at, totals = i * lanes + first, _sum_each(row)
-            store(sums, at, totals + simd.where(is_first, 0, load(sums, at, group)))
+            at = sums.at(i, first).data
+            store(at, 0, _sum_each(row) + simd.where(is_first, 0, load(at, 0, group)))
 
-    def multiply_all(height: int) -> None:
-        loop(0, (columns + group - 1) // group, lambda j, _: multiply(height, j * group))
-
-    _switch(rows, max_rows, multiply_all)
+    for height, fits in {max_rows: rows > 1, 1: rows == 1}.items():
+        with when(fits):
+            loop(0, cdiv(columns, group), partial(multiply, height), unroll=False)
 
 
 def _sum_each(vectors: list[Value]) -> Value:
@@ -146,37 +138,46 @@ def _sum_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-@staged
 def finish(
-    sums: Pointer, targets: Any, top: Value, left: Value, rows: Value, columns: Value, form: Form
+    sums: Matrix, targets: list[Matrix], rows: Value, columns: Value, form: Form, usual: int = 0
 ) -> None:
-    """Runs the epilogue on a tile of `sums`. `targets` are the output and then its operands."""
-    lanes, program = simd.lanes_of(sums.dtype), form.epilogue
-    out, *operands = targets
-    first_row = moved(out, top, left).data
-    vectors = (columns + lanes - 1) // lanes
+    """Runs the epilogue on `sums`. `targets` are the output and then its operands.
 
-    def finish_column(j: Value, _: Any) -> None:
-        first = j * lanes
-        inside = simd.first_lanes(columns - first, lanes)
+    A tile of the `usual` height and the full width of `sums` is finished without a loop.
+    """
+    lanes, (out, *operands) = simd.lanes_of(sums.data.dtype), targets
 
-        def read(operand: Matrix, step: int | None, i: Value) -> Value:
-            if isinstance(operand.data, Value):
-                return operand.data
-            at = moved(operand, top + i, left + first).data
-            if step is None:
-                return simd.gather(at, 0, operand.across, lanes, inside)
-            return load(at, 0, lanes, inside) if step else at[0]
+    def result(i: Any, j: Any, inside: Value | None = None) -> Value:
+        values = [load(sums.data, i * sums.down + j, lanes)]
+        for operand, step in zip(operands, form.operand_steps, strict=True):
+            at = operand.at(i, 0).data
+            if isinstance(at, Value):
+                values.append(at)
+            elif step is None:
+                values.append(simd.gather(at, j * operand.across, operand.across, lanes, inside))
+            else:
+                values.append(load(at, j, lanes, inside) if step else at[0])
+        return _expr.evaluate(form.epilogue, values)[0]
+
+    def finish_column(number: Value, _: Any) -> None:
+        j = number * lanes
+        inside = simd.first_lanes(columns - j, lanes)
 
         def finish_vector(i: Value, _: Any) -> None:
-            values = [load(sums, (i * vectors + j) * lanes, lanes)]
-            values += [read(*pair, i) for pair in zip(operands, form.operand_steps, strict=True)]
-            [result] = _expr.evaluate(program, values)
-            with when(first + lanes <= columns):
-                store(first_row, i * out.down + first, result)
-            with when(first + lanes > columns):
-                store(first_row, i * out.down + first, result, inside)
+            vector = result(i, j, inside)
+            with when(j + lanes <= columns):  # a masked store is slow on AMD's processors
+                store(out.data, i * out.down + j, vector)
+            with when(j + lanes > columns):
+                store(out.data, i * out.down + j, vector, inside)
 
-        loop(0, rows, finish_vector)
+        loop(0, rows, finish_vector, unroll=False)
 
-    loop(0, vectors, finish_column)
+    is_usual = cast(False, bool)
+    if usual and len(form.epilogue.steps) <= SHORT_EPILOGUE:
+        is_usual = (rows == usual) & (columns == sums.down)
+        with when(is_usual):
+            for i in range(usual):
+                for j in range(0, sums.down, lanes):
+                    store(out.data, i * out.down + j, result(i, j))
+    with when(~is_usual):
+        loop(0, cdiv(columns, lanes), finish_column, unroll=False)

@@ -10,11 +10,13 @@ import numpy as np
 from kernels import _expr
 from kernels._operands import Call
 from kernels.gemm._plan import Ints, computed_in, result_shape
-from kernels.gemm._product import Launch, prepare_product, run
+from kernels.gemm._product import Launch, prepare_product
+from nbtune import replayable
 
 _PRECISIONS = ("ieee", "tf32")
 
 
+@replayable
 def matmul(
     a: Any,
     b: Any,
@@ -42,7 +44,9 @@ def matmul(
     Returns:
         `out`, or a new array of the same kind as `a`.
     """
-    return run(*prepare(a, b, bias, activation, precision, out, stream, device))
+    call, launch = prepare(a, b, bias, activation, precision, out, stream, device)
+    launch.run(call.stream)
+    return call.finish()
 
 
 def prepare(
@@ -77,8 +81,7 @@ def prepare(
         _check_bias(a.shape, b.shape, bias.shape)
         epilogue, dtype = _epilogue(call.cuda, a.dtype, b.dtype, bias.dtype, activation)
         operands = (bias,)
-    tf32 = call.cuda and precision == "tf32"
-    return call, prepare_product(call, a, b, epilogue, operands, dtype, tf32)
+    return call, prepare_product(call, a, b, epilogue, operands, dtype, precision == "tf32")
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ import kernels
 import nbtune
 from kernels import _expr
 from kernels._operands import Call
-from kernels.gemm._product import prepare_product, run
+from kernels.gemm._product import prepare_product
 from tests.kernels.gemm.cases import BF16, check, expected, pair, random
 from tests.kernels.helpers import assert_close, both_devices, fetch, place, poisoned
 
@@ -111,7 +111,8 @@ def test_any_epilogue_with_any_operands(device):
     program = _expr.Program.of(inputs, [formula(*inputs).astype("float16")])
     call = Call(None, None, device, a=a, b=b, column=column, full=full, row=row)
     x, y, *operands = call.inputs
-    result = run(call, prepare_product(call, x, y, program, [*operands, np.float32(3)]))
+    prepare_product(call, x, y, program, [*operands, np.float32(3)]).run()
+    result = call.finish()
     assert result.dtype == np.float16
     assert_close(result, formula(expected(a, b)[0], column, full, row, 3), rtol=5e-4, atol=1e-4)
 
