@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from operator import call
 from typing import Any
 
 import numpy as np
 from numba import njit
 
 from kernels._cpu import REGISTERS, VECTOR_BYTES, as_storage, team
+from kernels._operands import flat
+from kernels._operands.views import flattener
 from kernels.gemm._cpu_kernel import blocked
 from kernels.gemm._cpu_tiling import FEW_ROWS
-from kernels.gemm._plan import Plan
+from kernels.gemm._plan import Layout, Plan, by_value
 from nbtune import Config, autotune, bucket
 
+Array = Any
 Meta = Mapping[str, Any]
 
 RACE_WORK = 2**31  # multiply-adds: larger problems are tuned on a corner of this size
@@ -54,6 +60,7 @@ def _corner(meta: Meta) -> dict[str, Any]:
 
 
 product = autotune(
+    name="matmul_cpu",
     configs=CONFIGS,
     key=["team", bucket("batch"), bucket("m"), bucket("n"), bucket("k")],
     when=_suits,
@@ -63,7 +70,41 @@ product = autotune(
 )(njit(nogil=True, error_model="numpy")(blocked))
 
 
-def bind(arrays: list[Any], plan: Plan) -> tuple[Any, tuple[Any, ...]]:
-    """The tuned kernel and its arguments, for flat A, B, output and operands."""
-    a, b, out, *operands = [as_storage(x) if type(x) is np.ndarray else x for x in arrays]
-    return product, (team(), a, b, out, tuple(operands), *plan.packed, plan.form)
+@lru_cache(maxsize=4096)
+def _shortcut(*_kind_of_call: Any) -> Callable[..., None]:
+    """One for all the sizes in a bucket, which `_suits` does not tell apart."""
+    return product.shortcut()
+
+
+def _flattener(layout: Layout, writeable: bool | None) -> Callable[[Any], Any]:
+    shape, strides, dtype = layout
+    if writeable is None:
+        return by_value
+    if dtype == np.float16:
+        return lambda array: as_storage(flat(array)[0])
+    return flattener(dtype, shape, strides, False)
+
+
+class Product:
+    """Launches a plan on arrays of the given layouts. `writeable` is None for a scalar."""
+
+    def __init__(self, plan: Plan, layouts: tuple[Layout, ...], writeable: tuple[Any, ...]) -> None:
+        # A row for n, m and each batch axis: its size, then each array's stride. One array passes
+        # to a kernel several microseconds sooner than tuples do.
+        rows = list(zip(plan.sizes[:-1], *plan.strides, strict=True))[::-1]
+        axes = np.array(rows[:2] + [row for row in rows[2:] if row[0] > 1], np.int64)
+        sizes = math.prod(plan.sizes[:-3]), *plan.sizes[-3:]
+        self._constants, self._swapped = (axes, *sizes, plan.form), plan.swapped
+        self._a, self._b, self._out, *self._operands = map(_flattener, layouts, writeable)
+        buckets = tuple((size - 1).bit_length() if size else None for size in sizes)
+        dtypes = tuple(dtype for _, _, dtype in layouts)
+        self.tuned = product
+        self.launch = _shortcut(plan.form, plan.swapped, buckets, dtypes, writeable, len(team()))
+
+    def arguments(self, a: Array, b: Array, out: Array, *operands: Any) -> tuple[Any, ...]:
+        a, b = self._a(a), self._b(b)
+        if self._swapped:
+            a, b = b, a
+        if operands:
+            operands = tuple(map(call, self._operands, operands))
+        return (team(), a, b, self._out(out), operands, *self._constants)

@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from kernels._expr import conversion
-from kernels._operands import workspace
+from kernels._operands import flat, workspace
 from kernels.gemm._cuda_common import RUN, WARP, Array, Ints
 from kernels.gemm._cuda_narrow import VECTOR_THREADS, add_parts, matrix_vector
 from kernels.gemm._cuda_tensor import tensor
 from kernels.gemm._cuda_tiled import tiled
 from kernels.gemm._form import Form, form_of
-from kernels.gemm._plan import Plan
+from kernels.gemm._plan import Plan, by_value
 from nbtune import Config, OperationSet, autotune, bucket, cdiv, constexpr, specialize
 
 Meta = Mapping[str, Any]
@@ -187,11 +188,22 @@ def split_k(
     launch(parts, out, operands, sizes, strides, PARTS, FORM)
 
 
-def bind(arrays: list[Any], plan: Plan) -> tuple[Any, tuple[Any, ...]]:
-    """The set and its arguments, for flat A, B, output and operands."""
-    if max(*plan.sizes, _blocks(plan.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
-        raise ValueError(
-            f"(*batch, m, n, k) = {plan.sizes} is too large for CUDA; multiply in parts"
-        )
-    a, b, out, *operands = arrays
-    return products, (a, b, out, tuple(operands), plan.sizes, plan.strides, plan.form)
+class Product:
+    """Launches a plan on device arrays."""
+
+    def __init__(self, plan: Plan) -> None:
+        if max(*plan.sizes, _blocks(plan.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
+            raise ValueError(
+                f"(*batch, m, n, k) = {plan.sizes} is too large for CUDA; multiply in parts"
+            )
+        self._plan, self.tuned, self.launch = plan, products, products
+
+    def arguments(self, *arrays: Any) -> tuple[Any, ...]:
+        """For A, B, the output and the operands."""
+        plan = self._plan
+        a, b, out, *rest = [
+            by_value(x) if isinstance(x, np.generic) else flat(x)[0] for x in arrays
+        ]
+        if plan.swapped:
+            a, b = b, a
+        return a, b, out, tuple(rest), plan.sizes, plan.strides, plan.form

@@ -19,6 +19,9 @@ class Access:
     unit: str  # the axis with adjacent elements: "k", "mn" (A's m or B's n), or "none"
     aligned: bool  # on CUDA: whether every run along that axis is whole, aligned 16-byte vectors
 
+    def __str__(self) -> str:
+        return f"{self.dtype}:{self.unit}{':aligned' * self.aligned}"
+
 
 @compile_time
 @dataclass(frozen=True, eq=False)  # hashing by identity saves 2 us a call: make them with `form_of`
@@ -29,6 +32,9 @@ class Form:
     epilogue: Program  # from the sum and the operands to the result; no 16-bit float at either end
     operand_steps: tuple[int | None, ...]  # each operand's stride along a row, if it is 0 or 1
     tensor_cores: bool  # whether the dtypes and the precision allow them
+
+    def __str__(self) -> str:
+        return f"{self.a}@{self.b}{'+epilogue' * bool(self.epilogue.steps)}"
 
 
 form_of = cache(Form)

@@ -1,13 +1,12 @@
 """From NumPy's `matmul` rules to what the kernels take: sizes, strides and a `Form`.
 
-Everything here depends only on shapes, strides and dtypes, and is cached on them.
+Everything here depends only on shapes, strides and dtypes.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -28,17 +27,6 @@ class Plan:
     sizes: Ints  # (*batch, m, n, k)
     strides: tuple[Ints, ...]  # (*batch, row, column) in elements, for A, B, out and each operand
     form: Form
-
-    @cached_property
-    def packed(self) -> tuple[np.ndarray, int, int, int, int]:
-        """(axes, batch, m, n, k), which a call passes several microseconds sooner than tuples.
-
-        `axes` has a row for n, m and each batch axis: its size, then each array's stride.
-        """
-        columns = [self.sizes[:-1], *self.strides]
-        rows = list(zip(*columns, strict=True))[::-1]
-        axes = np.array(rows[:2] + [row for row in rows[2:] if row[0] > 1], np.int64)
-        return axes, math.prod(self.sizes[:M]), self.sizes[M], self.sizes[N], self.sizes[K]
 
 
 @lru_cache(maxsize=1024)
@@ -61,6 +49,11 @@ def computed_in(dtype: np.dtype | str) -> str:
     """The dtype that kernels hold an array's elements in."""
     name = dtype if isinstance(dtype, str) else dtype.name
     return "float32" if name in HALVES else name
+
+
+def by_value(scalar: np.generic) -> np.generic:
+    """A scalar operand as the kernels take it."""
+    return scalar.astype(computed_in(scalar.dtype))
 
 
 def _accumulator(product: np.dtype) -> np.dtype:
@@ -118,7 +111,6 @@ def _access(dtype: np.dtype, axes: dict[str, tuple[int, int]], batch: Ints, star
     return Access(dtype, unit, not any(count % vector for count in (axes[unit][0], *steps)))
 
 
-@lru_cache(maxsize=4096)
 def plan_of(
     layouts: tuple[Layout, ...], starts_aligned: tuple[bool, bool], epilogue: Program, tf32: bool
 ) -> Plan:

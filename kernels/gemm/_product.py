@@ -4,42 +4,51 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernels._expr import Program, dtype_of
-from kernels._operands import Call, alignment, flat
-from kernels.gemm._plan import VECTOR_BYTES, computed_in, plan_of, result_shape
+from kernels._operands import Call, alignment
+from kernels.gemm._plan import VECTOR_BYTES, Layout, plan_of, result_shape
 
 Array = Any
 
-_UNALIGNED = (False, False)  # the CPU kernels load from any address
-
 
 class Launch(NamedTuple):
-    """A tuned operation set and its arguments. There is no set if the result is empty.
+    """A back end's `Product` and its arguments. There is none if the result is empty.
 
     It can be run again and again, on whatever the arrays hold by then.
     """
 
     result: Array
-    tuned: Any
+    product: Any
     args: tuple[Any, ...]
 
+    @property
+    def tuned(self) -> Any:
+        """The tuned kernel or operation set, which takes `args`."""
+        return self.product and self.product.tuned
+
     def run(self, stream: Any = 0) -> None:
-        if self.tuned is None:
+        if self.product is None:
             return
         if stream:
-            self.tuned(*self.args, stream=stream)
+            self.product.launch(*self.args, stream=stream)
         else:
-            self.tuned(*self.args)
+            self.product.launch(*self.args)
 
 
-@cache
-def _back_end(cuda: bool) -> Any:
-    return importlib.import_module("kernels.gemm._cuda" if cuda else "kernels.gemm._cpu")
+@lru_cache(maxsize=4096)
+def _product(
+    layouts: tuple[Layout, ...], cuda: bool, traits: tuple[Any, ...], epilogue: Program, tf32: bool
+) -> Any:
+    """`traits` say on CUDA whether A and B start aligned, and on the CPU what is writeable."""
+    back_end = importlib.import_module("kernels.gemm._cuda" if cuda else "kernels.gemm._cpu")
+    if cuda:
+        return back_end.Product(plan_of(layouts, traits, epilogue, tf32))
+    return back_end.Product(plan_of(layouts, (False, False), epilogue, False), layouts, traits)
 
 
 def bind_product(
@@ -59,16 +68,14 @@ def bind_product(
     """
     if not out.size:
         return Launch(out, None, ())
-    cuda = not isinstance(out, np.ndarray)
-    layouts = tuple([(x.shape, x.strides, x.dtype) for x in (a, b, out, *operands)])
-    aligned = _UNALIGNED
+    cuda, arrays = not isinstance(out, np.ndarray), (a, b, out, *operands)
     if cuda:
-        aligned = alignment(a) >= VECTOR_BYTES, alignment(b) >= VECTOR_BYTES
-    plan = plan_of(layouts, aligned, epilogue, tf32 and cuda)
-    if plan.swapped:
-        a, b = b, a
-    arrays = [_flat(x) for x in (a, b, out, *operands)]
-    return Launch(out, *_back_end(cuda).bind(arrays, plan))
+        traits: tuple[Any, ...] = alignment(a) >= VECTOR_BYTES, alignment(b) >= VECTOR_BYTES
+    else:
+        traits = tuple([x.flags.writeable if isinstance(x, np.ndarray) else None for x in arrays])
+    layouts = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
+    product = _product(layouts, cuda, traits, epilogue, tf32)
+    return Launch(out, product, product.arguments(*arrays))
 
 
 def prepare_product(
@@ -87,9 +94,3 @@ def prepare_product(
     if out.size and shape and shape[-1] > 1 and out.strides[-1] != dtype.itemsize:
         out = call.output(shape, dtype, may_overlap=True)
     return bind_product(a, b, out, epilogue, operands, tf32)
-
-
-def _flat(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.astype(computed_in(value.dtype))
-    return flat(value)[0]
