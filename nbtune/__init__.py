@@ -19,12 +19,18 @@ if TYPE_CHECKING:
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
     from ._tuned import Tuned
+    from ._workloads.batches import Batch, Builder, Runner
     from ._workloads.replay import replayable
+    from ._workloads.report import Report
     from ._workloads.schedulers import Gradient, RoundRobin, Scheduler
     from ._workloads.task import Task
+    from ._workloads.tuning import tune
+    from ._workloads.workload import Workload, record
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "Builder",
     "CacheWarning",
     "CheckWarning",
     "Config",
@@ -32,7 +38,9 @@ __all__ = [
     "Gradient",
     "KeyGrowthWarning",
     "OperationSet",
+    "Report",
     "RoundRobin",
+    "Runner",
     "Scheduler",
     "SearchResult",
     "Strategy",
@@ -40,6 +48,7 @@ __all__ = [
     "Tuned",
     "TuningError",
     "TuningWarning",
+    "Workload",
     "as_array",
     "autotune",
     "bucket",
@@ -48,12 +57,14 @@ __all__ = [
     "constexpr",
     "current_settings",
     "heuristics",
+    "record",
     "replayable",
     "search",
     "settings",
     "space",
     "specialize",
     "stream_of",
+    "tune",
 ]
 
 _HOMES = {
@@ -70,6 +81,10 @@ _HOMES = {
     "_workloads.replay": "replayable",
     "_workloads.schedulers": "Gradient RoundRobin Scheduler",
     "_workloads.task": "Task",
+    "_workloads.batches": "Batch Builder Runner",
+    "_workloads.report": "Report",
+    "_workloads.tuning": "tune",
+    "_workloads.workload": "Workload record",
 }
 
 

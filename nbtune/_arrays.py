@@ -119,7 +119,7 @@ def view_of(value: Any) -> np.ndarray[Any, Any] | DeviceView | None:
     return None
 
 
-def _bfloat16() -> np.dtype[Any]:
+def bfloat16() -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:
@@ -136,7 +136,7 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
         raise TypeError("masked device arrays are not supported; pass the data without its mask")
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V":
-        dtype = _bfloat16() if _is_bfloat16(value) else np.dtype(interface.get("descr", dtype))
+        dtype = bfloat16() if _is_bfloat16(value) else np.dtype(interface.get("descr", dtype))
     pointer, readonly = interface["data"]
     strides = interface.get("strides")
     stream = interface.get("stream") or _framework_stream(value)
@@ -148,7 +148,7 @@ def _from_dlpack(value: Any) -> np.ndarray[Any, Any] | DeviceView:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and value.is_cpu:  # 5 us less than DLPack.
         if value.dtype is torch.bfloat16:
-            return value.view(torch.int16).numpy().view(_bfloat16())
+            return value.view(torch.int16).numpy().view(bfloat16())
         return value.numpy()
     if value.__dlpack_device__()[0] not in _DLPACK_CUDA:
         return np.from_dlpack(value)

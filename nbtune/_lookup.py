@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ._tuned import Tuned
 
 MANY_KEYS = 20
+_BARRING = ("build", "run", "check", "crash")
 
 
 def plan_for(tuned: Tuned, call: Call) -> Plan:
@@ -53,9 +55,12 @@ def known_plan(contest: Contest) -> Plan | None:
         if record.results != stored.results and record.options == stored.options:
             _note_removals(contest, stored, record)
         return Plan(tuned, contest.ranking(record), "the cache")
+    barred = {r.id for r in stored.results if r.stage in _BARRING} if stored else set()
+    if stored and stored.budgeted and not stored.timed and mode != "strict":
+        with contextlib.suppress(TuningError):
+            return untuned(contest, "a budget that found no winner: the first valid config", barred)
     if mode != "cached":
         return None
-    barred = {r.id for r in stored.results if r.stage in ("check", "crash")} if stored else set()
     for record in nearest_first(same_source(contest), contest.address):
         if contest.leader(record):
             if entries := [e for e in contest.ranking(record) if e.result.id not in barred]:

@@ -14,6 +14,12 @@ kernels: weakref.WeakSet[Tuned] = weakref.WeakSet()
 unsaved: dict[tuple[Path, str], Record] = {}  # Records that a cache folder did not take.
 
 
+def forget_plans() -> None:
+    """Make every kernel look its winners up again, after they have changed."""
+    for kernel in list(kernels):
+        kernel._forget()
+
+
 def forget(pattern: str | None = None) -> None:
     """Drop the winners of the kernels that match, so that their next call asks the cache."""
     from ._cache.store import matches

@@ -8,6 +8,8 @@ import pickle
 import sys
 from typing import Any
 
+SCRIPT = "__nbtune_main__"  # The name under which a workload's script is imported.
+
 
 def calling_module() -> str:
     """The name of the nearest module on the stack outside nbtune."""
@@ -27,25 +29,29 @@ def import_path(value: Any) -> str | None:
                 continue
             qualified = getattr(value, "__qualname__", "")
             try:
-                if _attribute(module, qualified) is value:
+                if attribute(module, qualified) is value:
                     return f"{name}:{qualified}"
-            except AttributeError:
+            except ImportError:
                 pass
             if name == home:
-                for attribute, item in list(vars(module).items()):
+                for variable, item in list(vars(module).items()):
                     if item is value:
-                        return f"{name}:{attribute}"
+                        return f"{name}:{variable}"
     return None
 
 
 def imported(path: str) -> Any:
     """What `import_path` named."""
     module, _, name = path.partition(":")
-    return _attribute(importlib.import_module(module), name)
+    return attribute(importlib.import_module(module), name)
 
 
-def _attribute(owner: Any, dotted: str) -> Any:
-    return functools.reduce(getattr, dotted.split("."), owner)
+def attribute(module: Any, dotted: str) -> Any:
+    try:
+        return functools.reduce(getattr, dotted.split("."), module)
+    except AttributeError:
+        where = getattr(module, "__file__", module.__name__)
+        raise ImportError(f"{where} defines no {dotted} when it is imported") from None
 
 
 def dumps(value: Any) -> bytes:

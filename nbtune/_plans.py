@@ -41,7 +41,10 @@ class Plan:
     def launch(self, key: Any, call: Call) -> Any:
         if (prepared := self.prepare(call)) is None:
             return self.tuned._miss(key, call)
-        self.tuned._last, launch = prepared
+        return self.start(*prepared)
+
+    def start(self, entry: Entry, launch: Launch) -> Any:
+        self.tuned._last = entry
         return launch()
 
     def shorten(self) -> None:

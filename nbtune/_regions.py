@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import dataclasses
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -101,6 +103,10 @@ class Twin:
             if isinstance(view, np.ndarray) and view.flags.writeable:
                 np.copyto(np.asarray(view), source.view(view))  # type: ignore[arg-type]
 
+    def free_when_unused(self) -> None:
+        """Free the GPU's memory once no view of it is left."""
+        weakref.finalize(self._memory, copy.copy(self._memory).free).atexit = False
+
     def free(self) -> None:
         if self.on_gpu:
             self._memory.free()
@@ -133,9 +139,9 @@ def assign(view: View, values: Any) -> None:
 
 def _copy(to: int, to_gpu: bool, source: int, from_gpu: bool, size: int) -> None:
     if to_gpu or from_gpu:
-        from ._backends.cuda_memory import copy
+        from ._backends import cuda_memory
 
-        copy(to, to_gpu, source, from_gpu, size)
+        cuda_memory.copy(to, to_gpu, source, from_gpu, size)
     else:
         ctypes.memmove(to, source, size)
 

@@ -13,7 +13,7 @@ from ._naming import spelled
 Row = dict[str, str]
 _MOST_SKIPPED = 3  # More configs than this that were never tried share one row.
 _RACE_COLUMNS = ("config", "time", "spread", "GFLOP/s", "GB/s", "note")
-_TEXT_COLUMNS = ("config", "note", "kernel", "key", "done")
+_TEXT_COLUMNS = ("config", "note", "kernel", "key", "device", "done")
 
 
 def printable(text: str) -> str:

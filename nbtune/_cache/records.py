@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._naming import canonical, spelled
 
 FORMAT_VERSION = 1
+PER_CALL = ("when", "refused")  # Another call with the same key may fare better.
+_LONGEST_ERROR = 2000
 
 
 class FormatError(ValueError):
@@ -55,13 +58,18 @@ class Result:
     crashes: int = 0
     removed: bool = False  # The config is no longer in the kernel's list.
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         return canonical([self.candidate, self.config])
 
     @property
     def label(self) -> str:
         return " ".join(filter(None, (self.candidate, spelled(self.config)))) or "(no parameters)"
+
+    def failed(self, stage: str, error: str, crashes: int = 0) -> Result:
+        """This config, with a failure in place of all else that is known of it."""
+        error = error[:_LONGEST_ERROR] or stage
+        return Result(self.config, self.candidate, stage=stage, error=error, crashes=crashes)
 
     @property
     def is_trial(self) -> bool:
@@ -108,9 +116,29 @@ class Record:
         scaled.sort(key=lambda result: result.relative or math.inf)
         return dataclasses.replace(self, results=tuple(scaled))
 
+    def with_heat(self, results: Sequence[Result]) -> Record:
+        """This record with the results of one more heat, put on its scale by a config in both."""
+        old = {result.id: result for result in self.results if result.relative}
+        timed = sorted((r for r in results if r.relative), key=lambda r: r.relative or 0)
+        scale = 1.0
+        if shared := [result for result in timed if result.id in old]:
+            scale = (old[shared[0].id].relative or 1) / (shared[0].relative or 1)
+        elif timed and old:  # Never side by side: keep the winner, for the calls that it suits.
+            best = min(old.values(), key=lambda result: result.relative or 1)
+            slower = max((timed[0].time_ms or 0) / (best.time_ms or math.inf), 1.001)
+            scale = slower / (timed[0].relative or 1)
+        # What `when` or the device says of one call does not undo a time from another.
+        return self.with_results(
+            dataclasses.replace(result, relative=result.relative and result.relative * scale)
+            for result in results
+            if not (result.id in old and result.stage in PER_CALL)
+        )
+
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _RECORD}
-        results = [{k: v for k, v in vars(r).items() if v or k in _ALWAYS} for r in self.results]
+        results = [
+            {k: v for k in _RESULT if (v := getattr(r, k)) or k in _ALWAYS} for r in self.results
+        ]
         return {"version": FORMAT_VERSION, **self.address._asdict(), **fields, "results": results}
 
     @classmethod

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import json
 import logging
-import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _memory
 from .._backends import device_for
 from .._cache import folder, locks
-from .._cache.records import Address, Record, Result
+from .._cache.records import PER_CALL, Address, Record, Result
 from .._cache.store import TROUBLE, Store
 from .._call import Call, type_name
 from .._candidates import Entry
@@ -24,7 +23,8 @@ from .._checksum import checksum, code_checksum
 from .._errors import CheckWarning, TuningError, warn
 from .._keys import Bucket, bucketed, key_value
 from .._naming import frozen, plain, spelled
-from .._settings import current_settings
+from .._pickling import SCRIPT
+from .._settings import Settings, current_settings
 from .._tables import as_text, race_rows, race_title
 from .runs import failure
 
@@ -35,7 +35,6 @@ log = logging.getLogger("nbtune")
 
 _STRENGTH = {"off": 0, "online": 1, "configs": 1, "reference": 2}
 _KEY_PATIENCE_S = 120.0  # One compilation may show no sign of life for long.
-_PER_CALL = ("when", "refused")  # Another call with the same key may fare better.
 _NAMED = 8
 
 
@@ -104,24 +103,10 @@ class Contest:
         return checksum(tuple(code_checksum(p) if callable(p) else p for p in parts))[:16]
 
     def stored(self) -> Record | None:
-        """The cache's record. Trouble with the cache is a warning and a miss."""
-        root = self.settings.cache_dir
-        if (record := _memory.unsaved.get((root, self.address.text))) is not None:
-            return record
-        try:
-            return Store(root).get(self.address)
-        except TROUBLE as error:
-            folder.report_trouble(root, error)
-            return None
+        return load(self.settings, self.address)
 
     def save(self, record: Record) -> None:
-        place = self.settings.cache_dir, record.address.text
-        _memory.unsaved[place] = record
-        try:
-            if Store(place[0]).put(record):
-                del _memory.unsaved[place]
-        except TROUBLE as error:
-            folder.report_trouble(place[0], error)
+        save(self.settings, record)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[locks.Lock]:
@@ -158,20 +143,15 @@ class Contest:
         return None
 
     def settled(self, record: Record, has_leader: bool) -> set[str]:
-        """The ids of the configs that need no trial. With no winner, failures get another."""
-        results = record.results
-        if not has_leader:
-            unlucky = [r for r in results if r.stage in _PER_CALL or r.stage == "pruned"]
-            if not record.timed:
-                unlucky = [r for r in results if r.stage != "crash"]
-                if sum(not r.removed for r in results if r.stage == "crash") and not any(
-                    e.result.id not in {r.id for r in results if r.stage == "crash"}
-                    and e.is_legal(self.call)
-                    for e in self.tuned._entries()
-                ):
-                    unlucky = list(results)  # Then the arguments were at fault, not the configs.
-            return {r.id for r in results} - {r.id for r in unlucky}
-        return {result.id for result in results}
+        """The ids of the configs that need no trial. With no leader, failures get another."""
+        if has_leader:
+            return {result.id for result in record.results}
+        if record.timed:
+            return {r.id for r in record.results if r.is_trial and r.stage not in PER_CALL}
+        crashed = {result.id for result in record.results if result.stage == "crash"}
+        others = (entry for entry in self.tuned._entries() if entry.result.id not in crashed)
+        # If every config has crashed, the arguments were at fault.
+        return crashed if any(entry.is_legal(self.call) for entry in others) else set()
 
     def screen(self, settled: set[str]) -> tuple[list[Entry], list[Result]]:
         """The entries to try, and the results of those that are ruled out without a trial."""
@@ -200,25 +180,13 @@ class Contest:
 
     def merged(self, record: Record, results: Sequence[Result], call: Call | None = None) -> Record:
         """`record` with the results of one more heat, which ran on `call`, put on its scale."""
-        old = {result.id: result for result in record.results if result.relative}
-        timed = [result for result in results if result.relative]
-        scale = 1.0
-        if shared := [result for result in timed if result.id in old]:
-            scale = (old[shared[0].id].relative or 1) / (shared[0].relative or 1)
-        elif timed and old:  # Never side by side: keep the winner, for the calls that it suits.
-            best = min(old.values(), key=lambda result: result.relative or 1)
-            scale = max((timed[0].time_ms or 0) / (best.time_ms or math.inf), 1.001)
-        scaled = [
-            dataclasses.replace(r, relative=r.relative and r.relative * scale) for r in results
-        ]
-        # What `when` or the device says of this call does not undo a time from another.
-        kept = [r for r in scaled if not (r.id in old and r.stage in _PER_CALL)]
         amounts: dict[str, Any] = {}
-        if timed and call is not None:
+        if call is not None:
             amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
+        module = self.tuned.__module__ or ""
         return dataclasses.replace(
-            record.with_results(kept),
-            module=self.tuned.__module__ or "",
+            record.with_heat(results),
+            module="__main__" if module in (SCRIPT, "__mp_main__") else module,
             tuned_at=time.time(),
             options=self._failure_options,
             **amounts,
@@ -265,6 +233,29 @@ class Contest:
         failures = [r for r in record.results if r.error is not None and not r.removed]
         types = spelled(self.address.types)
         return TuningError(f"no config works for {self.title} ({types}):\n{listed(failures, 200)}")
+
+
+def load(settings: Settings, address: Address) -> Record | None:
+    """The cache's record. Trouble with the cache is a warning and a miss."""
+    root = settings.cache_dir
+    if (record := _memory.unsaved.get((root, address.text))) is not None:
+        return record
+    try:
+        return Store(root).get(address)
+    except TROUBLE as error:
+        folder.report_trouble(root, error)
+        return None
+
+
+def save(settings: Settings, record: Record) -> None:
+    """Store a record. If the cache does not take it, this process still remembers it."""
+    place = settings.cache_dir, record.address.text
+    _memory.unsaved[place] = record
+    try:
+        if Store(settings.cache_dir).put(record):
+            _memory.unsaved.pop(place, None)
+    except TROUBLE as error:
+        folder.report_trouble(settings.cache_dir, error)
 
 
 def listed(failures: Sequence[Result], most: int) -> str:

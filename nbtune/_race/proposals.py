@@ -21,18 +21,31 @@ _MOST_HISTORY = 8
 
 
 class Proposals:
-    """Asks for entries that `record` has not settled, and learns from their results."""
+    """Asks for entries that are not `taken`, and learns from their results.
 
-    def __init__(self, contest: Contest, record: Record, strategy: Any, seed: int = 0) -> None:
+    By default the taken ones are those that `record` has settled.
+    """
+
+    def __init__(
+        self,
+        contest: Contest,
+        record: Record,
+        strategy: Any,
+        seed: int = 0,
+        taken: set[str] | None = None,
+    ) -> None:
         self._contest, self._random = contest, random.Random(seed)
         self._candidates = {candidate.name: candidate for candidate in contest.tuned._candidates}
+        if taken is None:
+            settled = contest.settled(record, contest.leader(record) is not None)
+            taken = {r.id for r in record.results if r.id in settled and r.is_trial}
+        self._taken = taken
         history = [] if strategy == "exhaustive" else self._history()
         self._strategy = strategy_class(strategy)(
             self._configs(), seed=seed, legal=self._is_legal, history=history
         )
         self._told: dict[str, float] = {}
-        settled = contest.settled(record, contest.leader(record) is not None)
-        results = (result for result in record.results if result.id in settled and result.is_trial)
+        results = (result for result in record.results if result.id in taken)
         self.tell(record, filter(None, map(contest.tuned._find, results)))
 
     def _configs(self) -> Sequence[Config]:
@@ -67,7 +80,8 @@ class Proposals:
         return Entry(candidate, Config({k: v for k, v in config.items() if k != _CANDIDATE}))
 
     def _is_legal(self, config: Config) -> bool:
-        return self._entry(config).is_legal(self._contest.call)
+        entry = self._entry(config)
+        return entry.result.id not in self._taken and entry.is_legal(self._contest.call)
 
     def ask(self, count: int) -> list[Entry]:
         return [self._entry(config) for config in self._strategy.ask(count)]

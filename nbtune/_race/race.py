@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 
 from .._cache.locks import Lock
@@ -124,4 +123,4 @@ class _Race:
         self._record = contest.merged(record, results, call)
 
     def _watch(self, entry: Entry | None) -> None:
-        self._lock.note(json.dumps([entry.result.candidate, entry.result.config]) if entry else "")
+        self._lock.note(entry.result.id if entry else "")

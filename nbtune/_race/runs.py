@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 import math
 import re
@@ -29,10 +28,10 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, TuningError | MemoryError) or bool(_REFUSALS.search(str(error)))
 
 
-def failure(entry: Entry, stage: str, reason: object, **more: Any) -> Result:
+def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Result:
     if isinstance(reason, BaseException) and not isinstance(reason, TuningError):
         reason = f"{type(reason).__name__}: {reason}"
-    return dataclasses.replace(entry.result, stage=stage, error=str(reason)[:2000] or stage, **more)
+    return entry.result.failed(stage, str(reason), crashes)
 
 
 class Runner:

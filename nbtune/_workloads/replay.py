@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -17,10 +18,6 @@ class Invocation(NamedTuple):
     kwargs: dict[str, Any]
 
 
-recordings: list[Any] = []  # Those under way, in any thread.
-outermost: contextvars.ContextVar[Invocation | None] = contextvars.ContextVar("call", default=None)
-
-
 def replayable(function: Callable[P, R]) -> Callable[P, R]:
     """Let workloads reach the kernels that `function` launches by calling it again.
 
@@ -30,12 +27,25 @@ def replayable(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not recordings or outermost.get() is not None:
-            return function(*args, **kwargs)
-        previous = outermost.set(Invocation(wrapper, args, kwargs))
-        try:
-            return function(*args, **kwargs)
-        finally:
-            outermost.reset(previous)
+        wrapper  # noqa: B018  Puts it in this frame, where `outermost` finds it.
+        return function(*args, **kwargs)
 
     return wrapper
+
+
+_CODE = replayable(print).__code__
+
+
+def is_replayable(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _CODE
+
+
+def outermost() -> Invocation | None:
+    """The first call of a replayable function on this thread's stack."""
+    found = None
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code is _CODE:
+            found = Invocation(*(frame.f_locals[name] for name in ("wrapper", "args", "kwargs")))
+        frame = frame.f_back
+    return found

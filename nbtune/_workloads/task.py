@@ -27,6 +27,7 @@ class Task:
     best_config: Config | None = None
     note: str = ""
     history: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
+    device: str = ""
 
     @property
     def weighted_latency_ms(self) -> float | None:
