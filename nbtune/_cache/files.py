@@ -2,82 +2,132 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import json
+import math
 import os
 import re
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .history import latest
 from .records import FormatError, Record, check_version, fields_of
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 64
 _RESULTS_FORMAT, _RESULTS_VERSION = "nbtune results", 1
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+# Everything up to the next bracket that is not inside a string.
+_NEXT_BRACKET = r'(?s)(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.?)*+"?)*+([\[\]{}]|\Z)'
 
 
 def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     """The JSON object in `path`, in any Unicode encoding, if it is a `kind` that we can read."""
-    with open(path, "rb") as file:
-        too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-        content = b"" if too_large else file.read(MAX_BYTES + 1)
-    if too_large or len(content) > MAX_BYTES:
-        raise FormatError(f"{path} is larger than {MAX_BYTES >> 20} MiB; split it")
+    text = _read_text(path)
+    _check_depth(text, path)
     try:
-        text = content.decode(json.detect_encoding(content))
-        _check_depth(text, path)
-        data = json.loads(text, object_pairs_hook=functools.partial(_object, path))
-    except UnicodeDecodeError as error:
-        raise FormatError(f"{path}: byte {error.start} is not valid text; save it as UTF-8") from None
+        data = json.loads(
+            text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
+        )
     except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise FormatError(f"{place}: not valid JSON ({error.msg})") from None
-    except FormatError:
-        raise
-    except ValueError as error:  # A number of thousands of digits.
+        conflict = text.startswith("<<<<<<<", error.pos)
+        problem = "resolve this merge conflict" if conflict else f"not valid JSON ({error.msg})"
+        raise FormatError(f"{path}, line {error.lineno}, column {error.colno}: {problem}") from None
+    except ValueError as error:  # From the hooks, or a number of thousands of digits.
         raise FormatError(f"{path}: {error}") from None
     found = data.get("format") if isinstance(data, dict) else None
     if found != kind:
-        hint = f"it says {found!r}" if isinstance(found, str) else "it has none"
+        hint = f"it says {found[:40]!r}" if isinstance(found, str) else "it has none"
         raise FormatError(f'{path} should have "format": "{kind}", but {hint}')
     check_version(data, newest, str(path))
     return data
 
 
-def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _read_text(path: Path) -> str:
+    with open(path, "rb") as file:
+        size, content = os.fstat(file.fileno()).st_size, bytearray()
+        while size <= MAX_BYTES and (chunk := file.read(1 << 20)):  # A pipe does not tell its size.
+            content += chunk
+            size = max(size, len(content))
+    if size > MAX_BYTES:
+        raise FormatError(f"{path} is larger than {MAX_BYTES >> 20} MiB; split it")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        message = f"{path}: byte {error.start} is not valid text; save the file as UTF-8"
+        raise FormatError(message) from None
+    # Tools that each add a byte order mark leave several, and `copy` ends a file with Ctrl-Z.
+    if text := text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n"):
+        return text
+    raise FormatError(f"{path} is empty")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         names = [name for name, _ in pairs]
         twice = next(a for a, b in zip(names, [*found, None], strict=False) if a != b)
-        raise FormatError(f"{path}: an object has {twice!r} twice; keep one")
+        raise ValueError(f"the object that begins {str(found)[:60]} has {twice!r} twice; keep one")
     return found
+
+
+def _finite(text: str) -> float:
+    if math.isfinite(number := float(text)):
+        return number
+    raise ValueError(f"{text[:40]} is not a finite number")
 
 
 def _check_depth(text: str, path: Path) -> None:
     depth = 0
-    for bracket in re.sub(r"[^\[\]{}]+", "", _STRING.sub("", text)):
-        depth += 1 if bracket in "[{" else -1
+    for match in re.finditer(_NEXT_BRACKET, text):
+        depth += 1 if match[1] in ("[", "{") else -1
         if depth > MAX_DEPTH:
-            raise FormatError(f"{path} is nested more than {MAX_DEPTH} levels deep")
+            line = text.count("\n", 0, match.end()) + 1
+            raise FormatError(f"{path}, line {line}: nested more than {MAX_DEPTH} levels deep")
+        if depth <= 0:  # The parser stops here too.
+            return
 
 
 def write_document(path: Path, kind: str, version: int, name: str, items: list[Any]) -> None:
     """Write a readable file whose one list is `items`. A failure leaves the old file whole."""
     text = _render({"format": kind, "version": version, name: items}, depth=0) + "\n"
+    if len(text) > MAX_BYTES:
+        raise FormatError(
+            f"{path} would be larger than the {MAX_BYTES >> 20} MiB that can be read back; "
+            f"write fewer {name} to each file"
+        )
+    write_text(path, text)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step, keeping its permissions and any link that leads to it."""
     if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_text(text)
+        path.write_text(text, encoding="utf-8", newline="\n")
         return
-    path = path.resolve()
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    check_writable(path)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".nbtune-{os.urandom(4).hex()}")
     try:
         draft.write_text(text, encoding="utf-8", newline="\n")
-        draft.replace(path)
+        with contextlib.suppress(OSError):
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
     except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Raise what writing `path` would raise, as far as that can be told beforehand."""
+    if path.is_dir():
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if not path.parent.is_dir():
+        raise OSError(errno.ENOENT, "No such folder", str(path.parent))
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
 
 def _render(value: Any, depth: int) -> str:
@@ -109,7 +159,7 @@ def shipped(path: Path | None) -> dict[str, Record]:
         return {}
     try:
         status = path.stat()
-        return _shipped(path, status.st_mtime_ns, status.st_size)
+        return _shipped(path, status.st_mtime_ns, status.st_size, status.st_ino)
     except OSError as error:
         message = f"{error.strerror}; NBTUNE_RESULTS must name a file from `nbtune export`"
         raise type(error)(error.errno, message, str(path)) from None
@@ -117,4 +167,4 @@ def shipped(path: Path | None) -> dict[str, Record]:
 
 @functools.lru_cache(maxsize=4)
 def _shipped(path: Path, *_version: int) -> dict[str, Record]:
-    return {record.address.text: record for record in read_results(path)}
+    return latest(read_results(path))

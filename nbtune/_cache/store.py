@@ -1,27 +1,37 @@
-"""Records in a diskcache database.
-
-Writes go through diskcache. Reads are plain SQL on its table, because opening a `Cache` writes to
-the database: this way a read creates nothing, works on a read-only disk and has no code path that
-unpickles. No connection outlives the operation that opened it, so none crosses a fork.
-"""
+"""The records under a cache folder."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
-import functools
 import json
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import folder
+from .._settings import current_settings
+from . import database, folder
 from .records import Address, FormatError, NewerFormat, Record
 
-_BUSY_SECONDS = 10
-_RAW = 1  # diskcache's flag for a value that stands in its row as it is.
 TROUBLE = (OSError, sqlite3.Error, FormatError)
+
+
+@dataclasses.dataclass
+class Survey:
+    """All that can be read from a database, and the first thing found wrong with it."""
+
+    records: list[Record] = dataclasses.field(default_factory=list)
+    newer: dict[str, str] = dataclasses.field(default_factory=dict)  # A later release's rows.
+    trouble: Exception | None = None
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.trouble is not None and (
+            isinstance(self.trouble, FormatError) or database.is_damage(self.trouble)
+        )
 
 
 class Store:
@@ -31,23 +41,11 @@ class Store:
         self.root = root
         self.database = root / folder.RESULTS / "cache.db"
 
-    def _rows(self, condition: str = "1", *values: str) -> list[tuple[Any, Any]]:
+    def _rows(self, *query: str) -> list[tuple[Any, Any]]:
         if not self.database.exists():
             return []
-        # `rw` creates nothing, lets SQLite undo a killed writer's half transaction, and falls
-        # back to read-only by itself.
-        uri = f"{self.database.as_uri()}?mode=rw"
-        with contextlib.closing(sqlite3.connect(uri, _BUSY_SECONDS, uri=True)) as connection:
-            connection.text_factory = functools.partial(str, errors="replace")
-            try:
-                return connection.execute(
-                    f"SELECT key, CASE mode WHEN {_RAW} THEN value END FROM Cache WHERE {condition}",
-                    values,
-                ).fetchall()
-            except sqlite3.OperationalError as error:
-                if "no such table" in str(error):  # Its first writer is still at work, or died.
-                    return []
-                raise
+        with database.connect(self.database) as connection:
+            return list(database.rows(connection, *query))
 
     def get(self, address: Address) -> Record | None:
         """The record for `address`. One from a newer release reads as absent."""
@@ -59,7 +57,7 @@ class Store:
     def records(self, kernel: str | None = None) -> Iterator[Record]:
         """Every readable record, or those of one kernel."""
         prefix = f"[{json.dumps(kernel)},"
-        span = ("key > ? AND key < ?", prefix, prefix + "\x7f") if kernel else ()
+        span = () if kernel is None else ("key > ? AND key < ?", prefix, prefix + "\x7f")
         for row in self._rows(*span):
             try:
                 yield _parse(*row)
@@ -68,82 +66,142 @@ class Store:
             except FormatError as error:
                 folder.report_trouble(self.root, error)
 
-    def put(self, *records: Record) -> None:
-        """Store all of `records` or none. A newer release's record is not replaced."""
-        with self._writing() as cache:
-            for record in records:
-                if not _is_newer(cache.get(record.address.text)):
-                    cache.set(record.address.text, json.dumps(record.to_json()))
+    def put(self, *records: Record) -> int:
+        """Store `records` all at once, and return how many: a newer release's are not replaced."""
+        stored = 0
+        if records:
+            with database.transaction(self.database) as cache:
+                for record in records:
+                    if not _is_newer(cache.get(key := record.address.text)):
+                        stored += cache.set(key, json.dumps(record.to_json()))
+        return stored
 
     def remove(self, records: Iterable[Record]) -> None:
-        self._remove_keys([record.address.text for record in records])
+        if self.database.exists():
+            with database.transaction(self.database) as cache:
+                for record in records:
+                    cache.delete(record.address.text)
 
-    def _remove_keys(self, keys: list[Any]) -> None:
-        if keys:
-            uri = f"{self.database.as_uri()}?mode=rw"
-            with contextlib.closing(sqlite3.connect(uri, _BUSY_SECONDS, uri=True)) as connection:
-                connection.executemany("DELETE FROM Cache WHERE key = ?", [(k,) for k in keys])
-                connection.commit()
+    def try_writing(self) -> None:
+        """Raise what `put` would raise on the database as it is, and change no record."""
+        if self.database.exists():
+            with database.transaction(self.database) as cache:
+                for value in ("inserted", "updated"):
+                    cache.set("", value)
+                cache.delete("")
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[Any]:
-        import diskcache
-
+    def survey(self) -> Survey:
+        """Read and check the whole database. Raises only if another process keeps it locked."""
+        found = Survey()
         try:
-            cache = _open(self.database.parent)
-            try:
-                with cache.transact():
-                    yield cache
-            finally:
-                cache.close()
-        except diskcache.Timeout:
-            raise sqlite3.OperationalError("the database is locked") from None
-        except (TypeError, ValueError, AttributeError) as error:  # From its settings table.
-            raise FormatError(f"the database is damaged: {error}") from None
+            if self.database.exists():
+                with database.connect(self.database) as connection:
+                    for key, value in database.rows(connection):
+                        try:
+                            found.records.append(_parse(key, value))
+                        except NewerFormat:
+                            found.newer[key] = value
+                        except FormatError as error:
+                            found.trouble = found.trouble or error
+                    database.verify(connection)
+        except TROUBLE as error:
+            if database.is_busy(error):
+                raise
+            found.trouble = error
+        return found
 
     def clear(self, pattern: str | None = None, *, dry_run: bool = False) -> list[Record]:
-        """Remove and return the records of kernels that match, along with any damage."""
-        removed, keys, keep_file = [], [], False
-        try:
-            for key, value in self._rows():
-                try:
-                    record = _parse(key, value)
-                except NewerFormat:
-                    keep_file = True
-                except FormatError:
-                    keys.append(key)
-                else:
-                    if pattern is None or matches(record.address.kernel, pattern):
-                        removed.append(record)
-                        keys.append(key)
-                    else:
-                        keep_file = True
-        except sqlite3.Error as error:
-            if "locked" in str(error):
-                raise
-        if not dry_run:
-            if keep_file:
-                self._remove_keys(keys)
-            parts = [folder.RESULTS] * (not keep_file) + [folder.CODE] * (pattern is None)
-            for part in parts:
-                for path in folder.own_files(self.root, part):
-                    path.unlink(missing_ok=True)
-            folder.forget_trouble(self.root)
+        """Remove and return the records of kernels that match, along with any damage.
+
+        With no pattern, compiled code and the locks of dead processes go too.
+        """
+        found = self.survey()
+        if found.trouble and not found.is_damaged and pattern is not None:
+            raise found.trouble  # The other kernels' records may be fine, but cannot be saved.
+        removed: list[Record] = []
+        kept: list[Record] = []
+        for record in found.records:
+            fits = pattern is None or matches(record.address.kernel, pattern)
+            (removed if fits else kept).append(record)
+        if dry_run:
+            return removed
+        if pattern is None:
+            self._remove_code_and_locks()  # First: on a full disk, this makes room for the journal.
+        if found.trouble or not self._remove_in_place(removed):
+            self._rebuild({r.address.text: json.dumps(r.to_json()) for r in kept} | found.newer)
+        folder.forget_trouble(self.root)
         return removed
+
+    def _remove_code_and_locks(self) -> None:
+        from .locks import Lock
+
+        for path in folder.own_files(self.root, folder.CODE):
+            path.unlink(missing_ok=True)
+        for path in folder.own_files(self.root, folder.LOCKS):
+            lock = Lock(path)
+            lock._try()
+            lock.release()  # Deletes the file, unless a live process holds it.
+
+    def _remove_in_place(self, records: list[Record]) -> bool:
+        """Unlike replacing the file, this is safe while other processes write to it."""
+        try:
+            self.remove(records)
+            self.try_writing()
+        except sqlite3.Error as error:
+            if database.is_busy(error):
+                raise
+            return False
+        return True
+
+    def _rebuild(self, rows: dict[str, str]) -> None:
+        """Replace the database by one that holds `rows`. A failure leaves the old one."""
+        draft = self.database.with_name(f"{self.database.name}.{os.urandom(4).hex()}")
+        try:
+            if rows:
+                with database.transaction(draft) as cache:
+                    for key, value in rows.items():
+                        cache.set(key, value)
+            for path in folder.own_files(self.root, folder.RESULTS):
+                if not rows or path not in (draft, self.database):
+                    path.unlink(missing_ok=True)
+            if rows:
+                draft.replace(self.database)
+            elif self.database.is_dir():
+                self.database.rmdir()
+        finally:
+            for path in draft.parent.glob(f"{draft.name}*"):
+                path.unlink()
+
+
+def clear(pattern: str | None = None) -> int:
+    """Remove stored results, so that their kernels tune again, and return how many there were.
+
+    `pattern` is a kernel's name, with `*`, `?` and `[]` as in a shell. Without one, every result
+    goes, and compiled code too. A damaged cache is repaired either way.
+    """
+    from .._memory import forget
+
+    if not isinstance(pattern, str | None):
+        raise TypeError(f'pattern must be a kernel\'s name, as in clear("saxpy"), not {pattern!r}')
+    try:
+        return len(Store(current_settings().cache_dir).clear(pattern))
+    finally:
+        forget(pattern)
 
 
 def matches(kernel: str, pattern: str) -> bool:
-    """Whether a kernel's name fits a pattern: its whole name, with `*`, `?` and `[]` as in a shell."""
+    """Whether a kernel's whole name fits a pattern, with `*`, `?` and `[]` as in a shell."""
     return kernel == pattern or fnmatch.fnmatchcase(kernel, pattern)
 
 
 def _parse(key: Any, value: Any) -> Record:
-    if not isinstance(value, str):
+    if not isinstance(key, str) or not isinstance(value, str):
         raise FormatError("a row is not JSON text")
     try:
-        record = Record.from_json(json.loads(value))
-    except (json.JSONDecodeError, RecursionError):
+        data = json.loads(value)
+    except (ValueError, RecursionError):
         raise FormatError("a row is not valid JSON") from None
+    record = Record.from_json(data)
     if record.address.text != key:
         raise FormatError("a row is filed under another record's key")
     return record
@@ -151,34 +209,7 @@ def _parse(key: Any, value: Any) -> Record:
 
 def _is_newer(value: Any) -> bool:
     try:
-        _parse(None, value)
+        _parse("", value)
     except FormatError as error:
         return isinstance(error, NewerFormat)
     return False
-
-
-def _open(directory: Path) -> Any:
-    import diskcache
-
-    class TextDisk(diskcache.Disk):
-        """Keeps text in the database's own rows, and never pickles or follows a file name."""
-
-        def store(self, value: str, read: bool, key: Any = None) -> tuple[Any, ...]:
-            return 0, _RAW, None, value
-
-        def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> Any:
-            return value if mode == _RAW else None
-
-        def remove(self, file_path: str) -> None:
-            """No row of ours has a file, and a planted row must not delete one."""
-
-    # A rollback journal and no memory map are safe on network file systems; WAL is not.
-    return diskcache.Cache(
-        str(directory),
-        timeout=_BUSY_SECONDS,
-        disk=TextDisk,
-        eviction_policy="none",
-        cull_limit=0,
-        sqlite_journal_mode="truncate",
-        sqlite_mmap_size=0,
-    )

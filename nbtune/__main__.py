@@ -1,0 +1,6 @@
+"""`python -m nbtune` is the `nbtune` command."""
+
+from ._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

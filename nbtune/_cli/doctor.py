@@ -1,0 +1,218 @@
+"""`doctor`: checks each thing that tuning depends on, and says how to fix what is wrong."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import __version__
+from .._cache import database, files, folder
+from .._cache.store import TROUBLE, Store
+from .._settings import current_settings
+from .driver import Driver, find_driver
+from .output import count, print_json, say
+
+_PROBE_SECONDS = 180
+_NVVM = {13: "nvidia-nvvm", 12: "nvidia-cuda-nvcc-cu12"}  # The wheel that compiles for each CUDA.
+_HOME = Path(__file__).resolve().parents[2]  # The folder that holds `nbtune` and `kernels`.
+
+
+class Finding(NamedTuple):
+    status: str  # "ok", "note" or "fail"
+    detail: str
+    fix: str | None = None
+
+
+def doctor(args: Namespace) -> int:
+    findings = {}
+    for name, finding in _examine():
+        findings[name] = finding
+        if not args.json:
+            say(f"{finding.status:<6}{name:<13}{finding.detail}")
+            if finding.fix:
+                say(f"{'':<19}fix: {finding.fix}")
+    if args.json:
+        print_json([{"check": name, **finding._asdict()} for name, finding in findings.items()])
+    return int(any(finding.status == "fail" for finding in findings.values()))
+
+
+def _examine() -> Iterator[tuple[str, Finding]]:
+    yield "nbtune", Finding("ok", f"{__version__} on Python {platform.python_version()}")
+    yield "numpy", (numpy := check_import("numpy"))
+    yield "numba", (numba := check_import("numba"))
+    driver = find_driver()
+    yield "driver", (gpu := check_driver(driver))
+    yield "numba-cuda", (compiler := check_numba_cuda(driver))
+    yield "settings", check_settings()
+    yield "cache", check_cache()
+    yield "kernels", check_name_clash()
+    if numpy.status == numba.status == "ok":
+        on_gpu = gpu.status == compiler.status == "ok"
+        yield "test kernel", check_kernel("GPU" if on_gpu else "CPU", driver)
+    else:
+        yield "test kernel", Finding("note", "not run, since NumPy and Numba must work first")
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def check_import(name: str) -> Finding:
+    try:
+        return Finding("ok", importlib.import_module(name).__version__)
+    except Exception as error:  # Numba refuses a NumPy that it does not know, and says so here.
+        fix = "pip install --upgrade --force-reinstall numba (it brings a NumPy that fits)"
+        return Finding("fail", f"cannot be imported: {error}", fix)
+
+
+def check_driver(driver: Driver | None) -> Finding:
+    if driver is None and shutil.which("nvidia-smi"):
+        fix = "add the folder of libcuda.so.1 to LD_LIBRARY_PATH; start a container with --gpus all"
+        return Finding("note", "nvidia-smi is here, but the driver's library is not", fix)
+    if driver is None:
+        return Finding("note", "no NVIDIA driver, so only CPU kernels run")
+    version = "CUDA {}.{}".format(*driver.version)
+    if driver.error not in (None, "CUDA_ERROR_NO_DEVICE"):
+        fix = (
+            "reboot if the driver was just upgraded; otherwise reinstall it until nvidia-smi works"
+        )
+        return Finding("fail", f"{version}, which does not start: {driver.error}", fix)
+    if not driver.gpus:
+        hidden = "CUDA_VISIBLE_DEVICES" in os.environ
+        fix_hidden = "unset CUDA_VISIBLE_DEVICES, or name a GPU in it" if hidden else None
+        return Finding(
+            "note", f"{version} with no GPU in sight, so only CPU kernels run", fix_hidden
+        )
+    if driver.version < (12, 0):
+        return Finding("fail", f"{version} is too old", "install NVIDIA driver 525 or later")
+    names = [f"{name} (sm_{major}{minor})" for name, (major, minor) in driver.gpus]
+    models = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return Finding("ok", f"{version}; {models}")
+
+
+def _install_cuda(driver: Driver) -> str:
+    return f'pip install "nbtune[cu{driver.toolkit}]"'
+
+
+def check_numba_cuda(driver: Driver | None) -> Finding:
+    version = _version("numba-cuda")
+    if driver is None or not driver.gpus:
+        return Finding("note", f"{version or 'not installed'}; not needed without a GPU")
+    if version is None:
+        return Finding("fail", "not installed, so the GPU goes unused", _install_cuda(driver))
+    if not version.startswith("0.30."):
+        return Finding("fail", f"{version}, but nbtune needs 0.30", _install_cuda(driver))
+    for name in ("NUMBA_ENABLE_CUDASIM", "NUMBA_DISABLE_CUDA"):
+        if os.environ.get(name, "0") not in ("", "0"):
+            return Finding("note", f"{version}, which {name} keeps off the GPU", f"unset {name}")
+    toolkit = next((major for major, wheel in _NVVM.items() if _version(wheel)), None)
+    if toolkit and toolkit > driver.toolkit:
+        detail = f"{version} with CUDA {toolkit}, which is too new for this driver or GPU"
+        return Finding("fail", detail, f"in a new environment, {_install_cuda(driver)}")
+    return Finding("ok", f"{version} with {f'CUDA {toolkit}' if toolkit else 'no CUDA from pip'}")
+
+
+def check_settings() -> Finding:
+    try:
+        settings = current_settings()
+    except ValueError as error:
+        return Finding("fail", str(error), "correct the variable or unset it")
+    try:
+        shipped = files.shipped(settings.results)
+    except TROUBLE as error:
+        return Finding(
+            "fail", str(error), "write it again with `nbtune export`, or unset NBTUNE_RESULTS"
+        )
+    detail = f"mode {settings.mode}, device {settings.device}"
+    if settings.results:
+        detail += f", {count(len(shipped), 'result')} in {settings.results}"
+    return Finding("ok", detail)
+
+
+def check_cache() -> Finding:
+    try:
+        settings = current_settings()
+    except ValueError:
+        return Finding("note", "not checked, since the settings must be right first")
+    store = Store(root := settings.cache_dir)
+    try:
+        found = store.survey()
+    except TROUBLE as error:
+        return Finding("fail", f"{root}: {error}", "end the process that holds its database open")
+    trouble = found.trouble or _write_error(store)
+    if trouble and (found.is_damaged or database.is_damage(trouble)):
+        return Finding("fail", f"{root} is damaged: {trouble}", "nbtune clear")
+    if trouble:
+        needed = found.trouble or settings.mode in ("tune", "online")
+        fix = "make it writable, free some space, or set NBTUNE_CACHE_DIR to another folder"
+        return Finding("fail" if needed else "note", f"{root} is unusable: {trouble}", fix)
+    detail = f"{root}, with {count(len(found.records), 'result')}"
+    if found.newer:
+        detail += f" and {len(found.newer):,} from a later release"
+        return Finding("note", detail, "upgrade nbtune to use those")
+    return Finding("ok", detail)
+
+
+def _write_error(store: Store) -> Exception | None:
+    """What keeps the cache from being written, found without leaving anything behind."""
+    try:
+        for part in (folder.RESULTS, folder.CODE, folder.LOCKS):
+            place = store.root / part
+            nearest = next(path for path in (place, *place.parents) if path.exists())
+            with tempfile.TemporaryFile(dir=nearest) as file:
+                file.write(bytes(1 << 16))
+        store.try_writing()
+    except TROUBLE as error:
+        return OSError(error.strerror) if isinstance(error, OSError) else error
+    return None
+
+
+def check_name_clash() -> Finding:
+    if version := _version("kernels"):
+        detail = (
+            f"Hugging Face's `kernels` {version} has the import name of nbtune's kernel library"
+        )
+        fix = "pip uninstall kernels, then reinstall nbtune; or give each its own environment"
+        return Finding("fail", detail, fix)
+    spec = importlib.util.find_spec("kernels")
+    if spec is None or spec.origin is None:
+        detail = (
+            "nbtune's kernel library is missing, as after uninstalling Hugging Face's `kernels`"
+        )
+        return Finding("fail", detail, "reinstall nbtune with pip's --force-reinstall")
+    if Path(spec.origin).resolve().parent != _HOME / "kernels":
+        detail = f"`import kernels` finds {spec.origin}, and not nbtune's kernel library"
+        return Finding("fail", detail, "rename that module, or take its folder off the import path")
+    return Finding("ok", "no clash with Hugging Face's `kernels`")
+
+
+def check_kernel(device: str, driver: Driver | None) -> Finding:
+    command = [sys.executable, "-P", "-m", f"{__package__}.probe", device]
+    environment = {name: v for name, v in os.environ.items() if not name.startswith("NBTUNE_")}
+    install = _install_cuda(driver) if driver and device == "GPU" else "pip install -U numba"
+    fix = f"{install}; for the whole error, run: python -m {__package__}.probe {device}"
+    with tempfile.TemporaryDirectory() as scratch:
+        environment["NBTUNE_CACHE_DIR"] = scratch
+        try:
+            done = subprocess.run(
+                command, env=environment, capture_output=True, timeout=_PROBE_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return Finding("fail", f"did not end on the {device} in {_PROBE_SECONDS} s", fix)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return Finding("fail", f"failed on the {device}: {said or f'exit {done.returncode}'}", fix)
+    return Finding("ok", f"tuned on the {device}, with the right result")

@@ -1,0 +1,183 @@
+import json
+import os
+import random
+import re
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from nbtune._cache import files
+from nbtune._cache.records import FormatError, NewerFormat
+
+from .stored import HOSTILE, full_disk, make_record, ordinary_user, snapshot
+
+RECORDS = [make_record("größe" + HOSTILE + "[{\\" * 99), make_record(times=(2.0, "no room", 1.0))]
+
+
+@pytest.fixture
+def path(tmp_path):
+    files.write_results(path := tmp_path / "results.json", RECORDS)
+    return path
+
+
+def rewritten(text, **options):
+    return json.dumps(json.loads(text), ensure_ascii=False, **options)
+
+
+SAVED_AS = {
+    "as written": lambda text: text.encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "two BOMs": lambda text: ("\ufeff" + text).encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "Ctrl-Z": lambda text: text.encode() + b"\x1a",
+    "UTF-16": lambda text: rewritten(text, indent=4).replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 LE, no BOM": lambda text: text.encode("utf-16-le"),
+    "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "tabs, sorted": lambda text: rewritten(text, indent="\t", sort_keys=True).encode(),
+    "one line": lambda text: rewritten(text, separators=(",", ":")).encode(),
+    "whole numbers": lambda text: re.sub(r"\.0\b", "", text).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_loads_the_same_however_it_was_saved(path, form):
+    path.write_bytes(SAVED_AS[form](path.read_text()))
+    assert files.read_results(path) == RECORDS
+
+
+def test_the_order_is_stable_and_each_result_has_a_line(path):
+    records = [make_record(name, n) for name in "abc" for n in (1, 20, 3)]
+    files.write_results(path, records)
+    first = path.read_bytes()
+    random.Random(0).shuffle(records)
+    files.write_results(path, records)
+    assert path.read_bytes() == first
+    files.write_results(path, files.read_results(path))
+    assert path.read_bytes() == first
+    assert sum(line.lstrip().startswith(b'{"config"') for line in first.splitlines()) == 18
+
+
+MISTAKES = {
+    "is empty": lambda text: " \n",
+    r"line \d+, column \d+: not valid JSON": lambda text: text[:-40],
+    "line 3, column 1: resolve this merge": lambda text: text.replace(
+        ",\n", ",\n<<<<<<< HEAD\n", 1
+    ),
+    "but it has none": lambda text: "[]",
+    "but it says 'nbtune workload'": lambda text: text.replace("results", "workload", 1),
+    "lacks 'records'": lambda text: text.replace("records", "entries"),
+    r"records\[0\] lacks 'device'": lambda text: text.replace('"device"', '"gpu"', 1),
+    r"records\[0\].results\[0\].time_ms must be a number": lambda text: text.replace(
+        '"time_ms": 1.0', '"time_ms": "1,0"', 1
+    ),
+    r"records\[1\].results\[2\] needs either": lambda text: text.replace('"no room"', "null"),
+    "NaN is not a finite": lambda text: text.replace("1024", "NaN"),
+    "1e999 is not a finite": lambda text: text.replace("1024", "1e999"),
+    "digits": lambda text: text.replace("1024", "9" * 9000),
+    "has 'n' twice": lambda text: text.replace('"n": 1024', '"n": 1024, "m": 1, "n": 1'),
+    "line 2: nested more than 64": lambda text: "\n" + "[" * 1_000_000,
+    "line 1: nested more than 64": lambda text: '{"a":' * 65 + "1" + "}" * 65,
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_an_error_names_the_file_and_the_place(path, message):
+    path.write_text(MISTAKES[message](path.read_text()))
+    with pytest.raises(FormatError, match=f"results.json.*{message}"):
+        files.read_results(path)
+
+
+def test_text_in_a_code_page_is_refused(path):
+    path.write_bytes(rewritten(path.read_text()).encode("cp1252", "ignore"))
+    with pytest.raises(FormatError, match=r"byte \d+ is not valid text"):
+        files.read_results(path)
+
+
+def test_any_cut_or_changed_byte_gives_records_or_a_format_error(path):
+    content, rng, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(400):
+        at = rng.randrange(len(content))
+        rest = rng.choice([b"", content[at + 1 :], content[at + 1 :]])
+        path.write_bytes(content[:at] + bytes([rng.choice(b'"\\[]{},:-0e\0\xff')]) + rest)
+        try:
+            assert len(files.read_results(path)) == 2
+        except FormatError:
+            refused += 1
+    assert 200 < refused < 400
+
+
+def test_nesting_up_to_the_limit_is_read(path):
+    path.write_text('{"format": "x", "version": 1, "a": ' + "[" * 63 + "]" * 63 + "}")
+    assert files.read_document(path, "x", 1)["a"]
+
+
+@pytest.mark.parametrize("occurrence", [0, 1])
+def test_a_newer_file_or_record_asks_for_an_upgrade(path, occurrence):
+    data = json.loads(path.read_text())
+    [data, data["records"][1]][occurrence]["version"] = 2
+    path.write_text(json.dumps(data))
+    with pytest.raises(NewerFormat, match="upgrade nbtune"):
+        files.read_results(path)
+
+
+def test_a_file_past_the_size_limit_is_refused_unread(path):
+    os.truncate(path, files.MAX_BYTES + 1)  # Sparse.
+    with pytest.raises(FormatError, match="larger than 256 MiB"):
+        files.read_results(path)
+
+
+def test_the_size_limit_holds_for_an_endless_stream_and_for_writing(path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    with pytest.raises(FormatError, match="larger than"):
+        files.read_results(Path("/dev/zero"))
+    before = path.read_bytes()
+    with pytest.raises(FormatError, match="would be larger"):
+        files.write_results(path, RECORDS * 2)
+    assert path.read_bytes() == before
+
+
+def test_a_pipe_can_be_written_and_read(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=files.write_results, args=(pipe, RECORDS), daemon=True).start()
+    assert files.read_results(pipe) == RECORDS
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(path):
+    before = snapshot(path.parent)
+    with full_disk(100), pytest.raises(OSError, match=r"results\.json"):
+        files.write_results(path, RECORDS[:1])
+    assert snapshot(path.parent) == before
+
+
+def test_writing_keeps_permissions_and_links(path):
+    path.chmod(0o640)
+    (link := path.with_name("link.json")).symlink_to(path)
+    files.write_results(link, RECORDS[:1])
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+    assert files.read_results(path) == RECORDS[:1]
+
+
+def test_a_read_only_file_is_read_and_not_replaced():
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o777)
+        files.write_results(path := Path(name, "results.json"), RECORDS)
+        path.chmod(0o444)
+        with ordinary_user():
+            with pytest.raises(PermissionError):
+                files.write_results(path, [])
+            assert list(files.shipped(path).values()) == RECORDS
+
+
+def test_shipped_results_follow_the_file_and_prefer_the_later_of_two(path):
+    assert files.shipped(None) == {}
+    assert files.shipped(path) is files.shipped(path)
+    later, earlier = make_record(tuned_at=2.0), make_record(tuned_at=1.0)
+    files.write_results(path, [later, earlier])
+    assert files.shipped(path) == {later.address.text: later}
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match="NBTUNE_RESULTS"):
+        files.shipped(path)
