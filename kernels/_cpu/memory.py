@@ -13,10 +13,10 @@ import numpy as np
 from llvmlite import ir
 
 from kernels._cpu.pointers import BYTE_POINTER, Pointer
-from kernels._cpu.staging import staged
-from kernels._cpu.target import X86
+from kernels._cpu.staging import staged, when
+from kernels._cpu.target import VECTOR_BYTES, X86
 from kernels._cpu.values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
-from kernels._cpu.vectors import iota, maximum, minimum, where
+from kernels._cpu.vectors import iota, maximum, minimum, shuffle, where
 
 CACHE_LINE = 64
 
@@ -47,6 +47,13 @@ def at_address(number: Value, dtype: Any) -> Pointer:
 def reload() -> None:
     """Make later loads read memory again, where LLVM would keep too many values in registers."""
     builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+@staged
+def pinned(place: Pointer) -> Pointer:
+    """The same pointer, computed here once, where LLVM would fold it into each later address."""
+    signature = ir.FunctionType(BYTE_POINTER, [BYTE_POINTER])
+    return Pointer(builder().asm(signature, "", "=r,0", [place.ir], side_effect=True), place.dtype)
 
 
 @staged
@@ -110,6 +117,22 @@ def store(target: Pointer, offset: Any, value: Value, mask: Any = None) -> None:
     else:
         name = f"llvm.masked.store.{suffix(stored.type)}.p0"
         call(name, ir.VoidType(), stored, at, I32(1), _as_mask(mask, lanes))
+
+
+@staged
+def store_first(target: Pointer, offset: Any, value: Value, count: Value) -> None:
+    """Write the first `count` lanes, from none to all but one, in pieces that halve.
+
+    Before AVX-512, a masked `store` takes several times as long on AMD's processors.
+    """
+    if VECTOR_BYTES == 64:
+        return store(target, offset, value, count)
+    size = value.lanes or 1
+    while size := size // 2:
+        low, high = (shuffle(value, value, range(at, at + size)) for at in (0, size))
+        with when(count & size):
+            store(target, offset + (count & -2 * size), low)
+        value = where(count & size, high, low)
 
 
 @staged

@@ -1,266 +1,479 @@
 """The CPU kernel for channels-last data: each vector holds neighbouring channels of one pixel.
 
-A tile of output pixels stays in registers while the kernel walks along the channels. It finds its
-inputs through a table of addresses, where padding points at zeros, so one piece of code serves the
-borders, the interior and every view.
+It walks down a *strip*: a few columns of the image, by a few cache lines of channels. Each row of
+outputs reads its new inputs from memory, and leaves them in a ring buffer in the L1 cache for the
+rows below. It finds them through a table of addresses in which padding points at zeros, so one
+piece of code serves the borders, the interior and every view. Loads, stores and prefetches stand
+among the multiply-adds: copying in a pass of its own took half as long again.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, parallel_for, pointer, staged
-from kernels.conv._cpu_common import Array, activate, elements, task_count
-from kernels.conv._form import Axis, Form
-from nbtune import constexpr
+from kernels._cpu import Pointer, Value, load, parallel_for, staged
+from kernels.conv._cpu_common import (
+    Array,
+    Images,
+    Ints,
+    activate,
+    describe_arrays,
+    digits,
+    even_parts,
+    task_count,
+)
+from kernels.conv._form import Form
+from nbtune import cdiv, constexpr
 
-WEIGHT_BYTES = 192 << 10  # a task's packed weights, which set how many channels it takes
-MOST_VECTORS = 256
-PREFETCH_VECTORS = 10
-TILES_PER_PACKING = 32
+TALLEST_STRIP = 48
+PREFETCH_ROWS = 3
+MOST_UNROLLED = 400  # multiply-adds in straight-line code
 
 
 @simd.compile_time
 @dataclass(frozen=True)
 class PixelTile:
-    """`rows` x `columns` output pixels by one vector of channels."""
+    """`columns` output pixels of one row, in strips of up to `lines` lines of channels."""
 
     form: Form
-    rows: int
     columns: int
+    lines: int
     stream: bool
 
     @property
-    def lanes(self) -> int:
+    def line(self) -> int:
+        """The channels in a line: a cache line's worth, if there are that many."""
         return self.form.vector
+
+    @property
+    def lanes(self) -> int:
+        return min(self.line, simd.lanes_of(self.form.dtype))
 
     @property
     def width(self) -> int:
         return self.form.columns.slots(self.columns)
 
     @property
-    def sources(self) -> int:
-        return self.form.rows.slots(self.rows) * self.width
+    def kept(self) -> int:
+        """The rows of inputs that a row of outputs shares with the next."""
+        return self.form.rows.size - self.form.rows.step
 
     @property
-    def packed(self) -> int:
+    def ring(self) -> int:
+        """The elements that one vector of channels takes in the ring."""
+        return self.kept * self.width * self.lanes
+
+    @property
+    def filter(self) -> int:
         """The elements of one vector's weights and bias."""
         return (self.form.taps + 1) * self.lanes
 
     @property
     def vectors(self) -> int:
-        """The most vectors of channels in a task."""
-        return max(1, min(MOST_VECTORS, WEIGHT_BYTES // (self.packed * self.form.dtype.itemsize)))
+        return self.line // self.lanes
+
+    @property
+    def share(self) -> int:
+        """The pixels of its line that each vector prefetches."""
+        return cdiv(self.width, self.vectors)
+
+    @property
+    def nbytes(self) -> int:
+        return self.lines * self.vectors * (self.ring + self.filter) * self.form.dtype.itemsize
 
 
 @staged
-def pixel_tile(form: Form, rows: int, columns: int, stream: bool) -> PixelTile:
-    return PixelTile(form, rows, columns, stream)
+def pixel_tile(form: Form, columns: int, lines: int, stream: bool) -> PixelTile:
+    return PixelTile(form, columns, lines, stream)
 
 
-def _tiles_along(axis: Axis, outputs: Value, size: int) -> tuple[Value, Value]:
-    """How many lattices an axis has, and how many tiles each lattice."""
-    span = axis.spacing * size
-    return simd.minimum(outputs, axis.spacing), (outputs + span - 1) // span
+class Plan(NamedTuple):
+    """How the output is cut into strips."""
 
-
-@staged
-def _count_tiles(tile: PixelTile, shape: tuple[Value, ...]) -> Value:
-    down = _tiles_along(tile.form.rows, shape[1], tile.rows)
-    across = _tiles_along(tile.form.columns, shape[2], tile.columns)
-    return shape[0] * down[0] * down[1] * across[0] * across[1]
-
-
-@staged
-def _clamp(channel: Value, last: Value) -> Value:
-    return simd.maximum(0, simd.minimum(channel, last))
+    lead: Any  # the channels that the first line lacks, so that the others are aligned
+    lines: Any
+    blocks: Any  # of lines
+    across: Any
+    down: Any
+    height: Any
+    lattice_columns: Any
+    lattice_rows: Any
+    strips: Any
 
 
 @staged
-def _scratch(tile: PixelTile, x: Pointer) -> list[Pointer]:
-    """Room for the packed weights, for zeros, and for two tables of addresses."""
-    table = tile.sources + tile.rows * tile.columns
-    zeros = simd.stack((tile.vectors + 2) * tile.lanes, x.dtype)
-    weights = simd.stack(tile.vectors * tile.packed, tile.form.dtype)
-    return [weights, zeros, simd.stack(table, np.int64), simd.stack(table, np.int64)]
+def _plan(tile: PixelTile, out: Images) -> Plan:
+    rows, columns, (batch, height, width, channels) = tile.form.rows, tile.form.columns, out.shape
+    lead = simd.address(out.start) // out.start.dtype.itemsize % tile.line if tile.stream else 0
+    lines = cdiv(channels + lead, tile.line)
+    blocks, across = cdiv(lines, tile.lines), cdiv(width, columns.spacing * tile.columns)
+    down, tall = even_parts(cdiv(height, rows.spacing), TALLEST_STRIP, 1)
+    lattices = simd.minimum(width, columns.spacing), simd.minimum(height, rows.spacing)
+    strips = batch * blocks * across * down * lattices[0] * lattices[1]
+    return Plan(lead, lines, blocks, across, down, tall, *lattices, strips)
+
+
+class Strip(NamedTuple):
+    source: Any  # the input in the first slot, which may be padding, at `x_channel`
+    target: Any  # the first output, at `channel`
+    channel: Any  # where the first line starts, which may be before channel 0
+    x_channel: Any
+    lines: Any
+    rows: Any
+    columns: Any
+    top: Any  # where the first slot lies in the image
+    left: Any
+
+
+def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
+    """A line that would overhang the channels moves inwards, and only its own part is written."""
+    return simd.maximum(0, simd.minimum(channel, out.shape[3] - tile.line))
+
+
+def _feeding(tile: PixelTile, channel: Value, x: Images) -> Value:
+    """Where to read the inputs of the vector of outputs that starts at `channel`."""
+    if tile.form.multiplier == 1:
+        return channel
+    return simd.minimum(channel // tile.form.multiplier, x.shape[3] - tile.form.source_vector)
 
 
 @staged
-def _pack(
-    tile: PixelTile,
-    packed: Pointer,
-    v: Value,
-    w: Pointer,
-    strides: Any,
-    bias: Pointer,
-    biased: Value,
-    channel: Value,
-) -> None:
-    """Lay out one vector's weights, tap after tap, and then its bias."""
-    columns, lanes = tile.form.columns.size, tile.lanes
-    down, across, step = elements(w, strides)
-    packed += v * tile.packed
-
-    def copy(read: Any) -> None:
-        def tap(k: Value, _: Any) -> None:
-            simd.store(
-                packed, k * lanes, read(k // columns * down + k % columns * across + channel * step)
-            )
-
-        simd.loop(0, tile.form.taps, tap)
-
-    with simd.when(step == 1):
-        copy(lambda at: load(w, at, lanes))
-    with simd.when(step != 1):
-        copy(lambda at: simd.gather(w, at, step, lanes))
-    simd.store(packed, tile.form.taps * lanes, load(bias, channel, lanes, biased * lanes))
-
-
-def _write_addresses(
-    table: Pointer, base: Value, shape: Any, strides: Any, corner: Any, offsets: Any, outside: Any
-) -> None:
-    """Tabulate the pixels at `corner + offsets`, with `outside` for those beyond the image."""
-    count, row_offset, column_offsets = offsets
-    chunks = [column_offsets[at : at + 8] for at in range(0, len(column_offsets), 8)]
-    columns = [simd.constant(chunk, np.int64) + corner[1] for chunk in chunks]
-
-    def row(i: Value, _: Any) -> None:
-        y = corner[0] + row_offset(i)
-        for n, column in enumerate(columns):
-            inside = (column >= 0) & (column < shape[2]) & ((y >= 0) & (y < shape[1]))
-            places = column * strides[2] + (base + y * strides[1])
-            simd.store(table, i * len(column_offsets) + 8 * n, simd.where(inside, places, outside))
-
-    simd.loop(0, count, row)
-
-
-@staged
-def _locate(
-    tile: PixelTile,
-    table: Pointer,
-    number: Value,
-    source: Any,
-    target: Any,
-    padding: Any,
-    zeros: Pointer,
-) -> None:
-    """Fill a table with the addresses of one tile's inputs, and then of its outputs."""
-    (x, x_shape, x_strides), (out, shape, strides) = source, target
+def _strip(tile: PixelTile, number: Value, plan: Plan, x: Images, out: Images, pad: Any) -> Strip:
     rows, columns = tile.form.rows, tile.form.columns
-    corner = []
-    for axis, outputs, size in ((columns, shape[2], tile.columns), (rows, shape[1], tile.rows)):
-        lattices, tiles = _tiles_along(axis, outputs, size)
-        corner.insert(0, number % tiles * (axis.spacing * size) + number // tiles % lattices)
-        number = number // tiles // lattices
-
-    first = [corner[0] * rows.stride - padding[0], corner[1] * columns.stride - padding[1]]
-    slots = rows.slots(tile.rows), rows.offset, [columns.offset(j) for j in range(tile.width)]
-    image = simd.address(x) + number * x_strides[0]
-    _write_addresses(table, image, x_shape, x_strides, first, slots, simd.address(zeros))
-    pixels = (
-        tile.rows,
-        lambda i: i * rows.spacing,
-        [j * columns.spacing for j in range(tile.columns)],
+    radices = plan.blocks, plan.across, plan.lattice_columns, plan.lattice_rows, plan.down
+    block, across, column, row, down, image = digits(number, radices)
+    row += down * plan.height * rows.spacing
+    column += across * (tile.columns * columns.spacing)
+    top, left = row * rows.stride - pad[0], column * columns.stride - pad[1]
+    first, stop = (plan.lines * n // plan.blocks for n in (block, block + 1))
+    channel = first * tile.line - plan.lead
+    x_channel = _feeding(tile, _inwards(tile, channel, out), x)
+    return Strip(
+        x.start + (image * x.steps[0] + top * x.steps[1] + left * x.steps[2] + x_channel),
+        out.start + (image * out.steps[0] + row * out.steps[1] + column * out.steps[2] + channel),
+        channel,
+        x_channel,
+        stop - first,
+        simd.minimum(plan.height, cdiv(out.shape[1] - row, rows.spacing)),
+        simd.minimum(tile.columns, cdiv(out.shape[2] - column, columns.spacing)),
+        top,
+        left,
     )
-    image = simd.address(out) + number * strides[0]
-    _write_addresses(table + tile.sources, image, shape, strides, corner, pixels, 0)
+
+
+class Scratch(NamedTuple):
+    ring: Any
+    weights: Any
+    vectors: Any
+    results: Any  # of a line that is not written a vector at a time
+    table: Any
+    zeros: Any
+
+
+class Vector(NamedTuple):
+    """Where one vector of a strip's channels is. Tabulated, it costs each row a few loads."""
+
+    channel: Any
+    source: Any  # from the strip's source
+    prefetched: Any  # from the strip's source, the first of the pixels that it prefetches
+    held: Any  # its place in its line
+    direct: Any  # whether it goes from the registers to the output
+    skip: Any  # if it ends a line that is not direct, the part of that line to write
+    count: Any
+
+
+def _vector(scratch: Scratch, v: Value) -> Vector:
+    fields = len(Vector._fields)
+    return Vector(*(scratch.vectors[v * fields + i] for i in range(fields)))
 
 
 @staged
-def _lookahead(v: Value, count: Value, table: Pointer, upcoming: Pointer) -> tuple[Pointer, Value]:
-    """Which tile to prefetch from at vector `v` of `count`, and how many vectors further on.
-
-    Staying with the same pixels while they last keeps the number of pages in use within the TLB.
-    """
-    distance = simd.minimum(count, PREFETCH_VECTORS)
-    wraps = v + distance >= count
-    entries = simd.where(wraps, simd.address(upcoming), simd.address(table))
-    return simd.at_address(entries, np.int64), simd.where(wraps, distance - count, distance)
+def _scratch(tile: PixelTile, x: Images) -> Scratch:
+    vectors, dtype = tile.lines * tile.vectors, tile.form.dtype
+    zeros = simd.stack((tile.lines + 1) * tile.line, x.start.dtype)
+    blank = simd.broadcast(0, tile.line, dtype)
+    simd.loop(0, tile.lines + 1, lambda n, _: simd.store(zeros, n * tile.line, blank))
+    return Scratch(
+        simd.stack(vectors * tile.ring, dtype),
+        simd.stack(vectors * tile.filter, dtype),
+        simd.stack(vectors * len(Vector._fields), np.int64),
+        simd.stack((tile.columns + 1) * tile.line, dtype),
+        simd.stack(tile.form.rows.step * tile.width + 4, np.int64),
+        zeros,
+    )
 
 
 @staged
-def _convolve(
-    tile: PixelTile,
-    packed: Pointer,
-    v: Value,
-    table: Pointer,
-    x: Pointer,
-    at: Value,
-    skip: Value,
-    lookahead: Any,
-) -> list[Value]:
-    """One vector of channels of every pixel in the tile. Each input is loaded once."""
-    rows, columns = tile.form.rows, tile.form.columns
-    upcoming, ahead = lookahead[0], at + lookahead[1] * tile.lanes // tile.form.multiplier
-    weights = packed + v * tile.packed
-    feeds = (simd.iota(tile.lanes) + skip) // tile.form.multiplier
+def _list_vectors(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, out: Images) -> Value:
+    """Tabulate the strip's vectors, and return how many there are."""
 
-    def read(slot: Any) -> Value:
-        vector = load(simd.at_address(table[slot], x.dtype), at, tile.form.source_vector)
-        return vector if tile.form.multiplier == 1 else simd.pick(vector, feeds)
+    def line(n: Value, v: Value) -> Value:
+        start = strip.channel + n * tile.line
+        channel, own = _inwards(tile, start, out), simd.maximum(start, 0)
+        skip, count = own - channel, simd.minimum(start + tile.line, out.shape[3]) - own
+        first, last = skip // tile.lanes, (skip + count - 1) // tile.lanes
+        whole = (start == channel) & (strip.columns == tile.columns)
+        # Of a line that is not aligned, the start came with the line before.
+        end = (own + count - 1) // tile.form.multiplier - strip.x_channel
 
-    def add_row(slot: Any, sums: list[Value], uses: list[tuple[int, Any]]) -> list[Value]:
-        sums, inputs = list(sums), {}
-        for j in range(tile.width - tile.columns * columns.step, tile.width):
-            simd.prefetch(simd.at_address(upcoming[slot * tile.width + j], x.dtype), ahead, 2)
-        for kx in range(columns.size):
-            for i, ky in uses:
-                weight = load(weights, (ky * columns.size + kx) * tile.lanes, tile.lanes)
-                for j in range(tile.columns):
-                    column, n = j * columns.step + kx, i * tile.columns + j
-                    if column not in inputs:
-                        inputs[column] = read(slot * tile.width + column)
-                    sums[n] = simd.fma(weight, inputs[column], sums[n])
-        return sums
+        def vector(part: Value, v: Value) -> Value:
+            pixel = simd.minimum(part * tile.share, tile.width - tile.share)
+            entry = Vector(
+                channel + part * tile.lanes,
+                _feeding(tile, channel + part * tile.lanes, x) - strip.x_channel,
+                end + pixel * tile.form.columns.dilation * x.steps[2],
+                part * tile.lanes,
+                # A streamed line goes out in one piece, so its vectors wait for the last of them.
+                whole & (part == last if tile.stream else True),
+                skip,
+                simd.where(part == last, count, 0),
+            )
+            for i, field in enumerate(entry):
+                scratch.vectors[v * len(entry) + i] = field
+            return v + 1
 
-    sums = [load(weights, tile.form.taps * tile.lanes, tile.lanes)] * (tile.rows * tile.columns)
-    if tile.rows == 1:
-        return simd.loop(0, rows.size, lambda ky, sums: add_row(ky, sums, [(0, ky)]), sums)
-    for slot in range(rows.slots(tile.rows)):
-        taps = [(i, slot - i * rows.step) for i in range(tile.rows)]
-        sums = add_row(slot, sums, [(i, ky) for i, ky in taps if 0 <= ky < rows.size])
-        if tile.form.taps > 9:
-            simd.reload()
+        return simd.loop(first, last + 1, vector, v, unroll=False)
+
+    return simd.loop(0, strip.lines, line, 0, unroll=False)
+
+
+@staged
+def _pack_weights(tile: PixelTile, scratch: Scratch, vectors: Value, filters: Any) -> None:
+    """Lay out each vector's weights, tap after tap, and then its bias."""
+    (down, across, step), size, lanes = filters.steps, tile.form.columns.size, tile.lanes
+
+    def pack(v: Value, _: Any) -> None:
+        packed, channel = scratch.weights + v * tile.filter, _vector(scratch, v).channel
+
+        def copy(read: Callable[[Value], Value]) -> None:
+            def tap(k: Value, _: Any) -> None:
+                at = k // size * down + k % size * across + channel * step
+                simd.store(packed, k * lanes, read(at))
+
+            simd.loop(0, tile.form.taps, tap, unroll=tile.form.taps <= 9)
+
+        with simd.when(step == 1):
+            copy(lambda at: load(filters.weights, at, lanes))
+        with simd.when(step != 1):
+            copy(lambda at: simd.gather(filters.weights, at, step, lanes))
+        simd.store(
+            packed,
+            tile.form.taps * lanes,
+            load(filters.bias, channel, lanes, filters.biased * lanes),
+        )
+
+    simd.loop(0, vectors, pack, unroll=False)
+
+
+def _locate(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, slot: Any, n: Any) -> None:
+    """Fill row `n` of the table with the addresses of a row of inputs."""
+    row, itemsize = tile.form.rows.offset(slot), x.start.dtype.itemsize
+    start = simd.address(strip.source + row * x.steps[1])
+    present = (strip.top + row >= 0) & (strip.top + row < x.shape[1])
+    for j in range(0, tile.width, 4):
+        offsets = simd.constant([tile.form.columns.offset(j + i) for i in range(4)], np.int64)
+        inside = (offsets + strip.left >= 0) & (offsets + strip.left < x.shape[2])
+        places = offsets * (x.steps[2] * itemsize) + start
+        entries = simd.where(inside & present, places, simd.address(scratch.zeros))
+        simd.store(scratch.table, n * tile.width + j, entries)
+
+
+def _reader(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, vector: Vector) -> Any:
+    """A function from an entry of the table to a vector's inputs there."""
+    multiplier = tile.form.multiplier
+    skip = vector.channel - (strip.x_channel + vector.source) * multiplier
+    feeds = (simd.iota(tile.lanes) + skip) // multiplier
+
+    def read(entry: Any) -> Value:
+        pixel = simd.at_address(scratch.table[entry], x.start.dtype)
+        inputs = load(pixel, vector.source, tile.form.source_vector)
+        return inputs if multiplier == 1 else simd.pick(inputs, feeds)
+
+    return read
+
+
+def _lookahead(row: Any, count: Any, step: Value, here: Pointer, there: Pointer) -> Value:
+    """From `row` of a strip's `count` to the row to prefetch, which may be in the next strip."""
+    distance = simd.minimum(count, PREFETCH_ROWS)
+    leap = (simd.address(there) - simd.address(here)) // here.dtype.itemsize - count * step
+    return distance * step + simd.where(row + distance < count, 0, leap)
+
+
+def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> Pointer:
+    (strip, upcoming), rows = strips, tile.form.rows
+    step = x.steps[1] * rows.dilation
+    ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
+    return strip.source + (rows.offset(slot) * x.steps[1] + ahead)
+
+
+def _walk(start: Pointer, step: Value, count: int) -> Iterator[Pointer]:
+    """`count` pointers, at an addition each."""
+    for _ in range(count):
+        yield (start := simd.pinned(start))
+        start += step
+
+
+def _prefetch_inputs(tile: PixelTile, row: Pointer, x: Images, vector: Vector) -> None:
+    for at in _walk(row + vector.prefetched, x.steps[2] * tile.form.columns.dilation, tile.share):
+        simd.prefetch(at, 0, 2)
+
+
+@staged
+def _fill_ring(tile: PixelTile, strips: Any, scratch: Scratch, vectors: Value, x: Images) -> None:
+    """Copy the rows that the first row of outputs expects to find in the ring."""
+
+    def row(slot: Value, _: Any) -> None:
+        _locate(tile, strips[0], scratch, x, slot, 0)
+        later = _later_inputs(tile, strips, x, slot)
+
+        def copy(v: Value, _: Any) -> None:
+            vector = _vector(scratch, v)
+            read = _reader(tile, strips[0], scratch, x, vector)
+            target = scratch.ring + (v * tile.ring + slot * (tile.width * tile.lanes))
+            _prefetch_inputs(tile, later, x, vector)
+            simd.loop(0, tile.width, lambda j, _: simd.store(target, j * tile.lanes, read(j)))
+
+        simd.loop(0, vectors, copy, unroll=False)
+
+    simd.loop(0, tile.kept, row, unroll=False)
+
+
+def _add_row(tile: PixelTile, sums: list[Value], weights: Pointer, read: Any) -> list[Value]:
+    """Add one row of the filter. As many weights as fit stay in registers while the inputs pass."""
+    columns, sums = tile.form.columns, list(sums)
+    rounds = cdiv(columns.size, simd.REGISTERS - tile.columns - 1)
+    for n in range(rounds):
+        group = range(columns.size * n // rounds, columns.size * (n + 1) // rounds)
+        taps = {kx: load(weights, kx * tile.lanes, tile.lanes) for kx in group}
+        for slot in range(tile.width):
+            fed = [j for j in range(tile.columns) if slot - j * columns.step in group]
+            value = read(slot) if fed else None
+            for j in fed:
+                sums[j] = simd.fma(taps[slot - j * columns.step], value, sums[j])
+        simd.reload()
     return sums
 
 
-@staged
+def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fresh: Any) -> Any:
+    """One vector of channels of a row of outputs. `fresh(n)` gives a reader of its new row `n`."""
+    rows, lanes = tile.form.rows, tile.lanes
+
+    def kept_row(ky: Any) -> Pointer:
+        return simd.pinned(ring + (row * rows.step + ky) % tile.kept * (tile.width * lanes))
+
+    def from_ring(ky: Any) -> Any:
+        line = kept_row(ky)
+        return lambda slot: load(line, slot * lanes, lanes)
+
+    def from_memory(ky: Any) -> Any:
+        return fresh(ky - tile.kept)
+
+    def through_ring(ky: Any) -> Any:
+        line, read, stored = kept_row(ky), from_memory(ky), set()
+
+        def keep(slot: int) -> Value:
+            if slot in stored:
+                return load(line, slot * lanes, lanes)
+            stored.add(slot)
+            simd.store(line, slot * lanes, value := read(slot))
+            return value
+
+        return keep
+
+    sums = [load(weights, tile.form.taps * lanes, lanes)] * tile.columns
+    reused = max(tile.kept, rows.step)
+    for span, reader in (
+        (range(tile.kept), from_ring),
+        (range(tile.kept, reused), from_memory),
+        (range(reused, rows.size), through_ring),
+    ):
+
+        def add(ky: Any, sums: list[Value], reader: Any = reader) -> list[Value]:
+            return _add_row(tile, sums, weights + ky * (tile.form.columns.size * lanes), reader(ky))
+
+        if len(span) > 1 and tile.form.taps * tile.columns > MOST_UNROLLED:
+            sums = simd.loop(span.start, span.stop, add, sums, unroll=False)
+        else:
+            for ky in span:
+                sums = add(ky, sums)
+    return sums
+
+
 def _write(
-    tile: PixelTile,
-    sums: Any,
-    table: Pointer,
-    out: Pointer,
-    at: Value,
-    shift: Value,
-    lookahead: Any,
+    tile: PixelTile, strip: Strip, vector: Vector, sums: Any, held: Pointer, target: Any
 ) -> None:
-    """Store a tile. `shift` is not zero in a vector that was moved to stay within the channels."""
-    table, upcoming = table + tile.sources, lookahead[0] + tile.sources
-    results = [activate(tile.form, vector) for vector in sums]
+    """Store a vector's results. `target` is (its first pixel, their step, where to prefetch)."""
+    (start, step, ahead), lanes = target, tile.lanes
+    results = [activate(tile.form, total) for total in sums]
 
-    def each(put: Any) -> None:
-        for n, vector in enumerate(results):
-            place = table[n]
-            with simd.when(place != 0):
-                put(simd.at_address(place, out.dtype), vector, n)
+    with simd.when(vector.direct):
+        first = start - (tile.line - lanes) if tile.stream else start
+        for j, at in enumerate(_walk(first, step, tile.columns)):
+            if tile.stream:
+                waiting = [
+                    load(held, j * tile.line + i * lanes, lanes) for i in range(tile.vectors - 1)
+                ]
+                for i, piece in enumerate([*waiting, results[j]]):
+                    simd.store_streaming(at, i * lanes, piece)
+            else:
+                simd.prefetch(at, ahead, 2, True)
+                simd.store(at, 0, results[j])
 
-    def cached(target: Pointer, vector: Value, n: int) -> None:
-        simd.prefetch(
-            simd.at_address(upcoming[n], out.dtype), at + lookahead[1] * tile.lanes, 2, True
+    def write_part(j: Value, _: Any) -> None:
+        at = start + (j * step + vector.skip - vector.held)
+        part = load(held, j * tile.line + vector.skip, tile.line)
+        simd.prefetch(at, ahead + vector.count - 1, 2, True)
+        with simd.when(vector.count == tile.line):
+            simd.store(at, 0, part)
+        with simd.when(vector.count < tile.line):
+            simd.store_first(at, 0, part, vector.count)
+
+    with simd.when(vector.direct == 0):
+        place = simd.pinned(held + vector.held)
+        for j, result in enumerate(results):
+            simd.store(place, j * tile.line, result)
+        with simd.when(vector.count):
+            simd.loop(0, strip.columns, write_part, unroll=False)
+
+
+@staged
+def _compute_row(
+    tile: PixelTile,
+    strips: Any,
+    row: Value,
+    scratch: Scratch,
+    vectors: Value,
+    x: Images,
+    out: Images,
+) -> None:
+    """One row of a strip's outputs. `strips` are this one and the next."""
+    (strip, upcoming), form = strips, tile.form
+    first = row * form.rows.step + tile.kept
+    simd.loop(0, form.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
+    down, across = out.steps[1] * form.rows.spacing, out.steps[2] * form.columns.spacing
+    outputs = strip.target + (row * down - strip.channel)
+    ahead = _lookahead(row, strip.rows, down, strip.target, upcoming.target)
+
+    def compute(v: Value, _: Any) -> None:
+        def fresh(n: Any) -> Any:
+            vector = _vector(scratch, v)
+            _prefetch_inputs(tile, _later_inputs(tile, strips, x, first + n), x, vector)
+            read = _reader(tile, strip, scratch, x, vector)
+            return lambda slot: read(n * tile.width + slot)
+
+        weights = simd.pinned(scratch.weights + v * tile.filter)
+        sums = _convolve(tile, scratch.ring + v * tile.ring, weights, row, fresh)
+        vector = _vector(scratch, v)
+        _write(
+            tile, strip, vector, sums, scratch.results, (outputs + vector.channel, across, ahead)
         )
-        # An ordinary store must keep off the lines that are streamed.
-        lane = simd.iota(tile.lanes) + shift
-        simd.store(target, at, vector, (lane >= 0) & (lane < tile.lanes) if tile.stream else None)
 
-    if tile.stream:
-        with simd.when(shift == 0):
-            each(lambda target, vector, n: simd.store_streaming(target, at, vector))
-    with simd.when(shift != 0 if tile.stream else True):
-        each(cached)
+    simd.loop(0, vectors, compute, unroll=False)
 
 
 def channel_vectors(
@@ -269,69 +482,33 @@ def channel_vectors(
     w: Array,
     bias: Array,
     out: Array,
-    padding: Any,
+    sizes: Ints,
+    steps: Ints,
     FORM: constexpr,
-    ROWS: constexpr,
     COLUMNS: constexpr,
+    LINES: constexpr,
     STREAM: constexpr,
 ) -> None:
-    LANES, MULTIPLIER = FORM.vector, FORM.multiplier
-
     def task(
-        index: int,
-        thread: int,
-        x: Array,
-        w: Array,
-        bias: Array,
-        out: Array,
-        padding: Any,
-        plan: Any,
+        index: int, thread: int, x: Any, filters: Any, out: Any, padding: Any, plan: Any, tasks: int
     ) -> None:
-        tile = pixel_tile(FORM, ROWS, COLUMNS, STREAM)
-        tiles, parts, vectors, blocks, lead = plan
-        block, part = index // parts, index % parts
-        # Vectors that would overhang the channels move inwards, and repeat some of the work.
-        first, stop = (
-            vectors * block // blocks * LANES - lead,
-            vectors * (block + 1) // blocks * LANES - lead,
-        )
-        count = (stop - first) // LANES
-        last, x_last = out.shape[3] - LANES, x.shape[3] - FORM.source_vector
-        x_first = min(_clamp(first, last) // MULTIPLIER, x_last)
-
-        packed, zeros, table, upcoming = _scratch(tile, x)
-        for v in range(count):
-            _pack(
-                tile, packed, v, w, w.strides, bias, bias.size > 0, _clamp(first + v * LANES, last)
-            )
-        for i in range(stop - first + LANES):
-            zeros[i] = 0
-
-        source = (pointer(x) + x_first, x.shape, x.strides)
-        target = (pointer(out), out.shape, out.strides)
-        begin = tiles * part // parts
-        # Each turn locates the next tile, so that this one can prefetch it.
-        for number in range(begin - 1, tiles * (part + 1) // parts):
-            table, upcoming = upcoming, table
-            _locate(tile, upcoming, min(number + 1, tiles - 1), source, target, padding, zeros)
-            for v in range(count if number >= begin else 0):
-                channel = _clamp(first + v * LANES, last)
-                x_channel = min(channel // MULTIPLIER, x_last)
-                skip = channel - x_channel * MULTIPLIER
-                lookahead = _lookahead(v, count, table, upcoming)
-                sums = _convolve(tile, packed, v, table, x, x_channel - x_first, skip, lookahead)
-                _write(tile, sums, table, out, channel, channel - first - v * LANES, lookahead)
+        tile = pixel_tile(FORM, COLUMNS, LINES, STREAM)
+        scratch = _scratch(tile, x)
+        begin = plan.strips * index // tasks
+        upcoming = _strip(tile, begin, plan, x, out, padding)
+        packed = out.shape[3]
+        for number in range(begin, plan.strips * (index + 1) // tasks):
+            strip, upcoming = upcoming, _strip(tile, number + 1, plan, x, out, padding)
+            vectors = _list_vectors(tile, strip, scratch, x, out)
+            if strip.channel != packed:
+                _pack_weights(tile, scratch, vectors, filters)
+                packed = strip.channel
+            _fill_ring(tile, (strip, upcoming), scratch, vectors, x)
+            for row in range(strip.rows):
+                _compute_row(tile, (strip, upcoming), row, scratch, vectors, x, out)
         simd.fence()
 
-    tile = pixel_tile(FORM, ROWS, COLUMNS, STREAM)
-    # Streaming stores must be aligned, so the first vector falls short by `lead` channels.
-    lead = simd.address(out) // out.itemsize % LANES if STREAM else 0
-    vectors = (out.shape[3] + lead + LANES - 1) // LANES
-    tiles = _count_tiles(tile, out.shape)
-    tasks = task_count(len(team), out.size * FORM.taps)
-    # Tasks split the pixels while there are enough to repay packing the weights, then the channels.
-    blocks = (vectors + tile.vectors - 1) // tile.vectors
-    parts = max(1, min(tiles // TILES_PER_PACKING, (tasks + blocks - 1) // blocks))
-    blocks = max(blocks, min(vectors, tasks // parts))
-    plan = (tiles, parts, vectors, blocks, lead)
-    parallel_for(team, blocks * parts, task, (x, w, bias, out, padding, plan))
+    images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
+    plan = _plan(pixel_tile(FORM, COLUMNS, LINES, STREAM), outputs)
+    tasks = min(plan.strips, task_count(len(team), outputs, FORM.taps))
+    parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, tasks))

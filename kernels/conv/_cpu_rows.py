@@ -12,8 +12,18 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, parallel_for, pointer, staged
-from kernels.conv._cpu_common import Array, activate, elements, task_count
+from kernels._cpu import Pointer, Value, load, parallel_for, staged
+from kernels.conv._cpu_common import (
+    Array,
+    Filters,
+    Images,
+    Ints,
+    activate,
+    describe_arrays,
+    digits,
+    even_parts,
+    task_count,
+)
 from kernels.conv._form import Form
 from nbtune import constexpr
 
@@ -35,7 +45,6 @@ class RowTile:
     form: Form
     rows: int
     vectors: int
-    stream: bool
 
     @property
     def lanes(self) -> int:
@@ -95,27 +104,20 @@ class RowTile:
 
 @staged
 @lru_cache(maxsize=1024)
-def row_tile(form: Form, rows: int, vectors: int, stream: bool) -> RowTile:
-    return RowTile(form, rows, vectors, stream)
-
-
-def _even_parts(total: Value, most: Any, unit: int) -> tuple[Value, Value]:
-    """The count and size of nearly equal parts, each up to `most` whole units."""
-    units = (total + unit - 1) // unit
-    size = (units - 1) // ((units + most - 1) // most) + 1
-    return (units + size - 1) // size, size * unit
+def row_tile(form: Form, rows: int, vectors: int) -> RowTile:
+    return RowTile(form, rows, vectors)
 
 
 @staged
 def _plan(tile: RowTile, shape: tuple[Value, ...]) -> list[Value]:
     """Cut a plane into bands: lattices x down x across of them, each height x width."""
     rows = tile.form.rows
-    across, width = _even_parts(shape[2], tile.width // tile.columns, tile.columns)
+    across, width = even_parts(shape[2], tile.width // tile.columns, tile.columns)
     row_bytes = (width + tile.halo + tile.lanes) * (len(tile.strips) * tile.form.dtype.itemsize)
     # A band is at least twice its halo, or copying halos would cost more than L1 saves.
     slots = simd.maximum(BAND_BYTES // row_bytes, 2 * rows.size)
     depth = simd.minimum(simd.maximum(slots // (rows.step * tile.rows), 1), tile.depth)
-    down, height = _even_parts((shape[1] + rows.spacing - 1) // rows.spacing, depth, tile.rows)
+    down, height = even_parts((shape[1] + rows.spacing - 1) // rows.spacing, depth, tile.rows)
     return [simd.minimum(shape[1], rows.spacing), down, across, height, width]
 
 
@@ -134,14 +136,12 @@ class Band(NamedTuple):
 @staged
 def _band(tile: RowTile, number: Value, plan: Any, shape: Any) -> Band:
     lattices, down, across, height, width = plan
-    spacing, digits = tile.form.rows.spacing, []
-    for radix in (across, lattices, down, shape[3]):
-        digits.append(number % radix)
-        number = number // radix
-    row, column = digits[2] * height * spacing + digits[1], digits[0] * width
+    spacing = tile.form.rows.spacing
+    right, lattice, below, channel, image = digits(number, (across, lattices, down, shape[3]))
+    row, column = below * height * spacing + lattice, right * width
     rows = simd.minimum(height, (shape[1] - row + spacing - 1) // spacing)
     columns = simd.minimum(width, shape[2] - column)
-    return Band(number, digits[3], row, column, rows, columns, digits[0] + digits[1] == 0)
+    return Band(image, channel, row, column, rows, columns, right + lattice == 0)
 
 
 @staged
@@ -153,24 +153,22 @@ def _scratch(tile: RowTile) -> list[Pointer]:
 
 
 @staged
-def _plane(tile: RowTile, band: Band, x: Pointer, strides: Any) -> Pointer:
-    steps = elements(x, strides)
-    return x + (band.image * steps[0] + band.channel // tile.form.multiplier * steps[3])
+def _plane(tile: RowTile, band: Band, x: Images) -> Pointer:
+    return x.start + (band.image * x.steps[0] + band.channel // tile.form.multiplier * x.steps[3])
 
 
 @staged
 def _pack(
-    tile: RowTile, buffer: Pointer, band: Band, source: Any, padding: Any, clean: Value
+    tile: RowTile, buffer: Pointer, band: Band, x: Images, padding: Any, clean: Value
 ) -> Pointer:
     """Copy a band's inputs into the buffer, and return where its first one went.
 
     The copy is shifted so that the image's edge falls between two vectors. If `clean`, the last
     band had the same columns, and the vectors that are all padding are in place already.
     """
-    x, shape, strides = source
-    _, down, across, _ = elements(x, strides)
+    shape, (_, down, across, _) = x.shape, x.steps
     rows, stride, lanes = tile.form.rows, tile.form.columns.stride, tile.lanes
-    plane, top = _plane(tile, band, x, strides), band.row * rows.stride - padding[0]
+    plane, top = _plane(tile, band, x), band.row * rows.stride - padding[0]
     shift = (lanes - padding[1] // stride % lanes) % lanes
     left, span = (band.column - shift) * stride - padding[1], lanes * stride
     slots = rows.slots(_round_up(band.rows, tile.rows))
@@ -187,9 +185,8 @@ def _pack(
             def vector(n: Value, _: Any) -> None:
                 for i, value in enumerate([read(line, left + n * span, s) for s in tile.strips]):
                     simd.store(target, i * tile.pitch + n * lanes, value)
-                if (
-                    stride > 1 and line is not None
-                ):  # too few multiply-adds to prefetch it all there
+                # With a stride, the multiply-adds are too few to prefetch it all among them.
+                if stride > 1 and line is not None:
                     for i in range(2):
                         simd.prefetch(line, left + n * span + (32 + i) * lanes, 2)
                 simd.reload()  # or LLVM turns this short loop into a call to memcpy
@@ -246,11 +243,9 @@ def _round_up(count: Value, unit: int) -> Value:
 
 
 @staged
-def _gather_weights(
-    tile: RowTile, weights: Pointer, w: Pointer, strides: Any, channel: Value
-) -> None:
+def _gather_weights(tile: RowTile, weights: Pointer, filters: Filters, channel: Value) -> None:
     """Copy one channel's filter, column by column."""
-    down, across, step = elements(w, strides)
+    w, (down, across, step) = filters.weights, filters.steps
     size = tile.form.rows.size
 
     def column(kx: Value, _: Any) -> None:
@@ -269,7 +264,7 @@ def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahe
     rows, columns = tile.form.rows, tile.form.columns
     slots, outputs = rows.slots(tile.rows), tile.rows * tile.columns
     requests = []
-    wanted = (outputs * min(rows.stride * columns.stride, 4), 0 if tile.stream else outputs)
+    wanted = (outputs * min(rows.stride * columns.stride, 4), outputs)
     for place, count, write in zip(ahead, wanted, (False, True), strict=True):
         line = simd.CACHE_LINE // place.dtype.itemsize
         lines = -(-count // (line * columns.size))
@@ -312,7 +307,7 @@ def _write(
                     put(outputs + i * down, v * tile.lanes, vector)
 
     with simd.when(columns >= tile.columns):
-        each(simd.store_streaming if tile.stream else simd.store)
+        each(simd.store)
     with simd.when(columns < tile.columns):
         each(lambda line, at, vector: simd.store(line, at, vector, columns - at))
 
@@ -323,49 +318,45 @@ def row_vectors(
     w: Array,
     bias: Array,
     out: Array,
-    padding: Any,
+    sizes: Ints,
+    steps: Ints,
     FORM: constexpr,
     ROWS: constexpr,
     VECTORS: constexpr,
-    STREAM: constexpr,
 ) -> None:
     def task(
         index: int,
         thread: int,
-        x: Array,
-        w: Array,
-        bias: Array,
-        out: Array,
+        x: Any,
+        filters: Any,
+        out: Any,
         padding: Any,
         plan: Any,
-        bands: int,
-        tasks: int,
+        shares: Any,
     ) -> None:
-        tile = row_tile(FORM, ROWS, VECTORS, STREAM)
+        tile, (bands, tasks) = row_tile(FORM, ROWS, VECTORS), shares
         axis = tile.form.rows
         buffer, weights = _scratch(tile)
-        x_steps, steps = elements(x, x.strides), elements(out, out.strides)
+        x_steps, steps = x.steps, out.steps
         # Prefetching runs through memory in order, one range of rows ahead, across planes.
         lead = min(plan[3] * axis.spacing, out.shape[1])
         per_row = (out.shape[2] + tile.columns - 1) // tile.columns
         x_pace = tile.rows * axis.stride * x_steps[1] // per_row
         out_pace = tile.rows * steps[1] // per_row
-        x_ahead, out_ahead = pointer(x), pointer(out)
+        x_ahead, out_ahead = x.start, out.start
         zeroed = 0
         for number in range(bands * index // tasks, bands * (index + 1) // tasks):
             band = _band(tile, number, plan, out.shape)
-            inputs = _pack(
-                tile, buffer, band, (x, x.shape, x.strides), padding, band.rows <= zeroed
-            )
+            inputs = _pack(tile, buffer, band, x, padding, band.rows <= zeroed)
             zeroed = max(zeroed, band.rows) if plan[2] == 1 else 0
-            _gather_weights(tile, weights, w, w.strides, band.channel)
-            start = pointer(bias)[band.channel] if bias.size else 0
-            outputs = pointer(out) + (
+            _gather_weights(tile, weights, filters, band.channel)
+            start = filters.bias[band.channel] if filters.biased else 0
+            outputs = out.start + (
                 band.image * steps[0] + band.row * steps[1] + band.channel * steps[3]
             )
             if band.opens:
                 x_ahead = (
-                    _plane(tile, band, x, x.strides)
+                    _plane(tile, band, x)
                     + ((band.row + lead) * axis.stride + axis.reach) * x_steps[1]
                 )
                 out_ahead = outputs + lead * steps[1]
@@ -378,9 +369,9 @@ def row_vectors(
                     _write(tile, sums, target, down, band.rows - row, band.columns - column)
                     x_ahead += x_pace
                     out_ahead += out_pace
-        simd.fence()
 
-    plan = _plan(row_tile(FORM, ROWS, VECTORS, STREAM), out.shape)
-    bands = out.shape[0] * out.shape[3] * plan[0] * plan[1] * plan[2]
-    tasks = min(bands, task_count(len(team), out.size * w.shape[0] * w.shape[1]))
-    parallel_for(team, tasks, task, (x, w, bias, out, padding, plan, bands, tasks))
+    images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
+    plan = _plan(row_tile(FORM, ROWS, VECTORS), outputs.shape)
+    bands = outputs.shape[0] * outputs.shape[3] * plan[0] * plan[1] * plan[2]
+    tasks = min(bands, task_count(len(team), outputs, FORM.taps))
+    parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, (bands, tasks)))

@@ -248,25 +248,24 @@ def _geometry(
     return sizes, x_steps, out_steps, form
 
 
-def arguments(
+def launch_of(
     call: Call, problem: Problem, layout: str, x: Array, w: Array, bias: Array, out: Array
-) -> tuple[Any, ...]:
-    """The arguments of `tuned`."""
-    w = call.contiguous(w)
+) -> tuple[Any, tuple[Any, ...]]:
+    """The quickest way to call `tuned`, and its arguments."""
     aligned = tuple([min(alignment(array), VECTOR_BYTES) for array in (x, w, out)])
-    x_flat, w_flat, out_flat = flat(x)[0], flat(w)[0], flat(out)[0]
+    (x_flat, x_steps), (w_flat, _), (out_flat, out_steps) = flat(x), flat(w), flat(out)
     geometry = _geometry(
         problem,
         x.dtype.itemsize,
-        (flat(x)[1], flat(out)[1]),
+        (x_steps, out_steps),
         aligned,
         bias is not None,
         layout == "NCHW",
     )
-    return x_flat, w_flat, w_flat if bias is None else bias, out_flat, *geometry
+    return tuned, (x_flat, w_flat, w_flat if bias is None else bias, out_flat, *geometry)
 
 
 def _steps(problem: Problem, shape: Ints, strides: Ints) -> Ints:
     """Strides for (batch, row, column, channel); 0 along an axis of one element."""
-    steps = (0, *(strides[axis] for axis in problem.axes))[-4:]
+    steps = problem.steps(strides)
     return tuple(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))

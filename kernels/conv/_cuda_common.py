@@ -111,7 +111,7 @@ def inside(typing_context: Any, position: Any, size: Any) -> Any:
 
 @intrinsic
 def repeat(typing_context: Any, count: Any, body: Any, arguments: Any) -> Any:
-    """`body(i, *arguments)` for each `i` below a constant `count`, where `body` is an inner function.
+    """`body(i, *arguments)` for each `i` below a constant `count`; `body` is an inner function.
 
     NVVM will not unroll a loop of more than about 1,500 multiply-adds, but inlines any amount.
     """

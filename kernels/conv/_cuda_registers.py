@@ -27,11 +27,11 @@ from kernels.conv._cuda_common import (
 from kernels.primitives import (
     fma,
     index,
-    shared,
     index_range,
     load,
     pointer,
     registers,
+    shared,
     store,
     unroll,
 )

@@ -172,7 +172,7 @@ def shared_tiles(
     corner = inputs + (
         plane * TILE.plane + down * DOWN.stride * TILE.width + across * ACROSS.stride
     )
-    # A small filter's rows are unrolled, so that a row of inputs is read once for all that it feeds.
+    # A small filter's rows are unrolled, so a row of inputs is read once for all that it feeds.
     UNROLLED = DOWN.size if FORM.taps <= 25 else 1
     for first in index_range(0, DOWN.size, UNROLLED):
         for k in unroll(UNROLLED):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kernels import _expr
 from kernels._operands import Call
 from kernels.conv._problem import check_dtypes, describe, pair
+from nbtune import replayable
 
 Array = Any
 Option = int | tuple[int, int] | list[int]
@@ -40,18 +41,19 @@ def prepare(
     bias: Array | None = None,
     *,
     layout: str = "NCHW",
-    activation: str | None = None,
+    activation: str | _expr.Program | None = None,
     out: Array | None = None,
     stream: Any = None,
     device: str | None = None,
+    quick: bool = False,
 ) -> Prepared:
-    """Everything that `depthwise` does before it launches."""
+    """Everything that `depthwise` does before it launches.
+
+    `activation` may also be a program from one sum to one result of its dtype. With `quick`,
+    `tuned` is a shortcut that can only be called.
+    """
     if not isinstance(layout, str) or layout not in ("NCHW", "NHWC"):
         raise ValueError(f"layout must be 'NCHW' or 'NHWC', not {layout!r}")
-    if not isinstance(activation, str | None):
-        raise TypeError(
-            f"activation must be None or one of {_expr.ACTIVATIONS}, not {activation!r}"
-        )
     options = (
         pair("stride", stride, 1),
         padding if isinstance(padding, str) else pair("padding", padding, 0),
@@ -73,10 +75,13 @@ def prepare(
         result = call.output(shape, x.dtype, order)
     bias = None if bias is None else call.contiguous(bias)
     back_end = _back_end(call.cuda)
-    arguments = back_end.arguments(call, problem, layout, x, w, bias, result)
-    return Prepared(call, back_end.tuned, arguments, {"stream": call.stream} if call.cuda else {})
+    w = call.contiguous(w)
+    shortcut, arguments = back_end.launch_of(call, problem, layout, x, w, bias, result)
+    keywords = {"stream": call.stream} if call.cuda else {}
+    return Prepared(call, shortcut if quick else back_end.tuned, arguments, keywords)
 
 
+@replayable
 def depthwise(
     x: Array,
     w: Array,
@@ -111,6 +116,10 @@ def depthwise(
     Returns:
         `out`, or a new array of the same kind as `x`.
     """
+    if activation is not None and not isinstance(activation, str):
+        raise TypeError(
+            f"activation must be None or one of {_expr.ACTIVATIONS}, not {activation!r}"
+        )
     call, tuned, arguments, keywords = prepare(
         x,
         w,
@@ -123,6 +132,7 @@ def depthwise(
         out=out,
         stream=stream,
         device=device,
+        quick=True,
     )
     if tuned is not None:
         tuned(*arguments, **keywords)

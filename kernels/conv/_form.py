@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 
 import numpy as np
@@ -47,6 +48,8 @@ class Axis:
 
     def offset(self, slot: int) -> int:
         """How far a slot's input lies from the tile's first."""
+        if self.pitch == self.step * self.dilation:
+            return slot * self.dilation
         return slot // self.step * self.pitch + slot % self.step * self.dilation
 
 
@@ -68,6 +71,23 @@ class Form:
     phase: int = 0  # CUDA, channels first: how far into a vector the first window starts
     taps_last: bool = False  # CUDA: whether each channel's weights lie together
     wide: bool = False  # CUDA: whether indices need 64 bits
+
+    def __hash__(self) -> int:
+        return self._hash  # a launch looks the form up several times
+
+    def __str__(self) -> str:
+        words = [f"{self.rows.size}x{self.columns.size}"]
+        for name in ("stride", "dilation"):
+            if (pair := (getattr(self.rows, name), getattr(self.columns, name))) != (1, 1):
+                words.append(f"{name} {pair[0]}x{pair[1]}")
+        words += [f"multiplier {self.multiplier}"] * (self.multiplier > 1)
+        words += ["activated"] * bool(self.epilogue.steps)
+        return " ".join([*words, "NHWC" if self.channels_last else "NCHW"])
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of numbers only, so that it stays right in a copy that another process unpickles."""
+        return hash((self.rows, self.columns, self.channels_last, self.vector, self.phase))
 
     @property
     def taps(self) -> int:

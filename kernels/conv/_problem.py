@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,16 @@ class Problem:
     axes: Shape  # of the caller's x and out, in the kernels' order; unbatched ones have three
     result_shape: Shape  # in the caller's order
 
-    @property
+    def steps(self, strides: Sequence[int]) -> Shape:
+        """The caller's strides in the kernels' order."""
+        return (0, *(strides[axis] for axis in self.axes))[-4:]
+
+    @cached_property
     def inner_axis(self) -> int:
         """The caller's axis that vectors run along."""
         return self.axes[-1 if self.form.channels_last else -2]
 
-    @property
+    @cached_property
     def order(self) -> Shape:
         """The caller's axes from slowest to fastest in a new result."""
         *batch, rows, columns, channels = self.axes
@@ -127,7 +132,7 @@ def describe(
     padding: Pair | str,
     dilation: Pair,
     layout: str,
-    activation: str | None,
+    activation: str | _expr.Program | None,
 ) -> Problem:
     """The problem that these shapes and options pose, or an error that says what is wrong."""
     if len(x) not in (3, 4):
@@ -160,9 +165,10 @@ def describe(
         channels_last = channels * multiplier > 1
     else:
         channels_last = min(channels, height * width) > 1 and x_strides[axes[-1]] == dtype.itemsize
-    epilogue = _expr.epilogue(_ACCUMULATORS[dtype.name], activation=activation)
+    if not isinstance(activation, _expr.Program):
+        activation = _expr.epilogue(_ACCUMULATORS[dtype.name], activation=activation)
     return Problem(
-        Form(rows, columns, multiplier, epilogue, channels_last),
+        Form(rows, columns, multiplier, activation, channels_last),
         (*(batch or [1]), height, width, channels),
         (1, *out_shape)[-4:],
         (extra[0] // 2, extra[1] // 2),
