@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import nbtune
 from kernels._operands import Call
 from kernels.fusion import _state
 from kernels.fusion._arguments import Arguments, Form, Parameters, portable, spelled
@@ -43,6 +44,7 @@ class Plan:
         )
         self._kernels = [(step._kernel, launcher(step._kernel)) for step in self.steps]
         self._arguments = {n.options["index"]: n for n in graph.nodes if n.kind == "argument"}
+        self._scalars = [node for node in graph.nodes if node.kind == "scalar"]
         self._constants = [node for node in graph.nodes if node.kind == "constant"]
         self._captured = {
             f"captured array {number}": node.options["array"]
@@ -75,12 +77,14 @@ class Plan:
     def _run(
         self, given: Arguments, scalars: dict[Node, Any], out: Any, stream: Any, device: Any
     ) -> Any:
-        outs, arrays = self._outs(out), []
-        if outs:
-            call = Call(outs[0], stream, device, **given.arrays, **self._captured)
-            key = tuple([array.strides for array in call.inputs])
-            schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
-            arrays = schedule.run(call, outs, scalars)
+        arrays = self._launch(
+            tuple(given.arrays),
+            tuple(given.arrays.values()),
+            tuple([scalars[node] for node in self._scalars]),
+            self._outs(out),
+            stream=stream,
+            device=device,
+        )
         if type(self._graph.result) is Node and arrays:
             return arrays[0]
         remaining = iter(arrays)
@@ -92,10 +96,27 @@ class Plan:
 
         return mapped(self._graph.result, value)
 
-    def _outs(self, out: Any) -> Sequence[Any]:
+    @nbtune.replayable
+    def _launch(
+        self,
+        names: tuple[str, ...],
+        arrays: tuple[Any, ...],
+        scalars: tuple[Any, ...],
+        outs: tuple[Any, ...],
+        stream: Any = None,
+        device: Any = None,
+    ) -> list[Any]:
+        if not outs:
+            return []
+        call = Call(outs[0], stream, device, **dict(zip(names, arrays, strict=True)), **self._captured)
+        key = tuple([array.strides for array in call.inputs])
+        schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
+        return schedule.run(call, scalars, outs)
+
+    def _outs(self, out: Any) -> tuple[Any, ...]:
         count = len(self._results)
         if out is None:
-            return [None] * count
+            return (None,) * count
         outs = out if isinstance(out, tuple) else (out,)
         if len(outs) != count:
             raise ValueError(
@@ -108,7 +129,8 @@ class Plan:
         if len(self._schedules) >= _MOST_SCHEDULES:
             self._schedules.clear()
         arguments = map(self._arguments.get, range(len(inputs) - len(self._constants)))
-        schedule = Schedule(self._kernels, [*arguments, *self._constants], inputs, self._results)
+        given = [*arguments, *self._constants]
+        schedule = Schedule(self._kernels, given, inputs, self._scalars, self._results)
         return self._schedules.setdefault(key, schedule)
 
     @property

@@ -163,6 +163,7 @@ class Schedule:
         kernels: Sequence[tuple[Kernel, Launch]],
         given: Sequence[Node | None],
         inputs: Arrays,
+        scalars: Sequence[Node],
         results: Sequence[Node],
     ) -> None:
         whole = [
@@ -175,16 +176,15 @@ class Schedule:
         ends = [layout.result(node, slot) for slot, node in enumerate(results, len(inputs))]
         self._results = [(each.shape, each.buffer.dtype, _unless_c(each.order)) for each in ends]
 
-        # Tasks find their operands by number in one list, which starts with inputs and results.
-        numbers: dict[Place | Node, int] = {each: i for i, each in enumerate((*whole, *ends))}
+        # Tasks find their operands by number in one list, which starts with what a call brings.
+        brought: list[Place | Node] = [*whole, *ends, *scalars]
+        numbers = {each: i for i, each in enumerate(brought)}
         self._tasks = [
             (launch, *([numbers.setdefault(x, len(numbers)) for x in each] for each in operands))
             for launch, *operands in layout.tasks
         ]
         self._count = len(numbers)
-        others = [(i, each) for each, i in numbers.items() if i >= len(whole) + len(ends)]
-        self._scalars = [(i, each) for i, each in others if isinstance(each, Node)]
-        places = [(i, each) for i, each in others if isinstance(each, Place)]
+        places = [(i, p) for p, i in numbers.items() if isinstance(p, Place) and i >= len(brought)]
         self._views = [(i, p.buffer.slot, p[1:]) for i, p in places if p.buffer.slot is not None]
 
         passing = [buffer for buffer in layout.buffers if buffer.slot is None]
@@ -212,9 +212,9 @@ class Schedule:
                 self._local.kept = memory, values
         return values.copy()
 
-    def run(self, call: Call, outs: Sequence[Any], scalars: dict[Node, Any]) -> list[Any]:
+    def run(self, call: Call, scalars: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """The results, which go to `outs` where those are not None. `call` has the first."""
-        calls = [call, *map(call.sibling, outs[1:])][: len(outs)]
+        calls = [call, *map(call.sibling, outs[1:])]
         results = [
             each.output(*layout, may_overlap=True)
             for each, layout in zip(calls, self._results, strict=True)
@@ -222,9 +222,8 @@ class Schedule:
         if len(results) > 1 and any(out is not None for out in outs):
             _check_apart(results)
         values = self._blank(call)
-        values[: len(call.inputs) + len(results)] = *call.inputs, *results
-        for number, node in self._scalars:
-            values[number] = scalars[node]
+        brought = *call.inputs, *results, *scalars
+        values[: len(brought)] = brought
         for number, slot, layout in self._views:
             values[number] = view(values[slot], *layout)
         for launch, inputs, outputs in self._tasks:
