@@ -100,7 +100,7 @@ def _measured(config: Config, measure: Callable[[Config], float]) -> Trial:
         value = measure(config)
     except Exception as error:
         return Trial(config, None, f"{type(error).__name__}: {error}")
-    if not hasattr(value, "__float__"):
+    if not hasattr(value, "__float__") or getattr(value, "ndim", 0):
         raise TypeError(
             f"measure must return milliseconds or raise, but returned {value!r} for {config}"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,31 +12,35 @@ from .._config import Config
 from .history import lessons
 from .pool import Codes, pool_of
 from .process import Process, scores_of
-from .strategy import Strategy, shuffled
-from .traits import Floats, Traits
+from .strategy import History, Strategy, shuffled
+from .traits import Traits
 
 OPENING = 8
 SHORTLIST = 750
 LEADERS = 3
-RECORDS = 8
-GUIDES = 3
-PAST_WINNERS = 4
+# Every third trial changes just one value of the fastest config, in case the model is wrong.
+LOCAL_EVERY = 3
+RECORDS, GUIDES, PAST_WINNERS = 8, 3, 4
 # A fit takes cubic time, so a long search keeps the fastest results and the latest.
 MOST_RESULTS, MOST_PENDING = 128, 32
-RESULTS_PER_CLIMB, STEPS_PER_CLIMB, MOST_CLIMBS = 4, 6, 2
+RESULTS_PER_CLIMB, STEPS_PER_CLIMB, MOST_CLIMBS = 4, 6, 3
+
+Result = tuple[Config, float | None]
 
 
 class Model(Strategy):
     """Tries next the config that a model of the results so far expects to gain most."""
 
     def candidates(self) -> Iterator[Config]:
-        self._prepare()
+        # A search that is resumed again and again must not look at the same sample each time.
+        entropy = [random.Random(self.seed).getrandbits(64), self._chosen()]
+        ranker = _Ranker(self.configs, self.history, np.random.default_rng(entropy))
         anything = shuffled(self.configs, self.seed)
         while True:
             chosen = self._chosen()
-            rows = self._ranked()
+            rows = ranker.rank(self.results, self.pending)
             # A pool is a sample: it can be used up while its space still has configs.
-            for config in map(self._pool.take, rows) if len(rows) else anything:
+            for config in map(ranker.pool.take, rows) if len(rows) else anything:
                 yield config
                 if self._chosen() != chosen:  # It was neither illegal nor a repeat.
                     break
@@ -46,71 +50,73 @@ class Model(Strategy):
     def _chosen(self) -> int:
         return len(self.results) + len(self._pending)
 
-    def _prepare(self) -> None:
-        rng = np.random.default_rng(random.Random(self.seed).getrandbits(64))
-        self._pool = pool_of(self.configs, rng)
-        traits = Traits(self._pool.values)
-        self._opening = min(OPENING, 2 + np.count_nonzero(self._pool.sizes > 1))
+
+class _Ranker:
+    """Orders the next trial's shortlist: by hearsay, then by novelty, and then by the model."""
+
+    def __init__(
+        self, configs: Sequence[Config], history: History, rng: np.random.Generator
+    ) -> None:
+        self.pool = pool_of(configs, rng)
+        traits = Traits(self.pool.values)
+        self._varying = np.count_nonzero(self.pool.sizes > 1)
+        self._opening = min(OPENING, 2 + self._varying)
         self._codes: list[list[int]] = []
         self._times: list[float | None] = []
         self._read = self._climbed = self._fitted = 0
 
-        # The first trials are other records' winners, then the config that the user put first.
-        self._suggested: list[Codes] = []
-        guides: list[Process] = []
-        for codes, scores in itertools.islice(lessons(self.history, self._pool, rng), RECORDS):
-            if not any((codes[0] == winner).all() for winner in self._suggested):
-                self._suggested.append(codes[0])
-            if len(guides) < GUIDES and len(traits.expected_weights) and scores.any():
+        winners, guides = [], []
+        for codes, scores in itertools.islice(lessons(history, self.pool, rng), RECORDS):
+            if codes[0].tolist() not in winners:
+                winners.append(codes[0].tolist())
+            if len(guides) < GUIDES and self._varying and scores.any():
                 guides.append(Process(traits))
                 guides[-1].fit(codes, scores, STEPS_PER_CLIMB)
-        self._suggested[PAST_WINNERS:] = []
-        self._suggested.append(np.zeros(len(self._pool.names), np.intp))
         self._process = Process(traits, guides)
-        self._can_learn = len(traits.expected_weights) > 0
+        # The first trials are other records' winners, then the config that the user put first.
+        self._hearsay = [*winners[:PAST_WINNERS], [0] * len(self.pool.names)]
 
-    def _ranked(self) -> Codes:
+    def rank(self, results: Sequence[Result], pending: Sequence[Config]) -> Codes:
         """Unused rows of the pool, the most promising first."""
-        pool = self._pool
-        for config, ms in self.results[self._read :]:
+        pool = self.pool
+        for config, ms in results[self._read :]:
             if (code := pool.encode(config)) is not None:
                 self._codes.append(code)
                 self._times.append(ms)
-        self._read = len(self.results)
-        pending = [code for code in map(pool.encode, self.pending) if code is not None]
+        self._read = len(results)
+        waiting = [code for code in map(pool.encode, pending) if code is not None]
+        tried = [*self._codes[-MOST_RESULTS:], *waiting]
+        opening = len(tried) < self._opening
 
-        if self._suggested:
-            wanted = self._suggested.pop(0)
+        if opening and (wanted := self._next_hearsay(tried)) is not None:
             rows = pool.shortlist(SHORTLIST, [wanted])
-            merit = np.count_nonzero(pool.codes[rows] == wanted, axis=1)
-        elif self._has_learned(len(pending)):
-            rows = pool.shortlist(SHORTLIST, self._refit())
-            if not len(rows):
-                return rows
-            merit = self._process.promise(pool.codes[rows], np.array(pending[-MOST_PENDING:]))
-        else:
+            merit = (pool.codes[rows] == wanted).sum(axis=1)
+        elif opening or not self._varying or len(set(self._times)) < 2:
             rows = pool.shortlist(SHORTLIST // 10)
-            merit = self._novelty(pool.codes[rows], [*self._codes[-MOST_RESULTS:], *pending])
+            codes = pool.codes[rows]
+            merit = -sum(((codes == code).sum(axis=1) for code in tried), np.zeros(len(rows)))
+        else:
+            leaders = self._refit()
+            if not len(rows := pool.shortlist(SHORTLIST, leaders)):
+                return rows
+            merit = self._process.promise(pool.codes[rows], np.array(waiting[-MOST_PENDING:]))
+            turn = len(self._times) + len(waiting)
+            if turn % LOCAL_EVERY == 0 and len(self._times) >= 2 * self._opening:
+                far = (pool.codes[rows] != leaders[0]).sum(axis=1) > 1
+                return rows[np.lexsort([-merit, far])]
         return rows[np.argsort(-merit, kind="stable")]
 
-    def _has_learned(self, pending: int) -> bool:
-        """Whether the opening is over and some results differ."""
-        enough = len(self._times) + pending >= self._opening
-        return enough and self._can_learn and any(ms != self._times[0] for ms in self._times)
-
-    def _novelty(self, codes: Codes, tried: list[list[int]]) -> Floats:
-        """Higher for configs that share fewer values with those tried."""
-        novelty = np.zeros(len(codes))
-        for code in tried:
-            novelty -= (codes == code).sum(axis=1)
-        return novelty
+    def _next_hearsay(self, tried: list[list[int]]) -> Codes | None:
+        while self._hearsay:
+            if (code := self._hearsay.pop(0)) not in tried:
+                return np.array(code, np.intp)
+        return None
 
     def _refit(self) -> Codes:
         """Bring the model up to date, and return the codes of the fastest configs."""
         if (count := len(self._times)) != self._fitted:
             scores = scores_of(self._times)
-            ranking = np.argsort(-scores, kind="stable")
-            fastest, others = np.split(ranking, [MOST_RESULTS // 2])
+            fastest, others = np.split(np.argsort(-scores, kind="stable"), [MOST_RESULTS // 2])
             kept = np.concatenate([fastest, np.sort(others)[-MOST_RESULTS // 2 :]])
             codes = np.array([self._codes[i] for i in kept])
             climbs = min((count - self._climbed) // RESULTS_PER_CLIMB, MOST_CLIMBS)

@@ -12,6 +12,11 @@ from .algebra import product, whitener
 from .pool import Codes
 from .traits import Floats, Traits
 
+# Only a gain beyond this counts, or the search would keep changing parameters that do not matter.
+LEAST_GAIN = 0.3
+# The deviation that the log weights of a family of traits share, beside each one's own of 1.
+FAMILY_DEVIATION = 0.7
+FIRST_STRIDE = 0.2
 EXPECTED_NOISE = 0.02
 # Keeps the covariance positive definite in spite of rounding, however alike two configs are.
 LEAST_NOISE = 1e-3
@@ -22,7 +27,8 @@ _NORMAL = NormalDist()
 _SHARES = np.linspace(0.0005, 0.9995, 1000)
 _QUANTILES = np.array([_NORMAL.inv_cdf(share) for share in _SHARES])
 _LEADS = np.linspace(-20, 20, 801)
-_LOG_GAINS = np.log([z * math.erfc(-z / math.sqrt(2)) / 2 + _NORMAL.pdf(z) for z in _LEADS])
+_CHANCES = np.array([math.erfc(-lead / math.sqrt(2)) / 2 for lead in _LEADS])
+_LOG_GAINS = np.log(_LEADS * _CHANCES + [_NORMAL.pdf(lead) for lead in _LEADS])
 
 
 def scores_of(times: Sequence[float | None]) -> Floats:
@@ -60,6 +66,10 @@ class Process:
         # The logarithms of each trait's weight, the noise, and the remainder's variance.
         self._expected = np.log([*traits.expected_weights, EXPECTED_NOISE, 1.0])
         self._settings = self._expected.copy()
+        # They stray from that by a mix of standard normal variables: one each, and one a family.
+        families = np.pad(FAMILY_DEVIATION * traits.families, [(0, 2), (0, 0)])
+        self._mix = np.concatenate([np.eye(len(families)), families], axis=1)
+        self._strays = np.zeros(self._mix.shape[1])
 
     def fit(self, codes: Codes, scores: Floats, steps: int = 0) -> None:
         """Take these measurements, after `steps` steps of learning which traits matter."""
@@ -81,11 +91,16 @@ class Process:
 
         Pending configs are taken to turn out as predicted, which spreads a batch out.
         """
-        known, known_hints, best = self._codes, self._hints, self._best
+        best = max(self._best, self.predict(pending).max()) if len(pending) else self._best
+        mean, spread = self._forecast(codes, pending)
+        return np.log(spread) + np.interp((mean - best - LEAST_GAIN) / spread, _LEADS, _LOG_GAINS)
+
+    def _forecast(self, codes: Codes, pending: Codes) -> tuple[Floats, Floats]:
+        """The mean and the deviation of each config's score, once the pending ones are known."""
+        known, known_hints = self._codes, self._hints
         if len(pending):
             known = np.concatenate([known, pending])
             known_hints = np.concatenate([known_hints, self._hints_for(pending)])
-            best = max(best, self.predict(pending).max())
         white = whitener(self._noisy(self._covariance(known, known_hints, known, known_hints)))
         hints = self._hints_for(codes)
         covariance = self._covariance(codes, hints, known, known_hints)
@@ -93,8 +108,7 @@ class Process:
         variance = np.exp(self._settings[-1]) + np.square(hints).sum(axis=1)
         variance -= np.einsum("ij,ij->i", explained, explained)
         spread = np.sqrt(np.maximum(variance, 1e-6))
-        lead = (self._mean(hints, covariance[:, : len(self._codes)]) - best) / spread
-        return np.log(spread) + np.interp(lead, _LEADS, _LOG_GAINS)
+        return self._mean(hints, covariance[:, : len(self._codes)]), spread
 
     def _hints_for(self, codes: Codes) -> Floats:
         """The terms that the score is linear in, each scaled by its multiple's deviation."""
@@ -115,17 +129,18 @@ class Process:
         return math.exp(self._settings[-1]) * _matern(distances) + product(hints, theirs.T)
 
     def _noisy(self, covariance: Floats) -> Floats:
-        noise = math.exp(self._settings[-2]) + LEAST_NOISE * covariance.diagonal().max()
+        noise = math.exp(self._settings[-2]) + LEAST_NOISE
         return covariance + noise * np.eye(len(covariance))
 
     def _learn(self, surprise: Floats, steps: int) -> None:
         """Climb the posterior density of the settings by Rprop, from where the last climb ended."""
         differences = self._traits.differences(self._codes)
-        stride, last = np.full(len(self._settings), 0.3), np.zeros(len(self._settings))
+        stride, last = np.full_like(self._strays, FIRST_STRIDE), np.zeros_like(self._strays)
         for _ in range(steps):
-            slope = self._slope(differences, surprise) - (self._settings - self._expected)
+            slope = self._slope(differences, surprise) @ self._mix - self._strays
             stride *= np.where(slope * last < 0, 0.5, 1.1)
-            self._settings += np.minimum(stride, 1) * np.sign(slope)
+            self._strays += stride * np.sign(slope)
+            self._settings = self._expected + self._mix @ self._strays
             last = slope
 
     def _slope(self, differences: Floats, surprise: Floats) -> Floats:

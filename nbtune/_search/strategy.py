@@ -51,7 +51,7 @@ class Strategy:
 
     @property
     def pending(self) -> list[Config]:
-        """The configs that were asked for and have no result yet."""
+        """The configs that are being measured and have no result yet."""
         return list(self._pending.values())
 
     def ask(self, count: int) -> list[Config]:
@@ -64,9 +64,14 @@ class Strategy:
             if (key := identity(config)) not in self._closed:
                 self._closed.add(key)
                 if self._legal is None or self._legal(config):
-                    self._pending[key] = config
+                    self.expect(config)
                     batch.append(config)
         return batch
+
+    def expect(self, config: Config) -> None:
+        """Note that a config is being measured, as if it had been asked for."""
+        self._closed.add(key := identity(config))
+        self._pending[key] = config
 
     def tell(self, config: Config, ms: float | None) -> None:
         """Note a config's time, or None for a failure. It need not have been asked for."""

@@ -31,12 +31,18 @@ class Traits:
     def __init__(self, values: Sequence[Sequence[Any]]) -> None:
         self._axes: list[tuple[int, slice, Floats]] = []
         weights: list[float] = []
+        owners: list[int] = []
         for axis, choices in enumerate(values):
             if found := list(_traits(choices)):
                 span = slice(len(weights), len(weights) + len(found))
                 weights += [weight for weight, _ in found]
+                owners += [axis] * len(found)
                 self._axes.append((axis, span, np.array([row for _, row in found], np.float32)))
         self.expected_weights = np.array(weights) * TOTAL / max(len(self._axes), 1)
+        # `[trait, family]`: the traits of one parameter are a family, as are those of one kind.
+        self.families = np.concatenate(
+            [np.equal.outer(labels, np.unique(labels)) for labels in (owners, weights)], axis=1
+        )
 
     def differences(self, codes: Codes) -> Floats:
         """How far apart each pair of configs is in each trait: `[trait, config, config]`."""
@@ -72,7 +78,9 @@ def _traits(values: Sequence[Any]) -> Iterator[tuple[float, Sequence[float]]]:
         tuples = [value if type(value) is tuple else (value,) for value in values]
         for place in range(max(map(len, tuples))):
             yield from _traits([items[place] if place < len(items) else 1 for items in tuples])
-        products = [math.prod(items) if all(map(_is_number, items)) else None for items in tuples]
+        products = [
+            math.prod(items) if all(type(n) is int for n in items) else None for items in tuples
+        ]
         if sizes := _sizes(products):
             yield CHOICE, sizes
         yield DETAIL, choices
@@ -86,16 +94,19 @@ def _traits(values: Sequence[Any]) -> Iterator[tuple[float, Sequence[float]]]:
         yield CHOICE, choices
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, numbers.Real) and math.isfinite(value))
+def _number(value: Any) -> float | None:
+    if type(value) is int:
+        return value
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
 
 
 def _sizes(values: Sequence[Any]) -> list[float] | None:
     """Numbers on a scale from 0 to 1, logarithmic if all are positive; other values at 0.5."""
-    ordered = sorted(set(filter(_is_number, values)))
+    found = list(map(_number, values))
+    ordered = sorted({number for number in found if number is not None})
     if len(ordered) < 2:
         return None
     scale = [math.log(n) for n in ordered] if ordered[0] > 0 else range(len(ordered))
     low, span = scale[0], scale[-1] - scale[0] or 1
     size = {number: (at - low) / span for number, at in zip(ordered, scale, strict=True)}
-    return [size.get(value, 0.5) for value in values]
+    return [0.5 if number is None else size[number] for number in found]
