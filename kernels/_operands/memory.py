@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from kernels._operands.views import Array, Shape, address, dense_strides, device_view
 
+_BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _ALIGNED_FROM = 16 << 10  # bytes; below this, aligning takes longer than it saves
@@ -20,15 +22,24 @@ _local = threading.local()
 
 def empty(shape: Shape, dtype: np.dtype, order: Shape | None = None) -> np.ndarray:
     """An uninitialised host array, dense in `order`, that is quick to write for the first time."""
+    padded, boundary, strides = _allocation(shape, dtype, order)
+    if not boundary:
+        return np.empty(shape, dtype)
+    room = np.empty(padded, _BYTE)
+    return np.ndarray(shape, dtype, room, -address(room) % boundary, strides)
+
+
+@lru_cache(maxsize=1024)
+def _allocation(shape: Shape, dtype: np.dtype, order: Shape | None) -> tuple[int, int, Shape]:
+    """The bytes to ask for, the boundary to start on (0 for any), and the strides."""
     size = math.prod(shape) * dtype.itemsize
     if size < _ALIGNED_FROM and order is None:
-        return np.empty(shape, dtype)
+        return size, 0, ()
     # NumPy asks for huge pages from 4 MiB, and gets them only for whole, aligned ones: each saves
     # 511 page faults. The padding before the array is never touched, so it takes no memory.
     boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
-    room = np.empty(-(-size // boundary) * boundary + boundary, np.uint8)
-    strides = dense_strides(shape, order, dtype.itemsize)
-    return np.ndarray(shape, dtype, room, -address(room) % boundary, strides)
+    padded = -(-size // boundary) * boundary + boundary
+    return padded, boundary, dense_strides(shape, order, dtype.itemsize)
 
 
 def device_empty(shape: Shape, dtype: np.dtype, order: Shape | None, stream: Any) -> Array:

@@ -149,7 +149,9 @@ def flattener(
 
 
 def components(array: Array) -> list[Array]:
-    """The real and the imaginary parts of a complex array."""
+    """The real and the imaginary parts of a complex array; any other array alone."""
+    if array.dtype.kind != "c":
+        return [array]
     if isinstance(array, np.ndarray):
         return [array.real, array.imag]
     part = np.finfo(array.dtype).dtype
@@ -223,8 +225,9 @@ def overlaps(a: Array, b: Array) -> bool:
             address(low) + low.alloc_size <= address(high)
         ):
             return False
+        a, b = _phantom(a), _phantom(b)
     try:
-        return np.shares_memory(_phantom(a), _phantom(b), _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -50,12 +50,15 @@ def _widest_strip(problem: Problem) -> int:
 
 def _tiling(problem: Problem, across: bool) -> Tiling:
     lanes, available = _lanes(problem), (problem.kept if across else problem.reduced)[-1].size
-    # Four vectors hide each other's latency. An operator of the user's is called for each lane.
-    is_wide = available >= 4 * lanes and problem.operator is None and not problem.merges
+    # Several vectors hide each other's latency. An operator of the user's is called for each lane.
+    vectors = 4 if available >= 4 * lanes and not (problem.operator or problem.merges) else 1
     if across:
-        return Tiling(lanes, 4 if is_wide else 1, _STREAMS, _widest_strip(problem))
-    # Sums round less in short batches; NumPy's pairwise sum also adds sixteen at a time.
-    return Tiling(lanes, 4 if is_wide else 1, 16 if has_float_sum(problem) else 128)
+        return Tiling(lanes, vectors, _STREAMS, _widest_strip(problem))
+    if not has_float_sum(problem):
+        return Tiling(lanes, vectors, 128)
+    # Sums round less in short batches. NumPy's pairwise sum adds eight to sixteen at a time.
+    is_long_sum = vectors > 1 and available >= 64 * lanes and len(problem.stages.passes) == 1
+    return Tiling(lanes, 8, 8) if is_long_sum else Tiling(lanes, vectors, 16)
 
 
 def _batches(problem: Problem, tiling: Tiling) -> int:
@@ -92,12 +95,10 @@ def _parts(problem: Problem, tasks: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _schedule(
-    problem: Problem, strip: int, parts: int, threads: int
-) -> tuple[list[Launch], Scratch]:
-    """A `strip` of 0 has the lanes run along the rows."""
+def _schedule(problem: Problem, strip: int, parts: int, threads: int) -> tuple[list[Any], Scratch]:
+    """Each launch after its own shortcut to the kernel. With no `strip`, lanes run along rows."""
     tasks, scratch = split(problem, parts, strip > 0)
-    return [_launch(task, strip, threads) for task in tasks], scratch
+    return [(kernel.shortcut(), *_launch(task, strip, threads)) for task in tasks], scratch
 
 
 def _run(
@@ -106,9 +107,9 @@ def _run(
     launches, scratch = _schedule(problem, strip, parts, len(team))
     if scratch:
         operands += tuple([np.empty(*request) for request in scratch])
-    for plan, chosen, numbers, _ in launches:
+    for launch, plan, chosen, numbers, _ in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
-        kernel(team, used, numbers, plan)
+        launch(team, used, numbers, plan)
 
 
 @strategies.candidate(when=lambda meta: not meta["problem"].columnar)

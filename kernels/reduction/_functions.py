@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from kernels._expr import Expr, dtype_of
+import numpy as np
+
+from kernels._expr import Expr, Program, dtype_of
 from kernels._operands import Call
 from kernels._operands.caller import warn
 from kernels._operands.views import components
@@ -54,20 +56,23 @@ def _begin(x: Array, axis: Axes, keepdims: bool, *options: Any) -> tuple[Call, R
     return call, rows_of(call.inputs[0], axis, "kept" if keepdims else "dropped")
 
 
+@lru_cache(maxsize=4096)
+def _recipe(build: Build, dtype: np.dtype, *numbers: float) -> tuple[Program, np.dtype, list[Any]]:
+    """The program `build(x, *numbers)`, its result's dtype, and the numbers as it takes them."""
+    parts = [dtype]
+    if dtype.kind == "c" and build in _FOR_COMPLEX:
+        parts, build = [np.finfo(dtype).dtype] * 2, _FOR_COMPLEX[build]
+    scalars = list(map(working_type(parts[0]), numbers))
+    program, result = program_of(build, *parts, *(scalar.dtype for scalar in scalars))
+    return program, dtype if len(program.outputs) == 2 else result, scalars
+
+
 def _finish(call: Call, rows: Rows, build: Build, *numbers: float) -> Array:
     """Run `build(x, *numbers)` over the rows."""
-    inputs = call.inputs
-    given = inputs[0].dtype
-    if given.kind == "c" and build in _FOR_COMPLEX:
-        inputs, build = components(inputs[0]), _FOR_COMPLEX[build]
-    scalar = working_type(inputs[0].dtype)
-    operands = [*inputs, *map(scalar, numbers)]
-    program, dtype = program_of(build, *[operand.dtype for operand in operands])
-    is_complex = len(program.outputs) == 2
-    y = call.output(
-        rows.shape, given if is_complex else dtype, rows.order, strided=True, may_overlap=True
-    )
-    _rows.run(program, operands, components(y) if is_complex else [y], rows.axes, call.stream)
+    (x,) = call.inputs
+    program, dtype, scalars = _recipe(build, x.dtype, *numbers)
+    y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
+    _rows.run(program, components(x) + scalars, components(y), rows.axes, call.stream)
     return call.finish()
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from kernels._expr import Program
 from kernels._operands import Call
 from kernels.reduction import _programs, _rows
 from kernels.reduction._arguments import (
@@ -21,17 +25,25 @@ Array = Any
 Axes = int | Sequence[int] | None
 
 
-def _finish(call: Call, rows: Rows, build: Callable[..., Any], operands: list[Any]) -> Array:
-    program, dtype = program_of(build, *[None if a is None else a.dtype for a in operands])
+class _Outline(NamedTuple):
+    """An array without its data."""
+
+    dtype: np.dtype
+    ndim: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _finish(call: Call, rows: Rows, program: Program, dtype: np.dtype, inputs: list[Any]) -> Array:
     y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
-    _rows.run(program, [a for a in operands if a is not None], [y], rows.axes, call.stream)
+    _rows.run(program, inputs, [y], rows.axes, call.stream)
     return call.finish()
 
 
 def _exponential(call: Call, axis: Axes, build: Callable[..., Any]) -> Array:
     (x,) = call.inputs
     dtype_name("x", x.dtype)
-    return _finish(call, rows_of(x, axis, "whole"), build, call.inputs)
+    return _finish(call, rows_of(x, axis, "whole"), *program_of(build, x.dtype), call.inputs)
 
 
 @replayable
@@ -72,10 +84,21 @@ def norm_rows(x: Array, eps: float, *parameters: Array) -> Rows:
     return rows_of(x, tuple(range(-rank, 0)) if rank > 1 else -1, "whole")
 
 
-def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
-    x, *parameters = call.inputs
+@lru_cache(maxsize=4096)
+def _norm_recipe(build: Callable[..., Any], eps: float, *layouts: Any) -> tuple[Any, ...]:
+    """The rows, the program, its result's dtype and its scalars. This saves 8 us of a call."""
+    x, *parameters = (layout and _Outline(*layout) for layout in layouts)
     rows, scalar = norm_rows(x, eps, *parameters), working_type(x.dtype)
-    return _finish(call, rows, build, [x, scalar(rows.length), scalar(eps), *parameters])
+    scalars = [scalar(rows.length), scalar(eps)]
+    dtypes = [None if each is None else each.dtype for each in (x, *scalars, *parameters)]
+    return rows, *program_of(build, *dtypes), scalars
+
+
+def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
+    layouts = [None if a is None else (a.dtype, a.ndim, a.shape, a.strides) for a in call.inputs]
+    rows, program, dtype, scalars = _norm_recipe(build, real_number("eps", eps), *layouts)
+    x, *parameters = [array for array in call.inputs if array is not None]
+    return _finish(call, rows, program, dtype, [x, *scalars, *parameters])
 
 
 @replayable

@@ -17,13 +17,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import call
 from typing import Any
 
 import numpy as np
 
 from kernels._cpu import team
 from kernels._expr import Program
-from kernels._operands import alignment
+from kernels._operands import alignment, bits
 from kernels._operands.views import flattener
 from kernels.reduction._problem import SCALAR, Layout, Problem, Shape, describe
 
@@ -59,20 +60,24 @@ def _layouts(program: Program, axes: Shape | None, operands: Sequence[Any]) -> l
 
 
 class Bound:
-    """A row program, analysed once for operands of given dtypes, shapes and strides."""
+    """A row program, analysed once for operands of given dtypes, shapes and strides.
 
-    def __init__(
-        self, program: Program, operator: Any, axes: Shape | None, cuda: bool, *operands: Any
-    ) -> None:
-        if cuda:
+    Each operand is described by its dtype and, unless it is a scalar, its shape, its strides, and
+    whether it is writable; that is None on the GPU.
+    """
+
+    def __init__(self, program: Program, operator: Any, axes: Shape | None, *operands: Any) -> None:
+        self._cuda, self._count = operands[-1][3] is None, len(program.inputs)
+        if self._cuda:
             from kernels.reduction._cuda import strategies
         else:
             from kernels.reduction._cpu import strategies
-        self.strategies, self._cuda, self._count = strategies, cuda, len(program.inputs)
-        layouts = _layouts(program, axes, operands)
+        self.strategies, self._shortcut = strategies, strategies.shortcut()
+        layouts = _layouts(program, axes, [operand[:3] for operand in operands])
         self._is_empty = not any(all(layout.shape) for layout in layouts[self._count :])
-        self._flatteners: list[Callable[[Array], Array] | None] = [
-            flattener(*operand, cuda) if operand[1:] else None for operand in operands
+        self._flatteners: list[Callable[[Array], Array]] = [
+            flattener(*operand[:3], cuda=self._cuda) if operand[1:] else bits
+            for operand in operands
         ]
 
         @lru_cache(maxsize=64)
@@ -87,8 +92,7 @@ class Bound:
 
     def arguments(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Any, ...]:
         """What `strategies` is called with."""
-        pairs = zip(self._flatteners, (*inputs, *outputs), strict=True)
-        flat = tuple([flatten(operand) if flatten else operand for flatten, operand in pairs])
+        flat = tuple(map(call, self._flatteners, (*inputs, *outputs)))
         if not self._cuda:
             return self._problem, flat[: self._count], flat[self._count :], team()
         alignments = [0 if isinstance(a, np.generic) else min(alignment(a), _ALIGNED) for a in flat]
@@ -97,10 +101,10 @@ class Bound:
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array], stream: Any = 0) -> None:
         if self._is_empty:
             return
-        if stream:
-            self.strategies(*self.arguments(inputs, outputs), stream=stream)
+        if self._cuda:
+            self.strategies(*self.arguments(inputs, outputs), stream)
         else:
-            self.strategies(*self.arguments(inputs, outputs))
+            self._shortcut(*self.arguments(inputs, outputs))
 
 
 _bound = lru_cache(maxsize=4096)(Bound)
@@ -115,10 +119,14 @@ def bind(
 ) -> Bound:
     """What `run` calls. It serves any operands with these dtypes, shapes and strides."""
     operands = [
-        (a.dtype,) if isinstance(a, np.generic) else (a.dtype, a.shape, a.strides)
+        (a.dtype, a.shape, a.strides, a.flags.writeable)
+        if isinstance(a, np.ndarray)
+        else (a.dtype,)
+        if isinstance(a, np.generic)
+        else (a.dtype, a.shape, a.strides, None)
         for a in (*inputs, *outputs)
     ]
-    return _bound(program, operator, axes, not isinstance(outputs[0], np.ndarray), *operands)
+    return _bound(program, operator, axes, *operands)
 
 
 def prepare(

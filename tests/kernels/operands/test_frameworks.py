@@ -18,6 +18,7 @@ import pytest
 import kernels
 import nbtune
 from kernels._operands import transpose
+from kernels._operands.memory import device_empty
 from kernels._operands.views import device_view
 from tests import standin
 from tests.kernels.helpers import fetch, place
@@ -40,7 +41,7 @@ class Tensor(OnDevice):
     is_cuda, requires_grad = True, False
 
     def new_empty_strided(self, shape, strides, dtype):
-        memory = place(np.empty(shape, dtype), "cuda")
+        memory = device_empty(shape, np.dtype(dtype), None, 0)
         return Tensor(device_view(memory, shape, tuple(4 * step for step in strides), dtype))
 
 
@@ -74,7 +75,7 @@ def current(monkeypatch):
         current_stream=lambda device: SimpleNamespace(cuda_stream=current.stream)
     )
     cupy = SimpleNamespace(ndarray=CupyArray)
-    cupy.empty = lambda shape, dtype: CupyArray(place(np.empty(shape, dtype), "cuda"))
+    cupy.empty = lambda shape, dtype: CupyArray(device_empty(tuple(shape), dtype, None, 0))
     cupy.cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=current.stream))
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "cupy", cupy)

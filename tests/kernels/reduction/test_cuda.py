@@ -77,7 +77,7 @@ def test_every_config_compiles_without_spills(name, layouts):
             check(name, "cuda", random(shape), axis=axis)
     for kernel in launched:
         for sass in compile_for(kernel).values():
-            assert not sass.spills
+            assert not sass.spill_bytes
 
 
 def test_indices_widen_past_two_billion_elements():
