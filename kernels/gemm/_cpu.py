@@ -39,15 +39,15 @@ CONFIGS = [
 
 
 def _suits(meta: Meta) -> bool:
-    form, method, m = meta["FORM"], meta["METHOD"], meta["m"]
-    if method == "packed":  # nothing reuses B for one row, so pack only what the others cannot read
-        readable = form.b.unit == "mn" or form.a.unit == form.b.unit == "k"
-        return m > 1 or (not readable and meta["ROWS"] == TALL)
+    """The limits are powers of two, so that every size in a bucket gets the same answer."""
+    a, b, method, m = meta["FORM"].a, meta["FORM"].b, meta["METHOD"], meta["m"]
+    if method == "packed":  # nothing reuses B for one row, so pack only what no other can read
+        return m > 1 or (b.unit == "none" and meta["ROWS"] == TALL)
     if method == "direct":
-        return form.b.unit == "mn" and m <= FEW_ROWS and (m == 1) == (meta["ROWS"] == 1)
+        return b.unit == "mn" and m <= FEW_ROWS and (m == 1) == (meta["ROWS"] == 1)
     if method == "turned":
-        return form.b.unit == "k" and 2 < m <= FEW_ROWS
-    return form.a.unit == form.b.unit == "k" and min(m, meta["n"]) <= THIN
+        return b.unit == "k" and m <= FEW_ROWS and (m > 2 or a.unit != "k")
+    return a.unit == b.unit == "k" and min(m, meta["n"]) <= THIN
 
 
 def _corner(meta: Meta) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from nbtune import cdiv
 TALLEST_BLOCK = 1024  # rows: packing B again for each block then costs about 1%
 FEW_ROWS = 128  # the tallest block of the methods that do not pack B
 TURNED_WIDTH = 384  # columns whose sums wait in the cache to be transposed
-SERIAL_WORK = 200_000  # multiply-adds that take less time than handing half to another thread
+SERIAL_WORK = 400_000  # multiply-adds that take less time than handing half to another thread
 # What a block pays for each of its columns and rows, in multiply-adds for each step of k.
 COLUMN_COST, ROW_COST = 8, 4
 

@@ -48,9 +48,11 @@ def run(signature: Any, a: Array, b: Array, bias: Array, out: Array) -> Array | 
         return None
     if out is None:
         out = empty(shape, dtype)
-    elif may_share_memory(a, out) or may_share_memory(b, out):
-        return None
-    elif bias is not None and may_share_memory(bias, out):
+    elif (
+        may_share_memory(a, out)
+        or may_share_memory(b, out)
+        or (bias is not None and may_share_memory(bias, out))
+    ):
         return None
     if bias is None:
         product.launch(*product.arguments(a, b, out))

@@ -1,9 +1,13 @@
 """Inputs for matmul's tests, the reference, and the checks that they share."""
 
+import ctypes
+import mmap
+
 import ml_dtypes
 import numpy as np
 
 import kernels
+from kernels._operands import address, flat
 from kernels.gemm._matmul import prepare
 from tests.kernels.helpers import assert_close, every_choice, fetch, place, poisoned
 
@@ -39,6 +43,16 @@ def pair(m, n, k, dtype="f4", layouts=("rows", "rows"), batch=()):
     return a, random((*batch, k, n), dtype, layouts[1], seed=2)
 
 
+def fenced(x):
+    """A copy with the same strides, after whose last element any access crashes the process."""
+    span = flat(x)[0]
+    size = -(-span.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(memory) + size), mmap.PAGESIZE, 0)
+    memory[size - span.nbytes : size] = span.view(np.uint8)
+    return np.ndarray(x.shape, x.dtype, memory, size - span.nbytes, x.strides)
+
+
 def expected(a, b, bias=None, tf32=False):
     """The reference, the result's dtype, and the error that rounding can explain."""
     dtype = np.result_type(a, b) if bias is None else np.result_type(np.result_type(a, b), bias)
@@ -67,7 +81,9 @@ def prepared(device, a, b, bias=None, precision="ieee"):
     """(tuned set, arguments, output) for a product on `device`."""
     dtype = np.result_type(a, b) if bias is None else np.result_type(a, b, bias)
     out = poisoned(np.matmul(np.zeros(a.shape, "f4"), np.zeros(b.shape, "f4")).shape, dtype, device)
-    inputs = (place(x, device) for x in (a, b, bias))
+    inputs = [place(x, device) for x in (a, b, bias)]
+    if device == "cpu":
+        *inputs, out = (x if x is None else fenced(x) for x in (*inputs, out))
     _, launch = prepare(*inputs, precision=precision, out=out, device=device)
     return launch.tuned, launch.args, out
 

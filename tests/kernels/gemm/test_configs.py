@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from kernels._cpu import team
 from kernels.gemm import _cpu, _cuda
 from tests.kernels.gemm.cases import BF16, check_every_choice, pair, prepared, random
 from tests.kernels.helpers import both_devices, every_choice
@@ -27,16 +28,27 @@ def ran(labels, configs):
 
 
 def test_cpu():
-    several_blocks = [(1100, 17, 600), (13, 1000, 4500), (1, 17, 9000)]
-    labels = check_shapes("cpu", AWKWARD + several_blocks, layouts=("shifted", "shifted"))
-    labels |= check_shapes("cpu", AWKWARD + several_blocks, layouts=("rows", "columns"))
+    several_blocks = [(1100, 17, 600), (13, 1000, 4500), (1, 17, 9000), (127, 900, 2100)]
+    shapes = [*AWKWARD, *several_blocks, (300, 5, 4200), (1, 30000, 9), (5, 7, 0)]
+    labels = check_shapes("cpu", shapes[:-1], layouts=("shifted", "shifted"))
+    labels |= check_shapes("cpu", shapes, layouts=("rows", "columns"))
     assert all(ran(labels, _cpu.CONFIGS))
 
 
 def test_cpu_every_edge_of_a_tile():
-    for m, n in zip(range(1, 28), itertools.cycle([2, 16, 17, 33, 48, 49, 64, 65, 113, 145, 250])):
-        check_every_choice("cpu", *pair(m, n, 19, batch=(3,)))
-        check_every_choice("cpu", *pair(m, n, 19, layouts=("rows", "columns"), batch=(3,)))
+    widths = [2, 8, 9, 16, 17, 24, 25, 33, 48, 49, 64, 65, 113, 145, 250]
+    for m, n, k in zip(range(1, 41), itertools.cycle(widths), itertools.cycle([19, 8, 33, 64])):
+        check_every_choice("cpu", *pair(m, n, k, batch=(3,)))
+        check_every_choice("cpu", *pair(m, n, k, layouts=("rows", "columns"), batch=(3,)))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_cpu_random_shapes_on_any_number_of_threads(threads, monkeypatch):
+    monkeypatch.setattr(_cpu, "team", lambda: team(threads))
+    generator = np.random.default_rng(threads)
+    for layout in ["rows", "columns"] * 15:
+        batch, m, n, k = (int(2**power) for power in generator.uniform([0, 0, 1, 1], [2, 8, 9, 9]))
+        check_every_choice("cpu", *pair(m, n, k, layouts=("rows", layout), batch=(batch,)))
 
 
 def test_cuda_float32_with_vector_loads():
@@ -96,7 +108,7 @@ def test_other_layouts_with_vector_loads(device, dtype, layouts):
     ],
 )
 def test_other_layouts_unaligned_in_batches_with_a_bias(device, dtype, layouts):
-    for m, n, k in [(129, 127, 7), (7, 129, 527)]:
+    for m, n, k in [(129, 127, 7), (7, 129, 527), (1, 129, 127)][: 2 + (device == "cpu")]:
         a, b = pair(m, n, k, dtype, layouts, batch=(2,))
         check_every_choice(device, a, b, random((n,), dtype))
 
