@@ -91,10 +91,9 @@ class Lock:
 
     def acquire(self, patience: float) -> None:
         seen, since = None, time.monotonic()
-        while not self._try():
+        while not self.try_acquire():
             if (state := self._activity()) != seen:
                 seen, since = state, time.monotonic()
-                progress()
             elif time.monotonic() - since > patience:
                 if self._locked:  # Only then is the holder another process, whose file we may open.
                     with contextlib.suppress(OSError, ValueError):
@@ -108,7 +107,7 @@ class Lock:
         except OSError:
             return self._shared.steps
 
-    def _try(self) -> bool:
+    def try_acquire(self) -> bool:
         self._locked = self._locked or self._shared.lock.acquire(blocking=False)
         if not self._locked:
             return False

@@ -139,7 +139,7 @@ class Store:
             path.unlink(missing_ok=True)
         for path in folder.own_files(self.root, folder.LOCKS):
             lock = Lock(path)
-            lock._try()
+            lock.try_acquire()
             lock.release()  # Deletes the file, unless a live process holds it.
 
     def _remove_in_place(self, records: list[Record]) -> bool:
