@@ -13,12 +13,14 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import platform
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -31,7 +33,8 @@ from rich.table import Table
 
 Call = Callable[[], object]
 
-SHORTEST_SAMPLE_MS = 2.0
+SHORTEST_SAMPLE_MS = 5.0
+WARM_UP_S = 0.01  # cores that have slept run at half speed for about 5 ms
 LONGEST_SETTLE_S = 0.5
 FLUSH_BYTES = 256 << 20
 
@@ -134,6 +137,26 @@ def settle() -> None:
         time.sleep(0.001)
 
 
+@contextmanager
+def _threads_apart() -> Iterator[None]:
+    """Keep this thread's core to itself. On a busy machine, Linux may wake a worker onto it."""
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    if len(cores) < 2:
+        yield
+        return
+
+    def assign(mine: set[int], theirs: set[int]) -> None:
+        for task in map(int, os.listdir("/proc/self/task")):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(task, mine if task == threading.get_native_id() else theirs)
+
+    assign({min(cores)}, cores - {min(cores)})
+    try:
+        yield
+    finally:
+        assign(cores, cores)
+
+
 def _wall_ms(call: Call, repeats: int, synchronize: Call) -> float:
     synchronize()
     start = time.perf_counter()
@@ -175,12 +198,16 @@ def _sampler(call: Call, options: argparse.Namespace) -> Callable[[], float]:
         from numba import cuda
 
         synchronize = cuda.synchronize
-    repeats = math.ceil(SHORTEST_SAMPLE_MS / max(_wall_ms(call, 1, synchronize), 1e-3))
 
     def sample() -> float:
         settle()
-        call()  # wakes the contender's own threads, as they would be inside a running model
-        return _wall_ms(call, repeats, synchronize)
+        with _threads_apart():
+            # This wakes the contender's own threads, as they would be inside a running model.
+            warm = time.perf_counter() + WARM_UP_S
+            fastest = _wall_ms(call, 1, synchronize)
+            while time.perf_counter() < warm:
+                fastest = min(fastest, _wall_ms(call, 1, synchronize))
+            return _wall_ms(call, math.ceil(SHORTEST_SAMPLE_MS / max(fastest, 1e-3)), synchronize)
 
     return sample
 
@@ -188,7 +215,7 @@ def _sampler(call: Call, options: argparse.Namespace) -> Callable[[], float]:
 def interleave(calls: Mapping[str, Call], options: argparse.Namespace) -> dict[str, Timing]:
     """Time each call `options.samples` times, taking turns, so that drift touches all alike.
 
-    On the CPU each sample starts once the others' threads are asleep, after one untimed call. On a
+    On the CPU each sample starts once the others' threads are asleep, after a warm-up. On a
     GPU the calls must use the default stream.
     """
     samplers = [(name, _sampler(call, options)) for name, call in calls.items()]

@@ -18,6 +18,7 @@ from numba import config, njit
 
 from kernels._cpu.atomics import acquire, exchange, fetch_add, pause, read, release, run_task
 from kernels._cpu.memory import address, aligned_empty, pointer
+from nbtune import specialize
 
 Words = Any
 
@@ -87,6 +88,7 @@ def dispatch(state: Words, threads: int, count: int, function: int, arguments: i
     exchange(state, BUSY, 0)
 
 
+@specialize  # which keeps its code on disk: compiling takes 0.6 s
 @njit(nogil=True, error_model="numpy")
 def _serve(team: np.ndarray, thread: int) -> None:
     """A worker's life: join each job, spin for a while after it, then sleep until woken.

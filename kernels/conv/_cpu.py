@@ -19,9 +19,8 @@ from kernels.conv._cpu_common import Array, Ints
 from kernels.conv._cpu_rows import row_tile, row_vectors
 from kernels.conv._form import Form
 from kernels.conv._problem import Problem
-from nbtune import OperationSet, autotune, cdiv, space
-
-Meta = Any
+from kernels.conv._strategy import Meta, Strategy
+from nbtune import Config, OperationSet, cdiv
 
 LARGE_BYTES = 8 << 20  # a smaller output is better left in the caches for the next layer
 L1_BYTES = 32 << 10
@@ -29,7 +28,12 @@ L2_BYTES = 256 << 10  # the part of it that a strip's ring and weights may take
 STACK_BYTES = 576 << 10
 PIPELINE = 8  # the sums that it takes to keep the multiply-add units busy
 
-PIXEL_COLUMNS = (12, 14, 8, 7, 4, 1) if REGISTERS == 32 else (8, 7, 4, 1)
+_WIDEST = (12, 8) if REGISTERS == 32 else (8,)
+PIXEL_TILES = (  # columns, lines of channels, and whether to stream the output past the caches
+    *((columns, 4, False) for columns in (*_WIDEST, *((14, 7) if REGISTERS == 32 else (7,)), 1)),
+    *((columns, 1, False) for columns in (_WIDEST[0], 1)),
+    *((columns, *rest) for columns in _WIDEST for rest in ((16, False), (4, True), (16, True))),
+)
 ROW_TILES = (  # rows x vectors
     ((4, 3), (12, 1), (7, 2), (1, 8), (1, 1))
     if REGISTERS == 32
@@ -45,79 +49,95 @@ def _plausible(costs: dict[Any, float], slack: float) -> list[Any]:
     ]
 
 
-@lru_cache(maxsize=1024)
-def _pixel_tiles(form: Form, sizes: Ints, steps: Ints, itemsize: int) -> list[PixelTile]:
-    """The tilings of `channel_vectors` that are legal and plausible for a shape."""
-    width, channels = sizes[6:8]
+def _pixel_tile(meta: Meta) -> PixelTile:
+    return PixelTile(meta["FORM"], meta["COLUMNS"], meta["LINES"], meta["STREAM"])
+
+
+def _pixel_obstacle(meta: Meta) -> str | None:
+    tile = _pixel_tile(meta)
+    if not tile.form.channels_last:
+        return "needs channels last"
+    if (
+        tile.nbytes > (L2_BYTES if tile.lines > 1 else STACK_BYTES)
+        and tile.columns * tile.lines > 1
+    ):
+        return f"needs {tile.nbytes >> 10} KiB of scratch memory"
+    if tile.stream and (
+        tile.line * meta["out"].itemsize != CACHE_LINE
+        or any(step % tile.line for step in meta["steps"][4:7])
+    ):
+        return "streaming needs pixels that are whole cache lines apart"
+    return None
+
+
+def _prune_pixels(configs: list[Config], meta: Meta) -> list[Config]:
+    legal = {_pixel_tile({**meta, **config}): config for config in configs}
+    form, shape = meta["FORM"], meta["sizes"][4:8]
 
     def cost(tile: PixelTile) -> float:
-        strips = cdiv(width, tile.columns * form.columns.spacing)
+        strips = cdiv(shape[2], tile.columns * form.columns.spacing)
         return strips * (max(tile.columns, PIPELINE) * form.columns.size + tile.width)
 
-    def lines(columns: int) -> int:
-        """Shorter runs of channels waste the memory's bandwidth, unless the filter is large."""
-        return 4 if PixelTile(form, columns, 4, False).nbytes <= 2 * L1_BYTES else 1
-
-    single = [PixelTile(form, columns, lines(columns), False) for columns in PIXEL_COLUMNS]
-    fitting = [tile for tile in single if tile.nbytes <= STACK_BYTES or tile.columns == 1]
-    tiles = _plausible({tile: cost(tile) for tile in fitting}, 1.05)
-    if prod(sizes[4:8]) * itemsize < LARGE_BYTES:
-        return tiles
-    deep = replace(tiles[0], lines=16)
-    if channels > 4 * form.vector and deep.nbytes <= L2_BYTES:
-        tiles.append(deep)
-    # Only whole, aligned cache lines can be streamed.
-    aligned = not any(step % form.vector for step in steps[4:7])
-    if aligned and form.vector * itemsize == CACHE_LINE and channels > 2 * form.vector:
-        tiles += [replace(tile, stream=True) for tile in tiles]
-    return tiles
+    # Shorter runs of channels waste the memory's bandwidth, unless the filter is large.
+    compact = any(
+        tile.lines == 4 and tile.nbytes <= 2 * L1_BYTES for tile in legal if tile.columns > 1
+    )
+    plain = [tile for tile in legal if tile.lines == (4 if compact else 1) and not tile.stream]
+    tiles = _plausible({tile: cost(tile) for tile in plain}, 1.05)
+    if compact and prod(shape) * meta["out"].itemsize >= LARGE_BYTES:
+        # Long runs and streaming pay only for what comes from memory, in several lines a pixel.
+        others = [t for t in legal if t not in plain and shape[3] > max(2, t.lines // 4) * t.line]
+        least = min(map(cost, others), default=0)
+        tiles += [tile for tile in others if tile.lines > 1 and cost(tile) == least][:3]
+    return [legal[tile] for tile in tiles]
 
 
-def _pixels_suit(meta: Meta) -> bool:
-    form, itemsize = meta["FORM"], meta["out"].itemsize
-    tile = PixelTile(form, meta["COLUMNS"], meta["LINES"], meta["STREAM"])
-    return form.channels_last and tile in _pixel_tiles(form, meta["sizes"], meta["steps"], itemsize)
+def _row_obstacle(meta: Meta) -> str | None:
+    if meta["FORM"].channels_last:
+        return "needs channels first"
+    fits = row_tile(meta["FORM"], meta["ROWS"], meta["VECTORS"]).width
+    return None if fits else "the tile's inputs do not fit its buffer"
 
 
-@lru_cache(maxsize=1024)
-def _row_tiles(form: Form, height: int, width: int) -> list[tuple[int, int]]:
-    """The tiles of `row_vectors` that fit their buffer and waste the least of the image."""
+def _prune_rows(configs: list[Config], meta: Meta) -> list[Config]:
+    form, (height, width) = meta["FORM"], meta["sizes"][5:7]
 
-    def cost(rows: int, vectors: int) -> float:
+    def cost(config: Config) -> float:
+        rows, vectors = config["ROWS"], config["VECTORS"]
         count = cdiv(height, rows * form.rows.spacing) * cdiv(width, vectors * form.vector)
         loads = form.rows.slots(rows) * vectors
         return count * (max(rows * vectors, PIPELINE) * form.rows.size + loads)
 
-    return _plausible(
-        {tile: cost(*tile) for tile in ROW_TILES if row_tile(form, *tile).width}, 1.25
-    )
+    return _plausible({config: cost(config) for config in configs}, 1.25)
 
 
-def _rows_suit(meta: Meta) -> bool:
-    form, tile = meta["FORM"], (meta["ROWS"], meta["VECTORS"])
-    return not form.channels_last and tile in _row_tiles(form, *meta["sizes"][5:7])
+def shapes(meta: Meta) -> Ints:
+    return meta["sizes"][:8]
 
 
 tuned = OperationSet(
     "depthwise_cpu",
-    key=["team", lambda meta: meta["sizes"][:8], "steps"],
+    key=["team", shapes, "steps"],
     outputs=["out"],
     flops=lambda meta: 2 * prod(meta["sizes"][4:8]) * meta["FORM"].taps,
     nbytes=lambda meta: (prod(meta["sizes"][:4]) + prod(meta["sizes"][4:8])) * meta["x"].itemsize,
 )
-_compile = njit(nogil=True, error_model="numpy")
-tuned.candidate(
-    autotune(
-        configs=space(STREAM=[False, True], LINES=[4, 1, 16], COLUMNS=PIXEL_COLUMNS),
-        when=_pixels_suit,
-    )(_compile(channel_vectors))
+STRATEGIES = (
+    Strategy(
+        njit(channel_vectors, nogil=True, error_model="numpy"),
+        [Config(COLUMNS=c, LINES=n, STREAM=s) for c, n, s in PIXEL_TILES],
+        _pixel_obstacle,
+        _prune_pixels,
+    ),
+    Strategy(
+        njit(row_vectors, nogil=True, error_model="numpy"),
+        [Config(ROWS=rows, VECTORS=vectors) for rows, vectors in ROW_TILES],
+        _row_obstacle,
+        _prune_rows,
+    ),
 )
-tuned.candidate(
-    autotune(
-        configs=[{"ROWS": rows, "VECTORS": vectors} for rows, vectors in ROW_TILES],
-        when=_rows_suit,
-    )(_compile(row_vectors))
-)
+for _strategy in STRATEGIES:
+    tuned.candidate(_strategy.autotuned())
 
 
 def _power_of_two_up_to(number: int) -> int:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
 from kernels._operands import Call, alignment, flat
 from kernels.conv._cuda_common import Array, Ints
 from kernels.conv._cuda_registers import GROUP_CHANNELS, channel_tiles, one_output, row_tiles
-from kernels.conv._cuda_shared import BlockTile, shared_tiles
+from kernels.conv._cuda_shared import RUN, BlockTile, shared_tiles
 from kernels.conv._form import Axis, Form
 from kernels.conv._problem import Problem
-from nbtune import Config, OperationSet, autotune, cdiv
-
-Meta = Any
+from kernels.conv._strategy import Meta, Strategy
+from nbtune import Config, OperationSet, cdiv
 
 VECTOR_BYTES = 16
 WARP = 32
@@ -27,21 +27,29 @@ MOST_REGISTERS = 200  # for a tile's sums and the weights and inputs that are in
 MOST_UNROLLED = 3200  # multiply-adds in a thread's straight-line code
 NARROW = 2**31 - 2**22  # 32-bit indices stay below this, which leaves room for a tile's overhang
 LONGEST_STEP = 2**16  # strides and dilations beyond this are left to the plain kernel
+FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
+
+
+class _Launch(NamedTuple):
+    blocks: int
+    obstacle: str | None
 
 
 def _tiles(axis: Axis, outputs: int, size: int) -> int:
     return cdiv(outputs, size * axis.spacing) * axis.spacing
 
 
-def _can_tile(axis: Axis, outputs: int, size: int) -> bool:
-    """Whether tiles of `size` are legal along an axis, and not mostly empty."""
-    return axis.stride * axis.dilation <= LONGEST_STEP and size * axis.spacing <= 4 * outputs + 8
-
-
-def _fits(form: Form, threads: int, held: int, outputs: int) -> bool:
-    words = held * form.dtype.itemsize // 4
-    small = words <= MOST_REGISTERS and outputs * form.taps <= MOST_UNROLLED
-    return small and (form.wide or threads < NARROW)
+def _tile_obstacle(form: Form, sizes: Ints, threads: int, held: int, outputs: int) -> str | None:
+    """Why a thread cannot compute `outputs` with `held` values in registers, if it cannot."""
+    if max(axis.stride * axis.dilation for axis in (form.rows, form.columns)) > LONGEST_STEP:
+        return "the stride or the dilation is too large"
+    if form.rows.spacing > 4 * sizes[3] or form.columns.spacing > 4 * sizes[4]:
+        return "the dilation is so large that most threads would have no output"
+    if (words := held * form.dtype.itemsize // 4) > MOST_REGISTERS:
+        return f"needs {words} registers"
+    if outputs * form.taps > MOST_UNROLLED:
+        return f"would unroll {outputs * form.taps} multiply-adds"
+    return None if form.wide or threads < NARROW else "needs too many threads"
 
 
 @lru_cache(maxsize=4096)
@@ -56,78 +64,63 @@ def _channel_block(form: Form, channels: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _channel_blocks(form: Form, sizes: Ints, rows: int, columns: int) -> int:
-    """The grid of `channel_tiles`, or 0 if it cannot run."""
+def _channel_launch(form: Form, sizes: Ints, rows: int, columns: int) -> _Launch:
     batch, _, _, height, width, channels, *_ = sizes
-    if not (
-        form.channels_last
-        and _can_tile(form.rows, height, rows)
-        and _can_tile(form.columns, width, columns)
-    ):
-        return 0
+    if not form.channels_last:
+        return _Launch(0, "needs channels last")
     if form.taps * GROUP_CHANNELS * form.dtype.itemsize > SHARED_BYTES:
-        return 0
+        return _Launch(0, "the weights do not fit in shared memory")
     lanes, together = _channel_block(form, channels)
     tiles = batch * _tiles(form.rows, height, rows) * _tiles(form.columns, width, columns)
     blocks = cdiv(tiles, together) * cdiv(channels // form.vector, lanes)
     held = (rows * columns + form.columns.slots(columns) + form.columns.size) * form.vector
-    return blocks if _fits(form, blocks * BLOCK, held, rows * columns * form.vector) else 0
+    return _Launch(
+        blocks, _tile_obstacle(form, sizes, blocks * BLOCK, held, rows * columns * form.vector)
+    )
 
 
 @lru_cache(maxsize=4096)
-def _row_blocks(form: Form, sizes: Ints, rows: int) -> int:
-    """The grid of `row_tiles`, or 0 if it cannot run."""
+def _row_launch(form: Form, sizes: Ints, rows: int) -> _Launch:
+    if form.channels_last:
+        return _Launch(0, "needs channels first")
     span = form.phase + (form.run - 1) * form.columns.stride + form.columns.reach
-    if form.channels_last or not _can_tile(form.rows, sizes[3], rows):
-        return 0
     threads = sizes[0] * sizes[5] * _tiles(form.rows, sizes[3], rows) * cdiv(sizes[4], form.run)
     held = rows * form.run + min(rows, form.rows.size) * form.columns.size + span
-    return cdiv(threads, BLOCK) if _fits(form, threads, held, rows * form.run) else 0
+    return _Launch(
+        cdiv(threads, BLOCK), _tile_obstacle(form, sizes, threads, held, rows * form.run)
+    )
 
 
 _block_tile = lru_cache(maxsize=4096)(BlockTile)
 
 
 @lru_cache(maxsize=4096)
-def _shared_blocks(tile: BlockTile, sizes: Ints) -> int:
-    """The grid of `shared_tiles`, or 0 if it cannot run."""
+def _shared_launch(tile: BlockTile, sizes: Ints) -> _Launch:
     form, (batch, _, _, height, width, channels, *_) = tile.form, sizes
-    if tile.nbytes > SHARED_BYTES or (tile.span + tile.filter_width) * form.dtype.itemsize > 512:
-        return 0
-    return batch * cdiv(channels, tile.planes) * cdiv(height, tile.rows) * cdiv(width, tile.columns)
+    if tile.nbytes > SHARED_BYTES:
+        return _Launch(0, f"needs {tile.nbytes >> 10} KiB of shared memory")
+    if (tile.span + tile.filter_width) * form.dtype.itemsize > 512:
+        return _Launch(0, "a row of the filter does not fit in registers")
+    if form.channels_last and tile.planes < 4:
+        return _Launch(0, "needs channels first")
+    planes = batch * cdiv(channels, tile.planes)
+    return _Launch(planes * cdiv(height, tile.rows) * cdiv(width, tile.columns), None)
 
 
-def _channel_grid(meta: Meta) -> int:
-    return _channel_blocks(meta["FORM"], meta["sizes"], meta["ROWS"], meta["COLUMNS"])
+def _channels(meta: Meta) -> _Launch:
+    return _channel_launch(meta["FORM"], meta["sizes"], meta["ROWS"], meta["COLUMNS"])
 
 
-def _row_grid(meta: Meta) -> int:
-    return _row_blocks(meta["FORM"], meta["sizes"], meta["ROWS"])
+def _rows(meta: Meta) -> _Launch:
+    return _row_launch(meta["FORM"], meta["sizes"], meta["ROWS"])
 
 
 def _tile_of(meta: Meta) -> BlockTile:
     return _block_tile(meta["FORM"], meta["PLANES"], meta["ROWS"], meta["COLUMNS"], meta["DEPTH"])
 
 
-def _shared_grid(meta: Meta) -> int:
-    return _shared_blocks(_tile_of(meta), meta["sizes"])
-
-
-def _shared_suits(meta: Meta) -> bool:
-    """Whether a tiling is legal, and plausible: it has the layout's and the image's shape."""
-    form, (_, _, _, height, width, *_) = meta["FORM"], meta["sizes"]
-    planes, rows, columns = meta["PLANES"], meta["ROWS"], meta["COLUMNS"]
-    if form.channels_last:
-        suits = planes >= 4 and (rows == 1) == (height == 1) and form.taps > 9
-    elif height == 1:
-        suits = rows == 1
-    else:
-        suits = (
-            rows > 1
-            and min(height, width, 32) / 2 < min(rows, columns)
-            and rows < 2 * max(height, 8)
-        )
-    return suits and _shared_grid(meta) > 0
+def _shared(meta: Meta) -> _Launch:
+    return _shared_launch(_tile_of(meta), meta["sizes"])
 
 
 def _outputs(meta: Meta) -> int:
@@ -135,9 +128,42 @@ def _outputs(meta: Meta) -> int:
     return batch * height * width * channels
 
 
+def _prune_tiles(
+    launch: Callable[[Meta], _Launch], configs: list[Config], meta: Meta
+) -> list[Config]:
+    """The three register tiles that do the least work, allowing for those that leave a GPU idle."""
+    form = meta["FORM"]
+
+    def cost(config: Config) -> float:
+        rows, columns = config["ROWS"], config.get("COLUMNS", 1)
+        loads = form.rows.slots(rows) * form.columns.slots(columns)
+        work = rows * columns * form.taps + 3 * loads + 30
+        return max(launch({**meta, **config}).blocks, FEWEST_BLOCKS) * work
+
+    return sorted(configs, key=cost)[:3]
+
+
+def _prune_shared(configs: list[Config], meta: Meta) -> list[Config]:
+    """The tiles that fetch and compute the least. One is enough for a filter that is small."""
+    form = meta["FORM"]
+
+    def cost(config: Config) -> float:
+        tile = _tile_of({**meta, **config})
+        # Channels last, a tile of fewer than eight channels wastes some of each sector.
+        fetched = tile.height * tile.width * max(tile.planes, 8 * form.channels_last)
+        work = tile.planes * tile.rows * tile.columns * (form.taps + 20 / tile.depth) + 8 * fetched
+        return max(_shared_launch(tile, meta["sizes"]).blocks, FEWEST_BLOCKS) * work
+
+    return sorted(configs, key=cost)[: 1 if form.taps <= 25 else 3]
+
+
+def shapes(meta: Meta) -> Ints:
+    return meta["sizes"][:6]
+
+
 tuned = OperationSet(
     "depthwise_cuda",
-    key=[lambda meta: meta["sizes"][:6], lambda meta: meta["x_steps"]],
+    key=[shapes, "x_steps"],
     outputs=["out"],
     flops=lambda meta: 2 * _outputs(meta) * meta["FORM"].taps,
     nbytes=lambda meta: (
@@ -145,51 +171,53 @@ tuned = OperationSet(
         * meta["x"].dtype.itemsize
     ),
 )
-tuned.candidate(
-    autotune(
-        configs=[Config(ROWS=r, COLUMNS=c) for r, c in ((4, 4), (2, 8), (2, 4), (2, 2), (1, 4))],
-        grid=_channel_grid,
-        block=lambda meta: _channel_block(meta["FORM"], meta["sizes"][5]),
-        when=lambda meta: _channel_grid(meta) > 0,
-    )(cuda.jit(channel_tiles))
+_BLOCK_TILES = (  # planes, rows, columns, and rows for each thread
+    (1, 32, 32, 2),
+    (1, 32, 32, 4),
+    (2, 16, 16, 1),
+    (8, 8, 8, 1),
+    (4, 8, 16, 1),
+    (8, 16, 16, 2),
+    (4, 1, 128, 1),
 )
-tuned.candidate(
-    autotune(
-        configs=[Config(ROWS=rows, block=BLOCK) for rows in (8, 12, 4, 1)],
-        grid=_row_grid,
-        when=lambda meta: _row_grid(meta) > 0 and (meta["ROWS"] > 1 or meta["sizes"][3] < 4),
-    )(cuda.jit(row_tiles))
-)
-tuned.candidate(
-    autotune(
-        configs=[
-            Config(
-                PLANES=planes,
-                ROWS=rows,
-                COLUMNS=columns,
-                DEPTH=depth,
-                block=planes * rows * columns // (4 * depth),
-            )
-            for planes, rows, columns, depth in (
-                (1, 32, 32, 2),
-                (1, 32, 32, 4),
-                (2, 16, 16, 1),
-                (8, 8, 8, 1),
-                (4, 8, 16, 1),
-                (8, 16, 16, 2),
-                (4, 1, 128, 1),
-            )
+STRATEGIES = (
+    Strategy(
+        cuda.jit(channel_tiles),
+        [Config(ROWS=r, COLUMNS=c) for r, c in ((2, 4), (4, 4), (2, 8), (2, 2), (1, 4))],
+        lambda meta: _channels(meta).obstacle,
+        partial(_prune_tiles, _channels),
+        {
+            "grid": lambda meta: _channels(meta).blocks,
+            "block": lambda meta: _channel_block(meta["FORM"], meta["sizes"][5]),
+        },
+    ),
+    Strategy(
+        cuda.jit(row_tiles),
+        [Config(ROWS=rows, block=BLOCK) for rows in (8, 12, 4, 1)],
+        lambda meta: _rows(meta).obstacle,
+        partial(_prune_tiles, _rows),
+        {"grid": lambda meta: _rows(meta).blocks},
+    ),
+    Strategy(
+        cuda.jit(shared_tiles),
+        [
+            Config(PLANES=p, ROWS=r, COLUMNS=c, DEPTH=d, block=p * r * c // (RUN * d))
+            for p, r, c, d in _BLOCK_TILES
         ],
-        heuristics={"TILE": _tile_of},
-        grid=_shared_grid,
-        when=_shared_suits,
-    )(cuda.jit(shared_tiles))
+        lambda meta: _shared(meta).obstacle,
+        _prune_shared,
+        {"grid": lambda meta: _shared(meta).blocks, "heuristics": {"TILE": _tile_of}},
+    ),
+    Strategy(
+        cuda.jit(one_output),
+        [Config(block=256)],
+        lambda meta: None,
+        lambda configs, meta: configs,
+        {"grid": lambda meta: cdiv(_outputs(meta), 256)},
+    ),
 )
-tuned.candidate(
-    autotune(configs=[Config(block=256)], grid=lambda meta: cdiv(_outputs(meta), 256))(
-        cuda.jit(one_output)
-    )
-)
+for _strategy in STRATEGIES:
+    tuned.candidate(_strategy.autotuned())
 
 
 def _widest(itemsize: int, aligned: int, size: int, steps: Ints, inner: int) -> int:
