@@ -93,7 +93,10 @@ def transaction(path: Path) -> Iterator[Any]:
             cache = _cache_class()(connection)
         except (TypeError, ValueError, AttributeError):
             raise sqlite3.DatabaseError("the database's settings are damaged") from None
-        yield cache
+        try:
+            yield cache
+        except ValueError as error:  # Such as two rows for one key, which diskcache cannot unpack.
+            raise sqlite3.DatabaseError(f"the database is damaged: {error}") from None
         connection.execute("COMMIT")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -122,7 +123,7 @@ def _add_workloads(command: _Command) -> None:
         ("max-seconds", _seconds, "S", "stop after this long"),
         ("trial-timeout", _seconds, "S", "give up on a config that takes longer than this"),
         ("seed", _whole_number(0), "N", "the seed of the search and the scheduler"),
-        ("dask", str, "ADDRESS", "run the trials on the workers of this Dask scheduler"),
+        ("dask", _text, "ADDRESS", "run the trials on the workers of this Dask scheduler"),
     ]
     for name, kind, metavar, text in options:
         tune.add_argument(f"--{name}", type=kind, metavar=metavar, help=text)
@@ -174,10 +175,14 @@ def _output(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("-o", "--output", type=_path, metavar="FILE", **options)
 
 
-def _path(text: str) -> Path:
+def _text(text: str) -> str:
     if not text:  # An unset shell variable must not mean the current folder.
-        raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text)
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(_text(text)))  # A shell leaves `--from=~/file` as it is.
 
 
 def _age(text: str) -> float:

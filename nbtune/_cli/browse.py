@@ -106,6 +106,8 @@ def show(args: Namespace) -> None:
         facts = [spelled(record.address.types), origin, *selection.notes(record)]
         say("; ".join(filter(None, facts)))
         print_table(race_rows(record))
+        if not record.results:
+            say("No config has been tried yet.")
 
 
 def report(args: Namespace) -> None:

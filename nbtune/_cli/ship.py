@@ -43,7 +43,7 @@ def merge(args: Namespace) -> None:
         present = stored.get(address)
         if record == present:
             outcome = "unchanged"
-        elif present and present.tuned_at > record.tuned_at:
+        elif present and (present.tuned_at > record.tuned_at or not record.results):
             outcome = "older"
         elif history.is_stale(record) and not args.keep_stale:
             outcome = "stale"

@@ -97,7 +97,7 @@ def _race(
 
 
 def _result(record: Record, result: Result, winner: Result | None) -> list[Any]:
-    """The fields that `unpack` in page.js names. A list takes less than half of an object's room."""
+    """The fields that `unpack` in page.js names. A list is far smaller than an object."""
     resources = [result.resources.get(name) for name in _RESOURCES]
     if (ms := result.time_ms) is None:
         reason = "\n".join(map(printable, (result.error or "").strip().splitlines()))

@@ -113,13 +113,16 @@ function drawResults(kernel, race) {
   });
 }
 
+const noWinner = (race) => (race.results.length ? "no config works" : "not tuned yet");
+
 function drawRace(kernel, race, open) {
   const winner = race.winner === null ? null : unpack(race.results[race.winner]);
-  const rate = winner?.gflops ? `${winner.gflops} GFLOP/s` : winner?.gbytes && `${winner.gbytes} GB/s`;
+  const bandwidth = winner?.gbytes && `${winner.gbytes} GB/s`;
+  const rate = winner?.gflops ? `${winner.gflops} GFLOP/s` : bandwidth;
   const types = kernel.typesDiffer && h("div.soft", race.types);
   const summary = [
     h("div", h("code", race.key || "(no key)"), types),
-    winner ? h("code", kernel.configs[winner.config]) : h("span.bad", "no config works"),
+    winner ? h("code", kernel.configs[winner.config]) : h("span.bad", noWinner(race)),
     h("span.number", winner?.time),
     h("span.number", rate),
     h("b.number", times(race.gain)),
@@ -133,7 +136,7 @@ function drawRace(kernel, race, open) {
       "div",
       h("p.soft", facts.filter(Boolean).join(" \u00b7 ")),
       kernel.races.length > 1 && effects.length && h("p.soft", "What mattered here: ", effects),
-      drawResults(kernel, race),
+      race.results.length && drawResults(kernel, race),
     );
   };
   return fold("details.race", summary, body, open);
@@ -144,7 +147,7 @@ function drawParameters({ parameters }) {
   const scale = Math.max(Math.log(parameters[0][1]), Math.log(1.5));
   const headings = [h("th", "Parameter"), h("th"), h("th.number", "Cost"), h("th", "By value")];
   const chip = ([value, cost], index) =>
-    h("span.chip", h(index ? "code" : "code.win", value), " ", h("span.soft", times(cost)));
+    h("span.chip", h(index ? "code" : "code.win", value), ":\u00a0", h("span.soft", times(cost)));
   return h(
     "section",
     h("h3", "Which parameters mattered"),
@@ -152,7 +155,7 @@ function drawParameters({ parameters }) {
     table(headings, parameters, 8, ([name, effect, values]) =>
       h(
         "tr",
-        h("td", h("code", name)),
+        h("td", h("code.name", name)),
         h("td", bar(Math.log(effect), scale)),
         h("td.number", h("b", times(effect))),
         h("td", values.slice(0, 12).map(chip), values.length > 12 && "\u2026"),
@@ -259,7 +262,7 @@ for (const kernel of kernels) {
   kernel.text = [kernel.name, kernel.module, kernel.device, state].join(" ").toLowerCase();
   kernel.typesDiffer = kernel.races.some((race) => race.types !== kernel.races[0].types);
   for (const race of kernel.races) {
-    const winner = kernel.configs[race.results[race.winner]?.[0]] ?? "no config works";
+    const winner = kernel.configs[race.results[race.winner]?.[0]] ?? noWinner(race);
     race.text = [race.key, race.types, winner].join(" ").toLowerCase();
   }
 }

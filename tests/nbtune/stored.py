@@ -1,11 +1,16 @@
-"""Made-up records, and disks that misbehave, for the tests of what is stored."""
+"""Made-up records, disks that misbehave and the command line, for tests of what is stored."""
 
 import contextlib
+import io
+import json
 import os
 import resource
 import sqlite3
+import warnings
+from typing import NamedTuple
 
 from nbtune._cache.records import Address, Record, Result
+from nbtune._cli import main
 
 HOSTILE = '\x1b[31m</script><img src=x onerror=alert(1)>[bold]"&\u202e\n'
 
@@ -58,3 +63,29 @@ def ordinary_user():
         yield
     finally:
         os.setresuid(0, 0, 0)
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+def nbtune_command(*arguments):
+    """Run the command in this process, with its warnings shown as a user would see them."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        warnings.catch_warnings(action="default"),
+    ):
+        try:
+            code = main([*map(str, arguments)])
+        except SystemExit as stop:
+            code = stop.code
+    return Outcome(code, out.getvalue(), err.getvalue())

@@ -191,7 +191,14 @@ def _replace_by_folder(store):
     store.database.mkdir()
 
 
+def _repeat_rows(store):
+    sql(store, "DROP INDEX Cache_key_raw")
+    sql(store, "CREATE INDEX Cache_key_raw ON Cache(key)")
+    sql(store, "INSERT INTO Cache (key, raw, mode, value) SELECT key, raw, mode, value FROM Cache")
+
+
 DAMAGE = {
+    "repeated rows": _repeat_rows,
     "noise": lambda store: store.database.write_bytes(random.Random(0).randbytes(20_000)),
     "text": lambda store: store.database.write_text("not a database, and never was one\n" * 9),
     "cut short": lambda store: os.truncate(store.database, 5000),

@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from nbtune._cache.store import Store
+from nbtune._cli import doctor
+from nbtune._cli.driver import Driver
+from tests import standin
+
+from .stored import full_disk, make_record, snapshot, sql
+from .stored import nbtune_command as run
+
+H100, V100 = ("H100", (9, 0)), ("V100", (7, 0))
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBTUNE_CACHE_DIR", str(tmp_path / "cache"))
+    return Store(tmp_path / "cache")
+
+
+@pytest.fixture
+def no_probe(monkeypatch):
+    monkeypatch.setattr(doctor, "check_kernel", lambda *_: doctor.Finding("ok", "skipped"))
+
+
+@pytest.mark.parametrize("gpu", [True, False])
+def test_a_sound_installation_passes_and_tunes_a_kernel(tmp_path, gpu):
+    environment = standin.environment(gpu=gpu) | {"NBTUNE_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run(
+        [sys.executable, "-m", "nbtune", "doctor", "--json"],
+        env=environment | {"NBTUNE_MODE": "strict"},
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    found = {item["check"]: item for item in json.loads(done.stdout)}
+    assert done.returncode == 0, found
+    assert ("sm_" in found["driver"]["detail"]) is gpu
+    assert found["test kernel"]["detail"].startswith(f"tuned on the {'GPU' if gpu else 'CPU'}")
+    assert snapshot(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("driver", "status", "advice"),
+    [
+        (None, "note", "LD_LIBRARY_PATH"),
+        (Driver((13, 0), [], "CUDA_ERROR_NO_DEVICE"), "note", "CUDA_VISIBLE_DEVICES"),
+        (Driver((13, 0), [], "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"), "fail", "reboot"),
+        (Driver((11, 8), [H100]), "fail", "525"),
+        (Driver((12, 4), [H100, H100]), "ok", "CUDA 12.4; 2 x H100 (sm_90)"),
+    ],
+)
+def test_driver(monkeypatch, driver, status, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
+    finding = doctor.check_driver(driver)
+    assert finding.status == status and advice in (finding.fix or finding.detail)
+
+
+CU12 = {"numba-cuda": "0.30.4", "nvidia-cuda-nvcc-cu12": "12.9"}
+CU13 = {"numba-cuda": "0.30.4", "nvidia-nvvm": "13.0"}
+
+
+@pytest.mark.parametrize(
+    ("version", "gpu", "installed", "extra"),
+    [
+        (13, H100, {}, "cu13"),
+        (12, H100, {}, "cu12"),
+        (13, H100, {"numba-cuda": "0.9.0"}, "cu13"),
+        (12, H100, CU13, "cu12"),
+        (13, V100, CU13, "cu12"),
+        (13, H100, CU12, None),
+        (13, H100, CU13, None),
+    ],
+)
+def test_numba_cuda_must_fit_the_driver_and_the_gpu(monkeypatch, version, gpu, installed, extra):
+    monkeypatch.setattr(doctor, "_version", installed.get)
+    finding = doctor.check_numba_cuda(Driver((version, 0), [gpu]))
+    assert finding.status == ("fail" if extra else "ok")
+    assert not extra or f"nbtune[{extra}]" in finding.fix
+
+
+def test_a_numba_that_does_not_import_fails_and_no_kernel_runs(monkeypatch, tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs NumPy 2.4 or less')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numba", raising=False)
+    code, out, _ = run("doctor")
+    assert code == 1 and "needs NumPy 2.4 or less" in out and "fix: pip" in out and "not run" in out
+
+
+def test_hugging_faces_kernels_is_found(monkeypatch, tmp_path, no_probe):
+    (info := tmp_path / "kernels-0.11.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 0.11.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    code, out, _ = run("doctor")
+    assert code == 1 and "`kernels` 0.11.0" in out and "fix: pip uninstall kernels" in out
+
+
+def test_a_users_own_kernels_module_is_found_and_not_run(monkeypatch, tmp_path):
+    (tmp_path / "kernels.py").write_text("raise RuntimeError")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    finding = doctor.check_name_clash()
+    assert finding.status == "fail" and str(tmp_path / "kernels.py") in finding.detail
+
+
+@pytest.mark.parametrize("variable", ["NBTUNE_MODE", "NBTUNE_RESULTS"])
+def test_a_bad_variable_is_one_finding_among_the_others(monkeypatch, no_probe, variable):
+    monkeypatch.setenv(variable, "nonsense")
+    code, out, _ = run("doctor", "--json")
+    [failed] = [item for item in json.loads(out) if item["status"] == "fail"]
+    assert code == 1 and failed["check"] == "settings" and variable in failed["detail"]
+
+
+def test_the_cache(store, monkeypatch):
+    store.put(make_record())
+    assert doctor.check_cache() == ("ok", f"{store.root}, with 1 result", None)
+    assert len(list(store.records())) == 1
+    with full_disk():
+        full = doctor.check_cache()
+        monkeypatch.setenv("NBTUNE_MODE", "cached")
+        unneeded = doctor.check_cache()
+    assert (full.status, unneeded.status) == ("fail", "note") and "NBTUNE_CACHE_DIR" in full.fix
+    sql(store, "UPDATE Cache SET value = ?", '{"version": 9}')
+    assert "upgrade" in doctor.check_cache().fix
+    store.database.write_bytes(b"junk" * 1000)
+    assert doctor.check_cache()[::2] == ("fail", "nbtune clear")
+
+
+@pytest.mark.parametrize(
+    ("source", "seconds", "said"),
+    [
+        ("raise OSError('no libnvvm')", 180, "OSError: no libnvvm"),
+        ("import os; os.kill(os.getpid(), 9)", 180, "exit -9"),
+        ("import time; time.sleep(60)", 0.1, "did not end"),
+    ],
+)
+def test_a_kernel_that_fails_crashes_or_hangs_is_a_finding(
+    monkeypatch, tmp_path, source, seconds, said
+):
+    (tmp_path / "numpy.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(doctor, "_PROBE_SECONDS", seconds)
+    finding = doctor.check_kernel("GPU", Driver((12, 4), [H100]))
+    assert finding.status == "fail" and said in finding.detail and "nbtune[cu12]" in finding.fix
