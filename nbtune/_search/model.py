@@ -69,7 +69,7 @@ class _Ranker:
         for codes, scores in itertools.islice(lessons(history, self.pool, rng), RECORDS):
             if codes[0].tolist() not in winners:
                 winners.append(codes[0].tolist())
-            if len(guides) < GUIDES and self._varying and scores.any():
+            if len(guides) < GUIDES and self._varying and np.ptp(scores):
                 guides.append(Process(traits))
                 guides[-1].fit(codes, scores, STEPS_PER_CLIMB)
         self._process = Process(traits, guides)

@@ -12,6 +12,8 @@ from .algebra import product, whitener
 from .pool import Codes
 from .traits import Floats, Traits
 
+# Poor but not the worst: the fastest config is often next to one that runs out of a resource.
+FAILURE_SCORE = -1.0
 # Only a gain beyond this counts, or the search would keep changing parameters that do not matter.
 LEAST_GAIN = 0.3
 # The deviation that the log weights of a family of traits share, beside each one's own of 1.
@@ -32,16 +34,18 @@ _LOG_GAINS = np.log(_LEADS * _CHANCES + [_NORMAL.pdf(lead) for lead in _LEADS])
 
 
 def scores_of(times: Sequence[float | None]) -> Floats:
-    """Ranks spread like a standard normal variable: the fastest highest, failures lowest.
+    """Ranks spread like a standard normal variable, the fastest highest.
 
-    Ranks have no unit and no outliers, so neither a failure nor a config that is a thousand times
-    slower than the rest needs a made-up time.
+    Ranks have no unit and no outliers: a config a thousand times slower than the rest is just last.
     """
-    slowness = np.array([math.inf if ms is None else ms for ms in times])
-    ordered = np.sort(slowness)
-    ranks = ordered.searchsorted(slowness, "left") + ordered.searchsorted(slowness, "right")
-    scores = -np.interp(ranks / (2 * len(times)), _SHARES, _QUANTILES)
-    return (scores - scores.mean()) / (scores.std() or 1)
+    worked = np.array([ms is not None for ms in times])
+    scores = np.full(len(times), FAILURE_SCORE)
+    if timed := [ms for ms in times if ms is not None]:
+        ordered = np.sort(timed)
+        ranks = ordered.searchsorted(timed, "left") + ordered.searchsorted(timed, "right")
+        normal = -np.interp(ranks / (2 * len(timed)), _SHARES, _QUANTILES)
+        scores[worked] = (normal - normal.mean()) / (normal.std() if np.ptp(ranks) else 1)
+    return scores
 
 
 def _matern(distances: Floats) -> Floats:
