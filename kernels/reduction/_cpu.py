@@ -19,6 +19,7 @@ Array = Any
 Meta = Mapping[str, Any]
 
 _TASK_BYTES = 32 << 10  # the least work that is worth handing to another thread
+_THREADED_BYTES = 2 << 20  # From here, leaving half the threads idle cannot win.
 _TASKS_PER_THREAD = 8
 _SHORT_ROW = 16
 _STREAMS = 8  # of a strip: as many as the hardware prefetcher follows well
@@ -112,7 +113,13 @@ def _run(
         launch(team, used, numbers, plan)
 
 
-@strategies.candidate(when=lambda meta: not meta["problem"].columnar)
+def _rows_suit(meta: Meta) -> bool:
+    problem, threads = meta["problem"], len(meta["team"])
+    idles_threads = 2 * problem.rows <= threads and problem.nbytes >= _THREADED_BYTES
+    return not problem.columnar and not (idles_threads and _parts(problem, threads) > 1)
+
+
+@strategies.candidate(when=_rows_suit)
 def rows(problem: Problem, inputs: Array, outputs: Array, team: Array) -> None:
     """A row at a time, with the lanes along it. Its later stages find it in the cache."""
     _run(problem, inputs + outputs, team)

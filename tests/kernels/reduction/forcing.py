@@ -1,14 +1,25 @@
 """Runs a public function once under each legal choice, and compares it with float64."""
 
 import warnings
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from unittest import mock
 
 import numpy as np
 
 import kernels
+from kernels._cpu import team
 from kernels.reduction import _rows
-from tests.kernels.helpers import assert_close, fetch, place, poison
+from tests.kernels.helpers import (
+    ARCHITECTURES,
+    assert_close,
+    fetch,
+    launched_kernels,
+    place,
+    poison,
+)
+from tests.standin._cubin import resources
 
 
 def under_every_choice(function, device, *args, only=None, **options):
@@ -24,7 +35,7 @@ def under_every_choice(function, device, *args, only=None, **options):
                 poison(output)
             found[n].launch()
 
-        with mock.patch.object(_rows, "run", run):
+        with mock.patch.multiple(_rows, run=run, team=partial(team, 2)):
             result = function(*args, device=device, **options)
         yield choices[number], fetch(result)
         if number + 1 == len(choices):
@@ -63,7 +74,7 @@ def is_float(array):
 def check(name, device, *args, only=None, **options):
     """Every choice of `kernels.<name>` gives NumPy's dtype, and float64's values.
 
-    Returns the names of the strategies that ran.
+    Returns the strategies and configs that ran.
     """
     x, reference = args[0], REFERENCES.get(name) or getattr(np, name)
     wide = [arg.astype(np.float64) if is_float(arg) else arg for arg in args]
@@ -87,8 +98,21 @@ def check(name, device, *args, only=None, **options):
         label = f"{name} of {x.dtype}{x.shape}, {options}: {choice.candidate} {choice.config}"
         assert result.dtype == dtype, label
         assert_close(result, expected, rtol=rtol, atol=atol, label=label)
-        ran.add(choice.candidate)
+        ran.add((choice.candidate, choice.config))
     return ran
+
+
+@contextmanager
+def compiled_everywhere_without_spills():
+    """Compiles the CUDA kernels that the block launches, for each architecture."""
+    with launched_kernels() as launched:
+        yield
+    assert launched
+    for kernel in launched:
+        for major, minor in ARCHITECTURES:
+            cubin = bytes(kernel.library.get_cubin(cc=(major, minor)).code)
+            found = resources(cubin, kernel.entry_name)
+            assert (found["arch"], found["stack_bytes"]) == (10 * major + minor, 0)
 
 
 def random(shape, dtype=np.float32, seed=0):

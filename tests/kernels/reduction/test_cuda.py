@@ -1,4 +1,4 @@
-"""What the CUDA kernel does to memory, and that it compiles for every architecture."""
+"""What the CUDA kernel does to memory and registers."""
 
 import numpy as np
 import pytest
@@ -9,9 +9,9 @@ from kernels.reduction import _cuda, _rows
 from kernels.reduction._arguments import program_of
 from kernels.reduction._programs import total
 from tests import standin
-from tests.kernels.helpers import assert_close, compile_for, launched_kernels, place, poisoned
+from tests.kernels.helpers import assert_close, place, poisoned
 
-from .forcing import check, random, under_every_choice
+from .forcing import check, compiled_everywhere_without_spills, random, under_every_choice
 
 sweep = pytest.mark.sweep
 
@@ -57,27 +57,19 @@ def test_a_ragged_end_does_not_narrow_the_other_loads():
     assert counted.global_loads.by_width == {16: 17_500, 4: 3}
 
 
+@sweep
 @pytest.mark.parametrize(
-    ("name", "layouts"),
+    ("name", "shape", "axis"),
     [
-        ("sum", [((2, 70_001), 1)]),
-        *(
-            pytest.param(name, layouts, marks=sweep)
-            for name in ("sum", "argmax", "softmax")
-            for layouts in (
-                [((33, n), 1) for n in (8, 17, 64, 129, 384, 2050)],
-                [((3, 16_384), 1), ((150_003,), None), ((4099, 35), 0), ((301, 268), 0)],
-            )
-        ),
+        ("softmax", (33, 384), 1),
+        ("softmax", (301, 268), 0),
+        ("softmax", (3, 16_384), 1),
+        ("layer_norm", (3, 16_384), None),
     ],
 )
-def test_every_config_compiles_without_spills(name, layouts):
-    with launched_kernels() as launched:
-        for shape, axis in layouts:
-            check(name, "cuda", random(shape), axis=axis)
-    for kernel in launched:
-        for sass in compile_for(kernel).values():
-            assert not sass.spill_bytes
+def test_rows_kept_in_registers_do_not_spill(name, shape, axis):
+    with compiled_everywhere_without_spills():
+        check(name, "cuda", random(shape), **({} if axis is None else {"axis": axis}))
 
 
 def test_indices_widen_past_two_billion_elements():

@@ -3,15 +3,21 @@
 import numpy as np
 import pytest
 
-from tests.kernels.helpers import both_devices
+import kernels
+from kernels.reduction import _cpu, _cuda
+from tests.kernels.helpers import assert_close, both_devices
 
-from .forcing import check, random
+from .forcing import check, compiled_everywhere_without_spills, random
 
 STRATEGIES = {
     "cpu": {"rows", "columns", "staged"},
     "cuda": {"thread_per_row", "warp_per_row", "block_per_row", "column_tiles", "staged"},
 }
-LAYOUTS = [((37, 3), 1), ((19, 1000), 1), ((2, 70_001), 1), ((301, 268), 0)]
+# Between them, these are legal for every config.
+LAYOUTS = {
+    "cpu": [((37, 3), 1), ((19, 1000), 1), ((2, 70_001), 1), ((101, 1101), 0)],
+    "cuda": [*(((37, n), 1) for n in (3, 28, 116, 1000, 2044)), ((2, 70_001), 1), ((301, 268), 0)],
+}
 MORE_LAYOUTS = [
     *(((33, n), 1) for n in (1, 2, 8, 17, 64, 129, 384, 2050)),
     *(((n, 35), 0) for n in (2, 33, 4099)),
@@ -24,10 +30,29 @@ MORE_LAYOUTS = [
 ]
 
 
-@both_devices
-def test_sums_use_every_strategy(device):
-    ran = [check("sum", device, random(shape), axis=axis) for shape, axis in LAYOUTS]
-    assert set().union(*ran) == STRATEGIES[device]
+def check_every_config(name, device):
+    ran = set().union(*(check(name, device, random(s), axis=axis) for s, axis in LAYOUTS[device]))
+    assert {candidate for candidate, _ in ran} == STRATEGIES[device]
+    assert {config for _, config in ran} == {
+        *{"cpu": _cpu, "cuda": _cuda}[device].strategies.configs
+    }
+
+
+def test_every_cpu_config_of_sum():
+    check_every_config("sum", "cpu")
+
+
+@pytest.mark.parametrize("name", ["sum", pytest.param("argmax", marks=pytest.mark.sweep)])
+def test_every_cuda_config_is_right_and_compiles_without_spills(name):
+    with compiled_everywhere_without_spills():
+        check_every_config(name, "cuda")
+
+
+def test_a_winner_serves_the_other_sizes_and_flags_of_its_key():
+    for rows, writable in [(101, True), (70, False), (128, True)]:
+        x = random((rows, 1101))
+        x.flags.writeable = writable
+        assert_close(kernels.sum(x, 0, device="cpu"), x.sum(0, float), atol=1e-5)
 
 
 @both_devices
