@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from nbtune import _driver
 from nbtune._cache.store import Store
 from nbtune._cli import doctor
-from nbtune._cli.driver import Driver
+from nbtune._driver import Driver
 from tests import standin
 
 from .stored import full_disk, make_record, snapshot, sql
@@ -57,6 +58,21 @@ def test_driver(monkeypatch, driver, status, advice):
     monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
     finding = doctor.check_driver(driver)
     assert finding.status == status and advice in (finding.fix or finding.detail)
+
+
+@pytest.mark.parametrize(
+    ("driver", "extra"),
+    [
+        (None, None),
+        (Driver((13, 0), [], "CUDA_ERROR_NO_DEVICE"), None),
+        (Driver((12, 8), [H100]), "cu12"),
+        (Driver((13, 0), [H100, V100]), "cu12"),
+        (Driver((14, 1), [H100]), "cu13"),
+    ],
+)
+def test_cuda_extra(monkeypatch, driver, extra):
+    monkeypatch.setattr(_driver, "find_driver", lambda: driver)
+    assert _driver.cuda_extra() == extra
 
 
 CU12 = {"numba-cuda": "0.30.4", "nvidia-cuda-nvcc-cu12": "12.9"}

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pickle
@@ -386,6 +387,28 @@ def test_public_clear_counts_and_makes_this_process_tune_again(store):
         assert cleared_kernel(1) == 1 and timed
         with pytest.raises(TypeError, match="name"):
             clear(cleared_kernel)
+
+
+@pytest.mark.parametrize("trouble", ["garbage", "full disk", "no folder"])
+def test_a_call_on_a_broken_cache_is_right_and_warns_once(store, trouble):
+    @nbtune.autotune(configs=[{"K": 1}, {"K": 2}], key=["n"], do_bench=lambda _: 1.0)
+    def double(n, K):
+        return 2 * n
+
+    if trouble == "no folder":
+        store.root.touch()
+    else:
+        store.put(SAXPY)
+    if trouble == "garbage":
+        DAMAGE["noise"](store)
+    with nbtune.settings(cache_dir=store.root):
+        disk = full_disk() if trouble == "full disk" else contextlib.nullcontext()
+        with pytest.warns(CacheWarning) as caught, disk:
+            assert [double(n) for n in (1, 2, 1)] == [2, 4, 2]
+        assert len(caught) == 1
+        if trouble != "no folder":
+            nbtune.clear()
+            assert double(1) == 2 and kernels(store) == ["double"]
 
 
 def test_threads_share_one_warning(tmp_path):

@@ -42,3 +42,12 @@ def find_driver() -> Driver | None:
         minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
         gpus.append((text.value.decode(errors="replace"), (major, minor)))
     return Driver(version, gpus)
+
+
+def cuda_extra() -> str | None:
+    """The extra that fits this machine, "cu12" or "cu13", or None if no GPU is visible.
+
+    It needs no CUDA package. It starts the driver, so a child forked afterwards cannot use CUDA.
+    """
+    driver = find_driver()
+    return f"cu{driver.toolkit}" if driver and driver.gpus else None
