@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 from .task import Task
 
-# The share of a task's latency that doubling its trials is hoped to take off.
+# How far below its median a task's best time is taken to be, while the median is unknown.
 HEADROOM = 0.3
-# After this many trials with no gain beyond the noise, a quarter of that hope is left.
-PATIENCE, NOISE = 8, 0.01
+# After this many trials with no gain beyond the noise, a quarter of a task's hope is left.
+PATIENCE, NOISE = 16, 0.01
 
 
 class Scheduler:
@@ -47,8 +47,8 @@ class Gradient(Scheduler):
 
     Every task gets one batch first. After that, a task's expected gain per trial is its weight
     times a mix: `alpha` parts of what its last `window_size` batches gained, and `1 - alpha` parts
-    of what it may yet gain, which grows with its latency and shrinks with its trials, fastest
-    while they find nothing. `seed` breaks ties.
+    of what it may yet gain. That grows with its latency and with how much its configs differ, and
+    shrinks with its trials, fastest while they find nothing. `seed` breaks ties.
     """
 
     def __init__(self, alpha: float = 0.2, window_size: int = 3, seed: int = 0) -> None:
@@ -94,7 +94,10 @@ class Gradient(Scheduler):
         recent = (latency_then - latency) / max(trials - then, 1)
         found_at = next((n for n, ms in curve if ms <= latency * (1 + NOISE)), task.trials)
         fruitless = max(trials - found_at, 0)
-        hoped = HEADROOM * latency / trials / (1 + fruitless / PATIENCE) ** 2
+        # Where the best config is barely faster than the median one, little is left to find.
+        headroom = max(1 - latency / task.median_ms, 0) if task.median_ms else HEADROOM
+        headroom += 1 / max(task.trials - task.errors, 1) ** 2  # A time or two say nothing of that.
+        hoped = headroom * latency / trials / (1 + fruitless / PATIENCE) ** 2
         return task.weight * (self.alpha * recent + (1 - self.alpha) * hoped)
 
 

@@ -12,8 +12,9 @@ class Task:
     """One kernel at one key. Two tasks are equal only if they are the same object.
 
     `weight` is the number of calls and `flops` the work of one. `latency_ms` and `best_config`
-    are the best so far. `note` says why the task could not be tuned, if so. `history` holds the
-    number of trials so far and the best latency after each batch.
+    are the best so far, and `median_ms` is the median time of the configs that worked. `note` says
+    why the task could not be tuned, if so. `history` holds the number of trials so far and the
+    best latency after each batch.
     """
 
     kernel: str
@@ -26,6 +27,7 @@ class Task:
     latency_ms: float | None = None
     best_config: Config | None = None
     note: str = ""
+    median_ms: float | None = None
     history: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
     device: str = ""
 
