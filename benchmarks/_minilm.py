@@ -73,9 +73,8 @@ def pretrained() -> Model:
 def tokenize(sentence: str) -> np.ndarray:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-    tokenizer.no_padding()
-    return np.array(tokenizer.encode(sentence).ids)
+    tokenizer = Tokenizer.from_file(download("tokenizer.json")).compile()
+    return np.array(tokenizer.encode(sentence, padding=None).ids)
 
 
 def block(x: Array, layer: Layer, heads: int, eps: float) -> Array:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from kernels.fusion._trees import is_named_tuple, mapped
 Form = tuple[Any, ...]
 
 OPTIONS = ("out", "stream", "device")
+CONTAINERS = ("tuple", "list", "dict")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ def _is_passed_by_value(value: Any) -> bool:
     return is_number(value) and not isinstance(value, bool | np.bool_ | enum.Enum)
 
 
+@cache
+def _type_name(kind: type) -> str:
+    if issubclass(kind, np.generic):
+        return np.dtype(kind).name
+    return "int" if issubclass(kind, int) else "float"
+
+
 class Arguments:
     """`arrays` and `numbers` go by names such as "layers[0]". `form` is hashable.
 
@@ -62,7 +71,7 @@ class Arguments:
             return "array", value.shape, value.dtype
         if kind is float or _is_passed_by_value(value):
             self.numbers[name] = value
-            return "number", kind.__name__
+            return "number", _type_name(kind)
         if value is None or kind is bool or kind is str:
             return "value", value
         if kind is dict:
@@ -75,10 +84,11 @@ class Arguments:
             self.arrays[name] = value
             array = frameworks.take(name, value)
             return "array", array.shape, array.dtype
-        if isinstance(value, np.bool_ | np.dtype | enum.Enum | Label) or callable(value):
+        is_function = callable(value) and isinstance(value, Hashable)
+        if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | Label):
             return "object", value
         raise TypeError(
-            f"{name} is a {kind.__name__}, but a fused function takes arrays, real numbers, "
+            f"{name} has type {kind.__name__}, but a fused function takes arrays, real numbers, "
             f"strings, None, dtypes, enums, functions, and tuples, lists and dicts of them"
         )
 
@@ -124,9 +134,19 @@ def portable(form: Form) -> Form:
         return tag, rest[0], rest[1] if isinstance(rest[1], str) else rest[1].name
     if tag == "object":
         return tag, Label.of(rest[0])
-    if tag in ("tuple", "list", "dict"):
+    if tag in CONTAINERS:
         return tag, rest[0], *map(portable, rest[1:])
     return form
+
+
+def serves(ours: Form, theirs: Form) -> bool:
+    """Whether a plan for one argument's form can take another's."""
+    if ours[0] in CONTAINERS:
+        is_alike = ours[:2] == theirs[:2] and len(ours) == len(theirs)
+        return is_alike and all(map(serves, ours[2:], theirs[2:]))
+    if ours[0] == "object" and not isinstance(ours[1], Label):
+        return ours == theirs
+    return portable(ours) == portable(theirs)
 
 
 def spelled(form: Form) -> str:
@@ -134,7 +154,7 @@ def spelled(form: Form) -> str:
     tag, first, *rest = portable(form)
     if tag == "array":
         return f"{rest[0]}{list(first)}"
-    if tag in ("tuple", "list", "dict"):
+    if tag in CONTAINERS:
         keys = [f"{key!r}: " for key in first] or [""] * len(rest)
         items = ", ".join(key + spelled(item) for key, item in zip(keys, rest, strict=True))
         return f"[{items}]" if tag == "list" else f"({items})" if tag == "tuple" else f"{{{items}}}"

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
 
+import numpy as np
+
 from kernels._tracing import TRACE
 from kernels.fusion._arguments import Arguments, Form, Parameters
 from kernels.fusion._graph import Node
@@ -71,6 +73,7 @@ class Fused:
                 return plan, scalars
         signature = self._parameters.signature
         plan = Plan(self._name, signature, given.form, trace(self._function, signature, given))
+        self._outside.has_changed()  # What the function itself changed is no reason to trace again.
         with self._lock:
             older = self._plans.pop(given.form, ())
             self._plans[given.form] = plan, *older[: _MOST_VARIANTS - 1]
@@ -114,10 +117,10 @@ class _Methods(dict[Fused, Fused]):
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # a built-in function that does not tell
-        return inspect.signature(lambda *args, **kwargs: None)
+    if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
+        with contextlib.suppress(ValueError):  # Some built-in functions do not tell.
+            return inspect.signature(function)
+    return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _names(code: CodeType) -> set[str]:

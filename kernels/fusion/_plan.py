@@ -9,7 +9,7 @@ from typing import Any
 import nbtune
 from kernels._operands import Call
 from kernels.fusion import _state
-from kernels.fusion._arguments import Arguments, Form, Parameters, portable, spelled
+from kernels.fusion._arguments import Arguments, Form, Parameters, serves, spelled
 from kernels.fusion._graph import ON_HOST, Node, ancestors
 from kernels.fusion._grouping import Grouping
 from kernels.fusion._launch import launcher
@@ -68,7 +68,7 @@ class Plan:
 
     def _check_form(self, form: Form) -> None:
         for name, ours, theirs in zip(self._parameters.names, self._form, form, strict=True):
-            if portable(ours) != portable(theirs):
+            if not serves(ours, theirs):
                 raise ValueError(
                     f"the plan of {self._name} is for {name}: {spelled(ours)}, not "
                     f"{spelled(theirs)}; make a plan for these arguments"
@@ -120,8 +120,8 @@ class Plan:
         outs = out if isinstance(out, tuple) else (out,)
         if len(outs) != count:
             raise ValueError(
-                f"{self._name} returns {count} arrays, so out must be a tuple of {count}, "
-                f"not of {len(outs)}"
+                f"{self._name} returns {_counted(count, 'array')}, so out must hold as many, "
+                f"not {len(outs)}"
             )
         return outs
 

@@ -18,7 +18,7 @@ import numpy as np
 from kernels._expr import Program, dtype_of
 from kernels._expr.table import DTYPES, is_float
 from kernels._operands import Call, frameworks
-from kernels.fusion._arguments import Arguments, Form, Label, is_array, portable
+from kernels.fusion._arguments import CONTAINERS, Arguments, Form, Label, is_array, portable
 from kernels.fusion._graph import RULES, Node, is_number, make
 from kernels.fusion._tracer import Graph
 from kernels.fusion._trees import leaves
@@ -185,7 +185,7 @@ def _example(form: Form) -> Any:
 def _native(form: Form) -> Form:
     """A portable form as calls give it, so that they match at the first comparison."""
     tag, first, *rest = form
-    if tag in ("tuple", "list", "dict"):
+    if tag in CONTAINERS:
         return tag, first, *map(_native, rest)
     return (tag, first, _dtype(*rest)) if tag == "array" else form
 

@@ -14,7 +14,7 @@ from kernels._expr import ARITY, Expr, constant, dtype_of, erf, is_float, operat
 from kernels.fusion._building import Kind, array, cast, elementwise, kind_of, operand, scalar
 from kernels.fusion._errors import untraceable
 from kernels.fusion._graph import Node, make
-from kernels.fusion._numbers import Number, concrete, is_scalar
+from kernels.fusion._numbers import Number, concrete, is_scalar, value_of
 
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:
@@ -106,9 +106,9 @@ def choose(condition: Any, x: Any = None, y: Any = None, /) -> Node:
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
-    x = a if is_scalar(a) else array(a)
+    x = scalar(a, np.asarray(value_of(a)).dtype) if is_scalar(a) else array(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    if isinstance(x, Node) and x.dtype.kind in "iu":
+    if x.dtype.kind in "iu":
         # As in NumPy, a Python integer beyond the dtype's range is no bound at all.
         limits = np.iinfo(x.dtype)
         low = None if is_scalar(low) and kind_of(low) is int and low <= limits.min else low

@@ -1,0 +1,22 @@
+import pytest
+
+import nbtune
+from kernels.fusion import _launch
+
+from . import interpreter
+
+
+@pytest.fixture
+def untuned():
+    """Each step runs its first legal config. The kernels' own tests cover the others."""
+    with nbtune.settings(mode="off"):
+        yield
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """NumPy stands in for the row and matmul kernels, so that a plan runs without compiling."""
+    monkeypatch.setattr(_launch, "_run_rows", interpreter.run_rows)
+    monkeypatch.setattr(_launch, "_run_matmul", interpreter.run_matmul)
+    with nbtune.settings(mode="off", device="cpu"):
+        yield
