@@ -28,7 +28,8 @@ class Prepared(NamedTuple):
 
 
 @cache
-def _back_end(cuda: bool) -> Any:
+def back_end(cuda: bool) -> Any:
+    """The module that has `tuned`, `STRATEGIES` and `launch_of`."""
     return import_module("kernels.conv._cuda" if cuda else "kernels.conv._cpu")
 
 
@@ -74,11 +75,11 @@ def prepare(
     if shape[inner] > 1 and result.strides[inner] != x.dtype.itemsize:
         result = call.output(shape, x.dtype, order)
     bias = None if bias is None else call.contiguous(bias)
-    back_end = _back_end(call.cuda)
+    module = back_end(call.cuda)
     w = call.contiguous(w)
-    shortcut, arguments = back_end.launch_of(call, problem, layout, x, w, bias, result)
+    shortcut, arguments = module.launch_of(call, problem, layout, x, w, bias, result)
     keywords = {"stream": call.stream} if call.cuda else {}
-    return Prepared(call, shortcut if quick else back_end.tuned, arguments, keywords)
+    return Prepared(call, shortcut if quick else module.tuned, arguments, keywords)
 
 
 @replayable

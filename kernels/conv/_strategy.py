@@ -29,6 +29,11 @@ class Strategy:
     def name(self) -> str:
         return self.kernel.py_func.__name__
 
+    def contenders(self, meta: Meta) -> list[Config]:
+        """The configs that race for a call's arguments, most promising first."""
+        legal = [config for config in self.configs if not self.obstacle({**meta, **config})]
+        return self.prune(legal, meta) if legal else []
+
     def autotuned(self) -> Tuned:
         obstacle = self.obstacle
         return autotune(

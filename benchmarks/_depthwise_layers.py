@@ -1,0 +1,140 @@
+"""The depthwise layers that are measured, their data, and the tilings that can run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+class Layer(NamedTuple):
+    """A convolution with "same" padding, which its network runs `calls` times."""
+
+    channels: int
+    size: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    calls: int = 1
+    batch: int = 4
+    width: int = 0  # of the image and of the filter, where they are not square
+    kernel_width: int = 0
+
+    def __str__(self) -> str:
+        options = f" s{self.stride}" * (self.stride > 1) + f" d{self.dilation}" * (
+            self.dilation > 1
+        )
+        return "{}x{}x{}x{} k{}x{}{}".format(*self.shape("NCHW"), *self.filter, options)
+
+    @property
+    def filter(self) -> tuple[int, int]:
+        return self.kernel, self.kernel_width or self.kernel
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        rows, columns = (self.dilation * (size - 1) // 2 for size in self.filter)
+        return rows, columns
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `kernels.depthwise`, and for PyTorch."""
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+
+    def shape(self, layout: str) -> tuple[int, ...]:
+        sizes = self.batch, self.channels, self.size, self.width or self.size
+        return tuple(sizes["NCHW".index(axis)] for axis in layout)
+
+    def operands(self, layout: str, dtype: str = "float32") -> tuple[np.ndarray, np.ndarray]:
+        """Random images and weights."""
+        generator = np.random.default_rng(0)
+        x = np.resize(generator.standard_normal(1_000_003).astype(dtype), self.shape(layout))
+        w = generator.standard_normal((self.channels, 1, *self.filter)).astype(dtype)
+        return x, w if layout == "NCHW" else w[:, 0].transpose(1, 2, 0).copy()
+
+    def checker(self, x: np.ndarray, w: np.ndarray, layout: str) -> Callable[[np.ndarray], bool]:
+        """Tests a result: for NaN everywhere, and against float64 in channels from every part."""
+        some = np.unique(np.linspace(0, self.channels - 1, 5).astype(int))
+
+        def planes(images: np.ndarray) -> np.ndarray:
+            return images.transpose([layout.index(axis) for axis in "NCHW"])[:, some].astype(float)
+
+        padded = np.pad(planes(x), [(0, 0), (0, 0), *((p, p) for p in self.padding)])
+        reach = tuple(self.dilation * (size - 1) + 1 for size in self.filter)
+        step, gap = slice(None, None, self.stride), slice(None, None, self.dilation)
+        windows = sliding_window_view(padded, reach, (2, 3))[:, :, step, step, gap, gap]
+        filters = (w[:, 0] if layout == "NCHW" else w.transpose(2, 0, 1))[some].astype(float)
+        expected = np.einsum("nchwij,cij->nchw", windows, filters)
+        tolerance = 16 * np.finfo(x.dtype).eps * abs(expected).max()
+        return lambda y: not np.isnan(y.max()) and abs(planes(y) - expected).max() <= tolerance
+
+
+# The layers of the depthwise benchmark of cubek (github.com/tracel-ai/cubek), with its call counts.
+CATALOGUE = (
+    Layer(1632, 48, 5, 1, 2, 7),
+    Layer(672, 48, 3, 1, 1, 5),
+    Layer(960, 48, 5, 1, 1, 5),
+    Layer(192, 192, 3, 1, 1, 3),
+    Layer(336, 96, 5, 1, 1, 3),
+    Layer(2688, 48, 3, 1, 2, 1),
+    Layer(1632, 48, 3, 1, 2, 1),
+    Layer(960, 48, 5, 1, 2, 1),
+    Layer(672, 48, 5, 1, 1, 1),
+    Layer(336, 96, 3, 2, 1, 1),
+    Layer(192, 192, 5, 2, 1, 1),
+    Layer(144, 384, 3, 2, 1, 1),
+    Layer(48, 384, 3, 1, 1, 1),
+    Layer(24, 384, 3, 1, 1, 1),
+)
+# MobileNetV2 and ConvNeXt-T, on images of 224 x 224.
+_MOBILENET = (
+    Layer(32, 112, 3),
+    Layer(96, 112, 3, stride=2),
+    Layer(144, 56, 3),
+    Layer(144, 56, 3, stride=2),
+    Layer(192, 28, 3, calls=2),
+    Layer(192, 28, 3, stride=2),
+    Layer(384, 14, 3, calls=4),
+    Layer(576, 14, 3, calls=2),
+    Layer(576, 14, 3, stride=2),
+    Layer(960, 7, 3, calls=3),
+)
+_CONVNEXT = tuple(Layer(96 << n, 56 >> n, 7, calls=calls) for n, calls in enumerate((3, 3, 9, 3)))
+SUITES = {
+    "catalogue": CATALOGUE,
+    **{
+        f"{name}-{batch}": tuple(layer._replace(batch=batch) for layer in layers)
+        for name, layers in (("mobilenet", _MOBILENET), ("convnext", _CONVNEXT))
+        for batch in (1, 32)
+    },
+}
+
+
+class Tiling(NamedTuple):
+    """One config of one strategy, for one call."""
+
+    name: str
+    obstacle: str | None
+    rank: int | None  # its place among its strategy's configs that race; None if it is pruned
+    launch: Any
+
+
+def name_of(strategy: str, config: Any) -> str:
+    return " ".join([strategy, *(f"{name}={value}" for name, value in config.kwargs.items())])
+
+
+def tilings(prepared: Any, batch: int | None = None) -> Iterator[Tiling]:
+    """Every tiling of a prepared call's back end, ranked for its batch size or for `batch`."""
+    from kernels.conv._depthwise import back_end
+
+    call, tuned, arguments, _ = prepared
+    meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
+    launches = {name_of(c.candidate, c.config): c.launch for c in tuned.choices(*arguments)}
+    ranked = {**meta, "sizes": (batch, *meta["sizes"][1:])} if batch else meta
+    for strategy in back_end(call.cuda).STRATEGIES:
+        racing = strategy.contenders(ranked)
+        for config in strategy.configs:
+            name = name_of(strategy.name, config)
+            rank = racing.index(config) if config in racing else None
+            yield Tiling(name, strategy.obstacle({**meta, **config}), rank, launches.get(name))
