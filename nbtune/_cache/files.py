@@ -19,23 +19,25 @@ from .records import FormatError, Record, check_version, fields_of
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 64
 _RESULTS_FORMAT, _RESULTS_VERSION = "nbtune results", 1
+_STRING = r'"(?:[^"\\]++|\\.?)*+"?'
 # Everything up to the next bracket that is not inside a string.
-_NEXT_BRACKET = r'(?s)(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.?)*+"?)*+([\[\]{}]|\Z)'
+_NEXT_BRACKET = rf'(?:[^"\[\]{{}}]++|{_STRING})*+([\[\]{{}}]|\Z)'
 
 
 def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     """The JSON object in `path`, in any Unicode encoding, if it is a `kind` that we can read."""
     text = _read_text(path)
     _check_depth(text, path)
+    finite = functools.partial(_finite, text)
     try:
         data = json.loads(
-            text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
+            text, object_pairs_hook=_object, parse_float=finite, parse_constant=finite
         )
     except json.JSONDecodeError as error:
         conflict = text.startswith("<<<<<<<", error.pos)
         problem = "resolve this merge conflict" if conflict else f"not valid JSON ({error.msg})"
         raise FormatError(f"{path}, line {error.lineno}, column {error.colno}: {problem}") from None
-    except ValueError as error:  # From the hooks, or a number of thousands of digits.
+    except ValueError as error:  # A name twice, or a number of thousands of digits.
         raise FormatError(f"{path}: {error}") from None
     found = data.get("format") if isinstance(data, dict) else None
     if found != kind:
@@ -72,10 +74,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _finite(text: str) -> float:
-    if math.isfinite(number := float(text)):
+def _finite(text: str, word: str) -> float:
+    if math.isfinite(number := float(word)):
         return number
-    raise ValueError(f"{text[:40]} is not a finite number")
+    place = next(m for m in re.finditer(f"{_STRING}|{re.escape(word)}", text) if m[0] == word)
+    raise json.JSONDecodeError(f"{word[:40]} is not a finite number", text, place.start())
 
 
 def _check_depth(text: str, path: Path) -> None:

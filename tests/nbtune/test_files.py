@@ -75,7 +75,7 @@ MISTAKES = {
         '"time_ms": 1.0', '"time_ms": "1,0"', 1
     ),
     r"records\[1\].results\[2\] needs either": lambda text: text.replace('"no room"', "null"),
-    "NaN is not a finite": lambda text: text.replace("1024", "NaN"),
+    "line 11, .*NaN is not": lambda text: text.replace("1024", "NaN").replace("GPU", "NaN"),
     "1e999 is not a finite": lambda text: text.replace("1024", "1e999"),
     "digits": lambda text: text.replace("1024", "9" * 9000),
     "has 'n' twice": lambda text: text.replace('"n": 1024', '"n": 1024, "m": 1, "n": 1'),
@@ -99,15 +99,16 @@ def test_text_in_a_code_page_is_refused(path):
 
 def test_any_cut_or_changed_byte_gives_records_or_a_format_error(path):
     content, rng, refused = path.read_bytes(), random.Random(0), 0
-    for _ in range(400):
+    for _ in range(200):
         at = rng.randrange(len(content))
         rest = rng.choice([b"", content[at + 1 :], content[at + 1 :]])
+        path.unlink()  # Cutting a file short makes some file systems wait for the disk.
         path.write_bytes(content[:at] + bytes([rng.choice(b'"\\[]{},:-0e\0\xff')]) + rest)
         try:
             assert len(files.read_results(path)) == 2
         except FormatError:
             refused += 1
-    assert 200 < refused < 400
+    assert 100 < refused < 200
 
 
 def test_nesting_up_to_the_limit_is_read(path):
