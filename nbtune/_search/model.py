@@ -10,6 +10,7 @@ import numpy as np
 
 from .._config import Config
 from .history import lessons
+from .limits import Limits
 from .pool import Codes, pool_of
 from .process import Process, scores_of
 from .strategy import History, Strategy, shuffled
@@ -20,6 +21,10 @@ SHORTLIST = 750
 LEADERS = 3
 # Every third trial changes just one value of the fastest config, in case the model is wrong.
 LOCAL_EVERY = 3
+# A failure that had less chance than this to work is put down to a limit, and not to slowness.
+BEYOND_LIMIT = 0.3
+# A trial that fails teaches little, so the chance to work counts more than once.
+CAUTION = 2
 RECORDS, GUIDES, PAST_WINNERS = 8, 3, 4
 # A fit takes cubic time, so a long search keeps the fastest results and the latest.
 MOST_RESULTS, MOST_PENDING = 128, 32
@@ -58,11 +63,12 @@ class _Ranker:
         self, configs: Sequence[Config], history: History, rng: np.random.Generator
     ) -> None:
         self.pool = pool_of(configs, rng)
-        traits = Traits(self.pool.values)
+        self._traits = traits = Traits(self.pool.values)
         self._varying = np.count_nonzero(self.pool.sizes > 1)
         self._opening = min(OPENING, 2 + self._varying)
         self._codes: list[list[int]] = []
         self._times: list[float | None] = []
+        self._limits: Limits | None = None
         self._read = self._climbed = self._fitted = 0
 
         winners, guides = [], []
@@ -100,6 +106,8 @@ class _Ranker:
             if not len(rows := pool.shortlist(SHORTLIST, leaders)):
                 return rows
             merit = self._process.promise(pool.codes[rows], np.array(waiting[-MOST_PENDING:]))
+            if self._limits:
+                merit += CAUTION * self._limits.log_chance(pool.codes[rows])
             turn = len(self._times) + len(waiting)
             if turn % LOCAL_EVERY == 0 and len(self._times) >= 2 * self._opening:
                 far = (pool.codes[rows] != leaders[0]).sum(axis=1) > 1
@@ -119,6 +127,10 @@ class _Ranker:
             fastest, others = np.split(np.argsort(-scores, kind="stable"), [MOST_RESULTS // 2])
             kept = np.concatenate([fastest, np.sort(others)[-MOST_RESULTS // 2 :]])
             codes = np.array([self._codes[i] for i in kept])
+            if not (worked := np.array([self._times[i] is not None for i in kept])).all():
+                self._limits = Limits(self._traits, codes, worked)
+                within = worked | (np.exp(self._limits.log_chance(codes)) > BEYOND_LIMIT)
+                kept, codes = kept[within], codes[within]
             climbs = min((count - self._climbed) // RESULTS_PER_CLIMB, MOST_CLIMBS)
             self._process.fit(codes, scores[kept], climbs * STEPS_PER_CLIMB)
             self._leaders, self._fitted = codes[:LEADERS], count

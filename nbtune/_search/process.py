@@ -12,7 +12,7 @@ from .algebra import product, whitener
 from .pool import Codes
 from .traits import Floats, Traits
 
-# Poor but not the worst: the fastest config is often next to one that runs out of a resource.
+# Poor but not the worst: a failure says less about its neighbours than a slow time does.
 FAILURE_SCORE = -1.0
 # Only a gain beyond this counts, or the search would keep changing parameters that do not matter.
 LEAST_GAIN = 0.3

@@ -44,6 +44,11 @@ class Traits:
             [np.equal.outer(labels, np.unique(labels)) for labels in (owners, weights)], axis=1
         )
 
+    def scales(self, codes: Codes) -> Floats:
+        """The traits that run from 0 to 1, unlike a choice among many: `[config, trait]`."""
+        rows = [table[table.max(axis=1) <= 1][:, codes[:, axis]] for axis, _, table in self._axes]
+        return np.concatenate(rows).T
+
     def differences(self, codes: Codes) -> Floats:
         """How far apart each pair of configs is in each trait: `[trait, config, config]`."""
         rows = np.concatenate([table[:, codes[:, axis]] for axis, _, table in self._axes])
