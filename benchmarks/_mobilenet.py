@@ -166,7 +166,9 @@ def on_torch(model: Model, device: str, channels_last: bool) -> Callable[[np.nda
     @torch.inference_mode()
     def classify(images: np.ndarray) -> Array:
         x = torch.from_numpy(images).to(device)
-        x = _forward(x.permute(0, 3, 1, 2) if channels_last else x, model, convolve, torch.Tensor.add_)
+        x = _forward(
+            x.permute(0, 3, 1, 2) if channels_last else x, model, convolve, torch.Tensor.add_
+        )
         return functional.linear(x.mean((2, 3)), weight, bias).cpu().numpy()
 
     return classify

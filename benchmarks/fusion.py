@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernels
-from benchmarks._harness import Report, Timing, device_of, geometric_mean, interleave, parser, threads
+from benchmarks._harness import (
+    Report,
+    Timing,
+    device_of,
+    geometric_mean,
+    interleave,
+    parser,
+    threads,
+)
 
 Array = Any
 
@@ -137,7 +145,9 @@ def main() -> None:
         _check(case, arrays, calls)
         results[case.name] = timings = interleave(calls, options)
         ours = timings["kernels"]
-        ratios = {f"against {n}": timing / ours for n, timing in timings.items() if timing is not ours}
+        ratios = {
+            f"against {n}": timing / ours for n, timing in timings.items() if timing is not ours
+        }
         report.add(f"float32, {SHAPE[0]} x {SHAPE[1]}", function=case.name, **timings, **ratios)
         if case.has_target and device == "cpu":
             report.target(f"{case.name}: speed against NumPy", ratios["against NumPy"], at_least=4)

@@ -321,4 +321,6 @@ def depthwise_bias(members: list[Node]) -> Node | None:
     wanted = [size if axis == channels else 1 for axis, size in enumerate(product.shape)]
     [bias] = others
     is_per_channel = [1] * (product.ndim - bias.ndim) + list(bias.shape) == wanted
-    return bias if is_per_channel and bias.kind != "scalar" and first.dtype == product.dtype else None
+    return (
+        bias if is_per_channel and bias.kind != "scalar" and first.dtype == product.dtype else None
+    )

@@ -43,7 +43,7 @@ def _run_depthwise(options: dict[str, Any], inputs: Arrays, outputs: Arrays, str
     x, w, bias = (*inputs, None)[:3]
     where = {"device": "cpu"} if isinstance(x, np.ndarray) else {"stream": stream}
     call, tuned, arguments, keywords = _depthwise.prepare(
-        x, w, bias=bias, out=outputs[0], **options, **where
+        x, w, bias=bias, out=outputs[0], quick=True, **options, **where
     )
     if tuned is not None:
         tuned(*arguments, **keywords)

@@ -108,7 +108,9 @@ class Plan:
     ) -> list[Any]:
         if not outs:
             return []
-        call = Call(outs[0], stream, device, **dict(zip(names, arrays, strict=True)), **self._captured)
+        call = Call(
+            outs[0], stream, device, **dict(zip(names, arrays, strict=True)), **self._captured
+        )
         key = tuple([array.strides for array in call.inputs])
         schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
         return schedule.run(call, scalars, outs)

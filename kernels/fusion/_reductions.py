@@ -109,7 +109,9 @@ def norm(x: Node, ord: Any = None, axis: Any = None, keepdims: Any = False) -> N
     if not is_euclidean and (ord not in _NORMS or len(rows.axes) != 1):
         raise untraceable(f"np.linalg.norm with ord={ord!r} here", "write it out with np.sum")
     dtype = x.dtype if is_float(x.dtype.name) else np.float64
-    return reduction("norm", _in_dtype(_NORMS[2 if is_euclidean else ord], dtype), [x], rows, result)
+    return reduction(
+        "norm", _in_dtype(_NORMS[2 if is_euclidean else ord], dtype), [x], rows, result
+    )
 
 
 def reduce_with(x: Any, op: Any, identity: Any, axis: Any = None, *, keepdims: Any = False) -> Node:

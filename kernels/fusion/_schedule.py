@@ -12,7 +12,6 @@ import numpy as np
 
 from kernels._operands import Call, view
 from kernels._operands.views import (
-    Array,
     Shape,
     dense_strides,
     element_strides,
@@ -88,7 +87,9 @@ class _Layout:
             moving = iter([axes[axis] for axis in order if axes[axis] is not None])
             own = [next(moving) if axis in axes else axis for axis in range(node.ndim)]
             self.places[node] = self._fresh(node.shape, node.dtype, tuple(own))  # type: ignore[arg-type]
-        self._task(launch, inputs, [self.places[each.node].seen_as(each) for each in kernel.outputs])
+        self._task(
+            launch, inputs, [self.places[each.node].seen_as(each) for each in kernel.outputs]
+        )
 
     def result(self, node: Node, slot: int) -> Place:
         """A place that fills a buffer of its own, which the caller will be given."""

@@ -41,7 +41,15 @@ VIEWS = (
     *("{a}[0]", "{a}[..., 1:]", "{a}[..., ::2]", "{a}.reshape(-1)", "np.swapaxes({a}, 0, -1)"),
     *("{a}.reshape({a}.shape[::-1])", "np.broadcast_to({a}, (2, *{a}.shape))"),
 )
-FAMILIES = {CONTINUOUS: 8, ROUNDING: 2, STEPPED: 3, REDUCING: 4, AVERAGING: 1, PRODUCTS: 3, VIEWS: 4}
+FAMILIES = {
+    CONTINUOUS: 8,
+    ROUNDING: 2,
+    STEPPED: 3,
+    REDUCING: 4,
+    AVERAGING: 1,
+    PRODUCTS: 3,
+    VIEWS: 4,
+}
 
 
 def _array(draw, sizes):
@@ -49,7 +57,9 @@ def _array(draw, sizes):
     shape = [draw.choice([size] * 5 + [1]) for size in sizes[3 - rank :]]
     dtype = np.dtype(draw.choice(DTYPES))
     values = np.random.default_rng(draw.getrandbits(32)).integers(-6, 7, [2 * n for n in shape])
-    values = np.asarray(values / 2 if dtype.kind == "f" else abs(values) if dtype.kind == "u" else values)
+    values = np.asarray(
+        values / 2 if dtype.kind == "f" else abs(values) if dtype.kind == "u" else values
+    )
     values = values.astype(dtype, order=draw.choice("CCF"))
     view = values[(*(draw.choice([slice(n), slice(None, None, 2)]) for n in shape), ...)]
     return view if draw.random() < 0.3 else view.copy(order="K")
@@ -77,7 +87,11 @@ class RandomFunction:
             [family] = draw.choices(list(FAMILIES), list(FAMILIES.values()))
             a, b, c = (draw.choice(names[-2:] if draw.random() < 0.6 else names) for _ in "abc")
             template = draw.choice(family)
-            used = [name for name, field in zip((a, b, c), "abc", strict=True) if f"{{{field}}}" in template]
+            used = [
+                name
+                for name, field in zip((a, b, c), "abc", strict=True)
+                if f"{{{field}}}" in template
+            ]
             r, k = _options(draw, np.ndim(scope[a]))
             n = draw.choice(["2", "0.5", "scale", "count", "(1 - scale)", "np.float32(2)"])
             code = template.format(a=a, b=b, c=c, n=n, r=r, k=k, exact=draw.choice(sorted(exact)))
@@ -87,7 +101,11 @@ class RandomFunction:
             except (TypeError, ValueError, IndexError, ArithmeticError):
                 continue
             is_exact = exact.issuperset(used) and family not in (ROUNDING, AVERAGING)
-            if not 0 < value.size < 3000 or value.ndim > 4 or abs(value.astype(float)).max() > LARGEST:
+            if (
+                not 0 < value.size < 3000
+                or value.ndim > 4
+                or abs(value.astype(float)).max() > LARGEST
+            ):
                 continue
             is_half = any(x.dtype == np.float16 for x in (value, *map(scope.get, used)))
             if family is STEPPED and not is_exact:

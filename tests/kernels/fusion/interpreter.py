@@ -64,8 +64,14 @@ def run_rows(program, kernel, inputs, outputs, stream):
 def run_matmul(program, tf32, inputs, outputs, stream):
     _check(inputs, outputs)
     (a, b, *operands), [output] = inputs, outputs
-    assert not output.size or output.shape[-1:] in ((), (1,)) or output[..., :2].strides[-1] == output.itemsize
-    given = [np.asarray(x).astype(t) for x, t in zip([a @ b, *operands], program.inputs, strict=True)]
+    assert (
+        not output.size
+        or output.shape[-1:] in ((), (1,))
+        or output[..., :2].strides[-1] == output.itemsize
+    )
+    given = [
+        np.asarray(x).astype(t) for x, t in zip([a @ b, *operands], program.inputs, strict=True)
+    ]
     assert given[0].shape == output.shape
     with np.errstate(all="ignore"):
         np.copyto(output, _evaluate(program, given, output.shape, None)[0], casting="no")

@@ -74,7 +74,7 @@ def positions(x):
 
 
 def listed(x):
-    return x[0, :2] + [x[1, 1], x[2, 2]]  # noqa: RUF005
+    return x[0, :2] + [x[1, 1], x[2, 2]]
 
 
 def assignment(x):

@@ -72,7 +72,9 @@ def test_like_numpy(line):
     assert_like_numpy(eval(f"lambda {', '.join(ARGUMENTS)}: ({line})", SCOPE), *ARGUMENTS.values())
 
 
-@pytest.mark.parametrize("name", [name for name in ARITY if isinstance(getattr(np, name, 0), np.ufunc)])
+@pytest.mark.parametrize(
+    "name", [name for name in ARITY if isinstance(getattr(np, name, 0), np.ufunc)]
+)
 def test_every_ufunc_has_numpys_dtypes(name):
     ufunc = getattr(np, name)
     fused = kernels.fuse(lambda *args: ufunc(*args))
@@ -140,4 +142,6 @@ def test_mistakes_raise_what_they_do_unfused(line, error):
 
 def test_scipys_ufuncs():
     special = pytest.importorskip("scipy.special")
-    assert_like_numpy(lambda x, i: (special.erf(x), special.expit(i)), ARGUMENTS["x"], ARGUMENTS["i"])
+    assert_like_numpy(
+        lambda x, i: (special.erf(x), special.expit(i)), ARGUMENTS["x"], ARGUMENTS["i"]
+    )

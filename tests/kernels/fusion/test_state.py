@@ -63,7 +63,9 @@ def test_another_process_needs_no_function(untuned, tmp_path, device):
     def function(x, w, scale):
         return np.abs(x @ w * scale).sum(0)
 
-    (tmp_path / "plan.json").write_text(json.dumps(kernels.fuse(function).plan(X, W, 2.0).to_state()))
+    (tmp_path / "plan.json").write_text(
+        json.dumps(kernels.fuse(function).plan(X, W, 2.0).to_state())
+    )
     np.savez(tmp_path / "inputs", X, W)
     code = f"""if True:
         import json, kernels, nbtune, numpy as np

@@ -1,0 +1,253 @@
+"""Fused steps on the real kernels, on both back ends."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from numba.core import event
+
+import kernels
+import nbtune
+from kernels.fusion import _launch
+from kernels.gemm._product import bind_product
+from kernels.reduction import _rows
+from tests import standin
+from tests.kernels.conv.cases import convolve
+from tests.kernels.helpers import assert_close, both_devices, fetch, launched_kernels, place, poison
+
+from .checks import assert_like_numpy, assert_same, normal
+from .test_steps import CASES, gelu, layer_norm, softmax
+
+sweep = pytest.mark.sweep
+
+
+def statistics(x, y):
+    gap = x - y
+    return np.sqrt((gap * gap).mean(1)) + 1, gap.max(1)
+
+
+def dense(x, w, bias, residual):
+    return np.maximum(x @ w * 0.5 + bias, 0) + residual
+
+
+def assert_like_float64(results, function, args, label=""):
+    expected = function(*(x.astype(float) for x in args))
+    pairs = zip(results, expected, strict=True) if type(results) is tuple else [(results, expected)]
+    for ours, theirs in pairs:
+        assert ours.dtype == np.float32
+        assert_close(ours, theirs, rtol=1e-5, atol=1e-5, label=label)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (gelu, [(7, 45)]),
+        (softmax, [(7, 45)]),
+        pytest.param(layer_norm, [(7, 45), (45,)], marks=sweep),
+        pytest.param(statistics, [(7, 45), (45,)], marks=sweep),
+        pytest.param(dense, [(19, 13), (13, 21), (21,), (19, 21)], marks=sweep),
+        pytest.param(softmax, [(2, 40_001)], marks=sweep),
+    ],
+)
+def test_every_config(monkeypatch, device, function, shapes):
+    def force(tuned, args, outputs):
+        choices.extend(tuned.choices(*args) if not choices else ())
+        for output in outputs:
+            poison(output)
+        tuned.choices(*args)[turn].launch()
+
+    def rows(program, kernel, inputs, outputs, stream):
+        force(*_rows.prepare(program, inputs, outputs, kernel.axes), outputs)
+
+    def matmul(program, tf32, inputs, outputs, stream):
+        launch = bind_product(*inputs[:2], *outputs, program, inputs[2:])
+        force(launch.tuned, launch.args, outputs)
+
+    monkeypatch.setattr(_launch, "_run_rows", rows)
+    monkeypatch.setattr(_launch, "_run_matmul", matmul)
+    monkeypatch.setattr(_launch, "LEAST_RACED", math.inf)
+    args, fused, choices = [normal(*shape) for shape in shapes], kernels.fuse(function), []
+    assert len(fused.plan(*args).steps) == 1
+    for turn in itertools.count():
+        results = fused(*(place(x, device) for x in args), device=device)
+        assert_like_float64(results, function, args, choices[turn])
+        if turn + 1 == len(choices):
+            break
+
+
+@sweep
+@both_devices
+@pytest.mark.parametrize("name", list(CASES)[::2])
+def test_steps(untuned, device, name):
+    function, args, _ = CASES[name]
+    with nbtune.settings(device="cpu"):  # for the library's functions in the unfused run
+        assert_like_numpy(function, *args, device=device)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    ("layout", "dtype", "error"),
+    [("NHWC", np.float32, 1e-5), pytest.param("NCHW", np.float16, 4e-3, marks=sweep)],
+)
+def test_depthwise_with_its_bias_and_any_activation(untuned, device, layout, dtype, error):
+    @kernels.fuse
+    def layer(x, w, bias):
+        y = bias + kernels.depthwise(x, w, 2, 1, layout=layout)
+        return np.where(y > 0, y, y * 0.125)
+
+    x, w, bias = (
+        normal(2, 5, 9, 7, dtype=dtype),
+        normal(5, 3, 3, dtype=dtype),
+        normal(5, 1, 1, dtype=dtype),
+    )
+    y = convolve(x, w, (2, 2), (1, 1)) + bias
+    expected, args = np.where(y > 0, y, y * 0.125), (x, w, bias)
+    if layout == "NHWC":
+        expected = expected.transpose(0, 2, 3, 1)
+        args = x.transpose(0, 2, 3, 1).copy(), w.transpose(1, 2, 0), bias.ravel()
+    [step] = layer.plan(*args).steps
+    assert step.operations == ("depthwise", "add", "greater", "multiply", "where")
+    assert_close(layer(*args, device=device), expected, rtol=error, atol=error)
+
+
+def costly_epilogue(x, w):
+    return np.tanh(x @ w)
+
+
+def costly_operand(x, row):
+    return x * np.exp(row) + 1
+
+
+def costly_operand_of_a_sum(x, row):
+    return (x * np.exp(row)).mean(1)
+
+
+RACED = [
+    (costly_operand, [(130, 128), (128,)]),
+    pytest.param(costly_epilogue, [(130, 4), (4, 128)], marks=sweep),
+    pytest.param(costly_operand_of_a_sum, [(130, 128), (128,)], marks=sweep),
+]
+
+
+@both_devices
+@pytest.mark.parametrize(("function", "shapes"), RACED)
+def test_both_sides_of_the_race_with_the_unfused_form(
+    untuned, monkeypatch, device, function, shapes
+):
+    def force(rivals, inputs, outputs, stream):
+        choices = _launch.race.choices(rivals, tuple(inputs), tuple(outputs))
+        poison(outputs[0])
+        {choice.candidate: choice for choice in choices}[pending.pop()].launch()
+
+    monkeypatch.setattr(_launch, "_run_race", force)
+    args, fused, pending = (
+        [normal(*s) for s in shapes],
+        kernels.fuse(function),
+        ["fused", "unfused"],
+    )
+    for _ in range(2):
+        assert_like_float64(fused(*args, device=device), function, args)
+    assert not pending
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=sweep)])
+def test_steps_and_their_race_are_tuned_and_stored(tmp_path, device):
+    args = normal(130, 128), normal(128)
+    with nbtune.settings(cache_dir=tmp_path, device=device):
+        with nbtune.settings(mode="strict"), pytest.raises(nbtune.TuningError, match="fusion"):
+            kernels.fuse(costly_operand)(*args)
+        assert_like_float64(kernels.fuse(costly_operand)(*args), costly_operand, args)
+        with nbtune.settings(mode="strict"):
+            assert_like_float64(kernels.fuse(costly_operand)(*args), costly_operand, args)
+
+
+def test_cheap_or_small_steps_skip_that_race(interpreted, monkeypatch):
+    monkeypatch.setattr(_launch, "_run_race", lambda *_: pytest.fail("it raced"))
+    assert_like_numpy(costly_operand, normal(4, 128), normal(128))
+    assert_like_numpy(lambda x, row: np.exp(x * (row + 1)), normal(130, 128), normal(128))
+
+
+def test_a_saved_workload_tunes_a_plan(tmp_path):
+    x = normal(7, 45)
+    with nbtune.settings(cache_dir=tmp_path, device="cpu"):
+        with nbtune.record() as workload:
+            kernels.fuse(softmax)(x)
+        workload.save(tmp_path / "workload.json")
+        nbtune.tune(nbtune.Workload.load(tmp_path / "workload.json"))
+        with nbtune.settings(mode="strict"):
+            assert_like_float64(kernels.fuse(softmax)(x), softmax, [x])
+
+
+@both_devices
+def test_changing_a_number_compiles_nothing(untuned, device):
+    def function(x, scale, shift):
+        return x * (1 - scale) + shift / math.sqrt(scale)
+
+    fused, x = kernels.fuse(function), normal(3, 40)
+    counts = []
+    with event.install_recorder("numba:compile") as compiles, launched_kernels() as launched:
+        for scale, shift in [(0.25, 1), (2.0, -7), (1e-3, 0)]:
+            assert_same(fused(x, scale, shift, device=device), function(x, scale, shift))
+            counts.append(len(compiles.buffer) + len(launched))
+    assert 0 < counts[0] == counts[1] == counts[2]
+
+
+@pytest.mark.standin
+def test_a_hand_written_softmax_is_one_launch_that_moves_each_byte_once(untuned):
+    x, fused = place(normal(7, 48), "cuda"), kernels.fuse(softmax)
+    with standin.counters() as counted:
+        result = fused(x)
+    assert (counted.launches, counted.transfers, counted.float64_instructions) == (1, [], 0)
+    assert counted.bytes_read(x) == counted.bytes_written(result) == x.nbytes
+    assert fused.plan(x).steps[0].nbytes == 2 * x.nbytes
+
+
+@pytest.mark.standin
+def test_every_step_and_copy_runs_on_the_given_stream(untuned):
+    from numba import cuda
+
+    def function(x):
+        return softmax(softmax(x)[::-1]), x.T
+
+    x, stream, fused = normal(7, 48), cuda.stream(), kernels.fuse(function)
+    on_device, out = place(x, "cuda"), cuda.device_array_like(x)
+    with standin.counters() as counted:
+        results = fused(on_device, stream=stream, out=(out, None))
+    assert results[0] is out and counted.launches == 4
+    assert {launch.stream for launch in counted.launch_log} == {int(stream)}
+    assert_same(tuple(map(fetch, results)), function(x))
+
+
+@sweep
+@both_devices
+def test_an_operator_of_the_users(untuned, device):
+    def function(x):
+        return kernels.reduce(np.abs(x), lambda a, b: a + b + a * b, 0.0, axis=1) + 1
+
+    x, fused = normal(3, 5), kernels.fuse(function)
+    assert [(step.kind, step.num_ops_fused) for step in fused.plan(x).steps] == [("reduce", 3)]
+    assert_same(fused(x, device=device), np.prod(np.abs(x) + 1, axis=1))
+
+
+@sweep
+@both_devices
+def test_odd_operands(untuned, device):
+    def function(x, none):
+        ones = np.ones_like(x)
+        return ones.sum(1), x.sum(()) * 2, x[:, :1].argmax(1), none.sum(0), none * 2, none.T @ none
+
+    assert_like_numpy(function, normal(3, 5), normal(0, 4), device=device)
+
+
+@sweep
+def test_bfloat16(untuned):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    x = np.arange(12).reshape(3, 4).astype(bfloat16)
+    fused = kernels.fuse(lambda x, scale: x @ x.T * scale)
+    result = fused(x, 0.5, device="cuda")
+    assert result.dtype == bfloat16
+    assert_close(result, x.astype(float) @ x.astype(float).T * 0.5, rtol=2**-8)
+    with pytest.raises(TypeError, match="bfloat16, which needs CUDA"):
+        fused(x, 0.5, device="cpu")
