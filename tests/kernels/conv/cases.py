@@ -74,8 +74,11 @@ class Case:
             "device": device,
         }
 
+    def prepare(self, device, **replaced):
+        return prepare(**{**self.arguments(device), **replaced})
+
     def expected(self):
-        """The result, and `assert_close`'s bounds: a rounding for each addition, and for the store."""
+        """The result, and `assert_close`'s bounds: a rounding for each addition and the store."""
         options = self.stride, self.padding, self.dilation
         bias = self.bias.astype(float)[:, None, None] if self.biased else 0
         with np.errstate(invalid="ignore", over="ignore"):
@@ -97,6 +100,10 @@ class Case:
 def each_strategy(choices):
     """The first choice of each candidate: compile time is the tests' cost."""
     return list({choice.candidate: choice for choice in reversed(choices)}.values())
+
+
+def only(candidate, config):
+    return lambda choices: [c for c in choices if (c.candidate, c.config) == (candidate, config)]
 
 
 def check(case, device, select=list, **replaced):

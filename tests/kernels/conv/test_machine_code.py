@@ -1,0 +1,26 @@
+"""The catalogue's budgets for instructions and memory traffic on CUDA."""
+
+import pytest
+
+from benchmarks._depthwise_code import count
+from benchmarks.depthwise import CATALOGUE
+
+pytestmark = pytest.mark.standin
+
+# One layer of each filter, the smallest, since the stand-in runs them whole.
+BY_SIZE = sorted(CATALOGUE, key=lambda layer: -layer.channels * layer.size**2)
+LAYERS = list({(layer.kernel, layer.stride, layer.dilation): layer for layer in BY_SIZE}.values())
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    "layer",
+    [pytest.param(each, marks=[pytest.mark.sweep] * (each != CATALOGUE[1])) for each in LAYERS],
+    ids=str,
+)
+def test_the_first_ranked_tiling_keeps_to_its_budget(layer, layout):
+    (row,) = count(layer, layout)
+    assert layer.kernel**2 < min(row["PTX run"], row["SASS listed"])
+    assert max(row["PTX run"], row["SASS listed"]) <= row["allowed"]
+    assert row["values loaded"] <= 10 and row["sectors used"] >= 0.85 and row["128-bit share"] > 0.5
+    assert row["local bytes"] == row["float64"] == 0

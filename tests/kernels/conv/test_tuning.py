@@ -1,0 +1,122 @@
+"""Races, threads and other processes."""
+
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kernels
+import nbtune
+from kernels.conv import _cpu, _cuda
+from tests.kernels.conv.cases import Case
+from tests.kernels.helpers import assert_close, both_devices
+
+
+@both_devices
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_race_agrees_and_is_remembered(device, layout, recwarn):
+    case = Case((1, 16, 9, 16), layout=layout)
+    expected, bounds = case.expected()
+    assert_close(kernels.depthwise(**case.arguments(device)), expected, **bounds)
+    assert not [w for w in recwarn if issubclass(w.category, nbtune.TuningWarning)]
+    _, tuned, arguments, _ = case.prepare(device)
+    raced = [result for result in tuned.explain(*arguments).results if result.time_ms]
+    assert len({result.candidate for result in raced}) == (3 if device == "cuda" else 1)
+
+
+@both_devices
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("size", [1, 3, 7, 31, 63])
+def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
+    strategies = (_cuda if device == "cuda" else _cpu).STRATEGIES
+    for shape, stride, dtype in [
+        ((1, 1, 1, 1), 1, "f2"),
+        ((1, 80, 200, 200), 1, "f4"),
+        ((1, 9, 4, 999), 50, "f8"),
+    ]:
+        case = Case(
+            shape, (size, size), (stride, stride), (size // 2,) * 2, layout=layout, dtype=dtype
+        )
+        _, tuned, arguments, _ = case.prepare(device)
+        meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
+        kept = [config for strategy in strategies for config in strategy.contenders(meta)]
+        assert 1 <= len(kept) <= 7, case
+
+
+def test_threads_call_at_once():
+    cases = [Case((2, 32, 30 + n, 32), layout=("NCHW", "NHWC")[n % 2]) for n in range(4)]
+
+    def repeat(case):
+        arguments, (expected, bounds) = case.arguments("cpu"), case.expected()
+        with nbtune.settings(mode="off"):
+            first = kernels.depthwise(**arguments)
+            assert_close(first, expected, **bounds)
+            return all(np.array_equal(kernels.depthwise(**arguments), first) for _ in range(50))
+
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(repeat, cases))
+
+
+def python(script, **variables):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+FORK = """
+import os, threading, numpy as np, kernels
+from numba.core import event
+
+def right():
+    x, w = np.ones((4, 16, 40, 40), "f4"), np.ones((16, 3, 3), "f4")
+    return (kernels.depthwise(x, w, device="cpu") == 9).all()
+
+with event.install_recorder("numba:run_pass") as passes:
+    assert right()
+if os.fork() == 0:
+    os._exit(0 if right() and threading.active_count() == 3 else 1)
+print(os.wait()[1], right(), threading.active_count(), "compiled" if passes.buffer else "loaded")
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_the_thread_count_and_a_second_process(tmp_path):
+    for how in "compiled", "loaded":
+        printed = python(FORK, NUMBA_NUM_THREADS="3", NBTUNE_CACHE_DIR=str(tmp_path))
+        assert printed == ["0", "True", "3", how]
+
+
+OTHER_PROCESSOR = """
+import numpy as np
+from kernels import _cpu
+{}
+from tests.kernels.conv.cases import Case, check
+for layout in "NCHW", "NHWC":
+    check(Case((2, 48, 15, 37), layout=layout), "cpu", lambda choices: choices[::{}])
+    half = Case((1, 21, 9, 20), stride=(2, 2), padding=(1, 1), layout=layout, dtype=np.float16)
+    check(half, "cpu", lambda choices: choices[:1])
+print(_cpu.VECTOR_BYTES)
+"""
+AS_AVX512 = """
+for module in _cpu, _cpu.target, _cpu.memory:
+    module.VECTOR_BYTES, module.REGISTERS = 64, 32
+"""
+
+
+@pytest.mark.sweep
+def test_the_tilings_for_avx512():
+    """LLVM splits vectors that are wider than the host's."""
+    assert python(OTHER_PROCESSOR.format(AS_AVX512, 1)) == ["64"]
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(("features", "width"), [("", "16"), ("+avx,+avx2,+fma,+f16c", "32")])
+def test_narrower_processors(features, width):
+    variables = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    assert python(OTHER_PROCESSOR.format("", 4), **variables) == [width]
