@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ._cache.store import clear
     from ._config import Config, space
     from ._decorators import OperationSet, autotune, heuristics, specialize
+    from ._driver import cuda_extra
     from ._errors import CacheWarning, CheckWarning, KeyGrowthWarning, TuningError, TuningWarning
     from ._explanation import Explanation
     from ._keys import bucket, cdiv, constexpr
@@ -55,6 +56,7 @@ __all__ = [
     "cdiv",
     "clear",
     "constexpr",
+    "cuda_extra",
     "current_settings",
     "heuristics",
     "record",
@@ -72,6 +74,7 @@ _HOMES = {
     "_cache.store": "clear",
     "_config": "Config space",
     "_decorators": "OperationSet autotune heuristics specialize",
+    "_driver": "cuda_extra",
     "_errors": "CacheWarning CheckWarning KeyGrowthWarning TuningError TuningWarning",
     "_explanation": "Explanation",
     "_keys": "bucket cdiv constexpr",

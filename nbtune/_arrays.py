@@ -48,9 +48,18 @@ class DeviceView:
 
     is_contiguous_c = is_contiguous_f = True  # Numba asks only about arrays of no dimensions.
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        interface = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        data = self.ptr, self.readonly
+        return interface | {"descr": self.dtype.descr, "data": data, "version": 3}
+
     def to_numba(self, record: bool = False) -> Any:
         """The same memory as a Numba device array."""
-        from numba import cuda
+        from ._backends.package import cuda
+
+        if cuda.__name__ != "numba.cuda":
+            return cuda.as_cuda_array(self)
         from numba.cuda.cudadrv import devicearray, driver
 
         low, high = extent(self.shape, self.strides, self.dtype.itemsize)
@@ -89,8 +98,11 @@ def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> t
 
 
 def is_numba_array(value: Any) -> bool:
-    """Whether `value` is one of Numba's own device arrays or records."""
-    return hasattr(type(value), "_strided_memory_view_shim") and type(value) is not DeviceView
+    """Whether `value` is one of numba-cuda's own device arrays or records."""
+    kind = type(value)
+    return hasattr(kind, "_strided_memory_view_shim") and any(
+        base.__module__.startswith("numba.cuda") for base in kind.__mro__
+    )
 
 
 def view_of(value: Any) -> np.ndarray[Any, Any] | DeviceView | None:
@@ -99,7 +111,7 @@ def view_of(value: Any) -> np.ndarray[Any, Any] | DeviceView | None:
     if isinstance(value, np.ndarray | DeviceView):
         return value
     if isinstance(value, np.void) and value.dtype.names:
-        return np.frombuffer(value.data, value.dtype).reshape(())
+        return np.asarray(value)
     if is_numba_array(value):
         pointer = value.device_ctypes_pointer.value or 0
         return DeviceView(pointer, value.shape, value.strides, value.dtype, value)
@@ -196,6 +208,6 @@ def stream_of(value: Any) -> Any:
         handle = getattr(value, "__cuda_array_interface__", {}).get("stream")
     if not handle:
         return 0
-    from numba import cuda
+    from ._backends.package import cuda
 
     return cuda.external_stream(handle)

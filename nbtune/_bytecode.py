@@ -128,7 +128,7 @@ def parameters(code: CodeType) -> tuple[str, ...]:
 def assemble(ops: list[Op], like: CodeType, without: Sequence[str] = ()) -> CodeType:
     """A code object for `ops`, whose parameters are those of `like` less `without`."""
     kept = [name for name in parameters(like) if name not in without]
-    varnames = (*kept, *(n for n in like.co_varnames if n not in kept + [*without]))
+    varnames = (*kept, *(n for n in like.co_varnames if n not in (*kept, *without)))
     varnames += tuple(name for name in without if name not in like.co_cellvars)
     slots = [*varnames, *(n for n in like.co_cellvars if n not in varnames), *like.co_freevars]
     names, constants = list(like.co_names), [None]

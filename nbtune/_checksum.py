@@ -191,7 +191,10 @@ def jit_options(dispatcher: Any) -> tuple[Any, ...]:
         options["signatures"] = tuple(map(str, dispatcher.nopython_signatures))
     if isinstance(options.get("fastmath"), set):
         options["fastmath"] = frozenset(options["fastmath"])
-    return tuple(sorted((name, value) for name, value in options.items() if value))
+    settled_later = ("chip", "abi_info", "_compile_output")  # By numba-cuda-mlir, as it compiles.
+    return tuple(
+        sorted((k, value) for k, value in options.items() if value and k not in settled_later)
+    )
 
 
 def _linked_content(item: Any) -> Any:

@@ -135,7 +135,7 @@ class OperationSet(Tuned):
     def __init__(self, name: str, key: Iterable[KeyPart] = (), **options: Any) -> None:
         _check_name(name)
         super().__init__(name, Options.of({"key": key, **options}))
-        self.__module__ = self._home
+        self.__module__ = self._homes[0]
 
     @overload
     def candidate(self, function: F, /, *, name: str | None = None, **options: Any) -> F: ...

@@ -91,9 +91,9 @@ def why_missing(contest: Contest) -> str:
         return "new configs or a stricter check: the race is not finished"
     stored = [record.address for record in records]
     same_key = [a for a in stored if (a.types, a.key) == (address.types, address.key)]
-    if devices := sorted({a.device for a in same_key if a.device != address.device}):
-        if all(a.device != address.device for a in same_key):
-            return f"other device: this key was tuned on {', '.join(devices)}"
+    if same_key and all(a.device != address.device for a in same_key):
+        devices = ", ".join(sorted({a.device for a in same_key}))
+        return f"other device: this key was tuned on {devices}"
     if same_key or (stored and all(a.checksum != address.checksum for a in stored)):
         return (
             "changed source: the kernel, something it calls or captures, its jit options or the "

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ._backends import geometry
 from ._cache import files, folder
 from ._cache.nearness import nearest_first
 from ._cache.records import Record
@@ -14,7 +16,7 @@ from ._cache.store import TROUBLE, Store
 from ._call import Call
 from ._candidates import Entry
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
-from ._naming import canonical
+from ._naming import canonical, spelled
 from ._plans import Plan
 from ._race.contest import Contest, log
 from ._race.race import is_finished, race
@@ -62,9 +64,12 @@ def known_plan(contest: Contest) -> Plan | None:
     if mode != "cached":
         return None
     for record in nearest_first(same_source(contest), contest.address):
+        record = dataclasses.replace(
+            record, results=tuple(r for r in record.results if r.id not in barred)
+        )
         if contest.leader(record):
-            if entries := [e for e in contest.ranking(record) if e.result.id not in barred]:
-                return Plan(tuned, entries, f"the nearest stored key, {record.address.key}")
+            source = f"the nearest stored key, {spelled(record.address.key)}"
+            return Plan(tuned, contest.ranking(record), source)
     return untuned(contest, "mode cached, with nothing stored: the first valid config", barred)
 
 
@@ -94,7 +99,7 @@ def untuned(contest: Contest, source: str, barred: Any = ()) -> Plan:
     """The configs in their own order, as far as the first that can run this call."""
     entries: list[Entry] = []
     failures = []
-    for entry in contest.tuned._entries():
+    for entry in _unpruned(contest):
         if entry.result.id not in barred:
             entries.append(entry)
             try:
@@ -104,6 +109,15 @@ def untuned(contest: Contest, source: str, barred: Any = ()) -> Plan:
             else:
                 return Plan(contest.tuned, entries, source)
     raise contest.nothing_works(Record(contest.address, tuple(failures)))
+
+
+def _unpruned(contest: Contest) -> Iterator[Entry]:
+    for candidate in contest.tuned._candidates:
+        if candidate.options.prune_configs_by:
+            legal = [entry for entry in candidate.entries() if entry.is_legal(contest.call)]
+            yield from candidate.pruned(legal, contest.call)
+        else:
+            yield from candidate.entries()
 
 
 def _new_plan(contest: Contest) -> Plan:
@@ -145,15 +159,11 @@ def _once(plan: Plan) -> Plan:
 
 def _does_nothing(contest: Contest) -> bool:
     """Whether the grid is empty. A race would then say nothing about the key's other calls."""
-    from ._backends.geometry import nothing
-
-    if not contest.tuned._is_kernel:
-        return False
     for entry in contest.tuned._entries():
-        try:
-            return entry.prepare(contest.call) is nothing
-        except Refused:
-            continue
+        if entry.is_legal(contest.call):
+            meta, call = entry.bind(contest.call)
+            is_kernel, name = entry.candidate.target.is_kernel, contest.tuned.__name__
+            return is_kernel and 0 in geometry.resolve(name, meta, call.geometry, entry)[0]
     return False
 
 

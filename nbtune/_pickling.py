@@ -6,22 +6,29 @@ import functools
 import importlib
 import pickle
 import sys
+from types import FrameType
 from typing import Any
+
+from ._workloads.replay import is_replayable
 
 SCRIPT = "__nbtune_main__"  # The name under which a workload's script is imported.
 
 
-def calling_module() -> str:
-    """The name of the nearest module on the stack outside nbtune."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "nbtune":
+def calling_modules() -> tuple[str, ...]:
+    """The nearest module on the stack outside nbtune, and the one that is being imported."""
+    names = []
+    frame: FrameType | None = sys._getframe()
+    while frame and len(names) < 2:
+        name = frame.f_globals.get("__name__") or "__main__"
+        if name.partition(".")[0] != "nbtune":
+            names += [name] * (not names) + [name] * (frame.f_code.co_name == "<module>")
         frame = frame.f_back
-    return frame.f_globals.get("__name__") or "__main__"
+    return tuple(names) or ("__main__",)
 
 
 def import_path(value: Any) -> str | None:
     """`module:name` under which `value` can be imported, from the most public module that has it."""
-    homes = filter(None, (getattr(value, "__module__", None), getattr(value, "_home", None)))
+    homes = filter(None, (getattr(value, "__module__", None), *getattr(value, "_homes", ())))
     for home in homes:
         parts = home.split(".")
         for name in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
@@ -29,7 +36,10 @@ def import_path(value: Any) -> str | None:
                 continue
             qualified = getattr(value, "__qualname__", "")
             try:
-                if attribute(module, qualified) is value:
+                found = attribute(module, qualified)
+                if found is value or (
+                    is_replayable(value) and getattr(found, "__wrapped__", None) is value
+                ):
                     return f"{name}:{qualified}"
             except ImportError:
                 pass

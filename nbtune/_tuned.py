@@ -47,7 +47,7 @@ class Tuned:
     def __init__(self, name: str, options: Options) -> None:
         self.__name__ = self.__qualname__ = name
         self._options = options
-        self._home = _pickling.calling_module()
+        self._homes = _pickling.calling_modules()
         self._candidates: tuple[Candidate, ...] = ()
         self._plans: dict[Any, Plan] = {}
         self._sources: dict[Any, str] = {}  # Where the winners in memory came from, by address.

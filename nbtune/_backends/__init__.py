@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,12 @@ def target_for(function: Any) -> Target:
         from .simulator import SimulatedKernel
 
         return SimulatedKernel(function)
+    if kind.__name__ == "MLIRDispatcher":
+        from .mlir import MlirKernel
+
+        return MlirKernel(function)
     if kind.__name__ == "CUDADispatcher":
+        importlib.import_module(".package", __name__)  # Says so if it is the one inside Numba.
         from .cuda import CudaKernel
 
         return CudaKernel(function)

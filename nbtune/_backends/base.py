@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +42,15 @@ class Compiled(abc.ABC):
     def resources(self) -> dict[str, int]:
         """Registers and memory that the code uses."""
         return {}
+
+
+class _Watch(threading.local):
+    """Collects the kernels that this thread prepares, to learn what a launcher launches."""
+
+    kernels: list[Compiled] | None = None
+
+
+watch = _Watch()
 
 
 class Target(abc.ABC):

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as bindings
-from numba import cuda
-from numba.cuda.cudadrv.driver import CudaAPIError
 
 from .._call import Call
+from . import target_for
 from .base import Device, Launch
-from .cuda import CudaKernel
 from .cuda_memory import DeviceBuffer
 from .host_device import wall_time
-from .streams import core_stream, current_device, driver, handle_for
+from .package import cuda, driver
+from .streams import core_stream, current_device, handle_for
 
+_ONE = 1, 1, 1
 _NAP_US = 10
 _LEAST_DELAY_US, _MOST_DELAY_US = 100, 2000
 
@@ -28,10 +29,14 @@ def _delay(naps: int) -> None:
         cuda.nanosleep(_NAP_US * 1000)
 
 
-@functools.cache
-def _delay_kernel(device: int) -> Any:
-    compiled: Any = CudaKernel(cuda.jit(_delay)).compile({}, {"naps": 0})
-    return compiled.loaded()
+@functools.lru_cache(maxsize=64)
+def _delay_kernel(device: int, stream: int) -> Any:
+    compiled: Any = target_for(cuda.jit(_delay)).compile({}, {"naps": 0})
+    compiled.limits(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*under-utilization")
+        compiled.launch(_ONE, _ONE, core_stream(stream, device), 0, (0,))
+    return compiled
 
 
 class CudaDevice(Device):
@@ -56,11 +61,7 @@ class CudaDevice(Device):
         return bool(status != bindings.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def is_faulted(self) -> bool:
-        try:
-            self.synchronize()
-        except CudaAPIError:
-            return True
-        return False
+        return bool(bindings.cuCtxSynchronize()[0])
 
     @contextlib.contextmanager
     def timer(self, data_bytes: int | None) -> Iterator[Callable[[Launch], float]]:
@@ -71,7 +72,7 @@ class CudaDevice(Device):
         timer = _EventTimer(handle, core_stream(handle, self._number))
         try:
             if data_bytes is not None:
-                timer.delay = _delay_kernel(self._number)
+                timer.delay = _delay_kernel(self._number, handle)
                 # Data much larger than L2 evicts itself. Smaller data would be found there by
                 # every run but the first, which is not how the caller's one launch finds it.
                 if data_bytes < 4 * (size := self._gpu.L2_CACHE_SIZE):
@@ -103,7 +104,7 @@ class _EventTimer:
             driver.cuMemsetD8Async(self.flush.address, 0, self.flush.size, self._handle)
         if self.delay:
             naps = int(self._delay_us) // _NAP_US
-            self.delay.launch((naps,), (1, 1, 1), (1, 1, 1), self._stream, 0)
+            self.delay.launch(_ONE, _ONE, self._stream, 0, (naps,))
         began = time.perf_counter()
         self._start.record(self._stream)
         result = launch()  # noqa: F841  Freeing the result could wait for the device.

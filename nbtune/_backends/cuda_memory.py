@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from cuda.bindings import driver as bindings
-from numba import cuda
 
-from .streams import driver
+from .package import cuda, driver
 
 
 class DeviceBuffer:

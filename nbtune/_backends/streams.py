@@ -7,13 +7,10 @@ from typing import Any
 
 from cuda.bindings.driver import cuCtxGetDevice
 from cuda.core import Stream
-from numba import cuda
-from numba.cuda.cudadrv.driver import driver
 
 from .._arrays import DeviceView
 from .._call import Call, leaves
-
-__all__ = ["core_stream", "current_device", "driver", "handle_for"]
+from .package import cuda, driver
 
 
 def current_device() -> int:

@@ -133,7 +133,7 @@ class Heat:
                 scratch.stage()
             runner = Runner(scratch, self._device)
             self._first_runs(list(builds), votes, runner, compared, written - read)
-            return self._time(self._standing(builds), builds, runner)
+            return self._time(self._standing(builds), runner)
 
     def _first_runs(
         self, entries: list[Entry], votes: Mapping[Entry, int], runner: Runner, *access: set[str]
@@ -151,9 +151,7 @@ class Heat:
         for entry, reason in verifier.losers(self._attempt).items() if verifier else ():
             self._failed[entry] = failure(entry, "check", reason)
 
-    def _time(
-        self, entries: list[Entry], builds: dict[Entry, Compiled], runner: Runner
-    ) -> list[Result]:
+    def _time(self, entries: list[Entry], runner: Runner) -> list[Result]:
         if not entries:
             return []
         do_bench = self._options.do_bench
@@ -176,7 +174,7 @@ class Heat:
                     sampler.add(index, ms, (time.perf_counter() - began) * 1e3 / 4)
         return [
             dataclasses.replace(
-                entries[i].result, **standing._asdict(), resources=builds[entries[i]].resources()
+                entries[i].result, **standing._asdict(), resources=runner.resources(entries[i])
             )
             for i, standing in sampler.standings().items()
         ]

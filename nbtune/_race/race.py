@@ -51,6 +51,7 @@ def _trials_left(contest: Contest, record: Record) -> int:
 class _Race:
     def __init__(self, contest: Contest, record: Record, lock: Lock) -> None:
         self._contest, self._record, self._lock = contest, record, lock
+        self._saved_at = record.tuned_at
         self._results: list[Result] = []
 
     def run(self) -> Record:
@@ -59,11 +60,14 @@ class _Race:
         retried = self._acquitted() if self._record.timed and not self._lock.inherited else []
         if self._lock.inherited:
             self._record = contest.with_crash(self._record, self._lock.inherited)
-            contest.save(self._record)
+            self._save()
         for batch in self._batches(retried):
             self._heat(batch)
-        record = self._record
-        contest.save(record)
+        # Only a lock that was given up on lets another process finish first. Then all follow it.
+        theirs = contest.current(contest.stored())
+        if theirs.tuned_at != self._saved_at and is_finished(contest, theirs):
+            return theirs
+        record = self._save()
         contest.announce(record, self._results)
         if contest.leader(record) is None:
             raise contest.nothing_works(record)
@@ -103,7 +107,12 @@ class _Race:
             left -= len(batch)
             yield batch
             proposals.tell(self._record, batch)
-            contest.save(self._record)
+            self._save()
+
+    def _save(self) -> Record:
+        self._contest.save(self._record)
+        self._saved_at = self._record.tuned_at
+        return self._record
 
     def _heat(self, batch: Sequence[Entry]) -> None:
         contest, record = self._contest, self._record

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._backends import Compiled, Device, Launch
+from .._backends.base import watch
 from .._cache.records import Result
 from .._candidates import Entry
 from .._errors import TuningError
@@ -40,6 +41,7 @@ class Runner:
     def __init__(self, scratch: Scratch, device: Device) -> None:
         self.scratch, self.device = scratch, device
         self._builds: dict[Any, Compiled] = {}
+        self._launched: dict[Entry, list[Compiled]] = {}
 
     @contextlib.contextmanager
     def _ready(self, entry: Entry, contents: Mapping[str, Any] | None = None) -> Iterator[Launch]:
@@ -70,8 +72,13 @@ class Runner:
             return read(returned)
 
     def time(self, entry: Entry, timer: Callable[[Launch], Any]) -> float:
-        with self._ready(entry) as launch:
-            measured = timer(launch)
+        outer, watch.kernels = watch.kernels, self._launched.setdefault(entry, [])
+        watch.kernels.clear()
+        try:
+            with self._ready(entry) as launch:
+                measured = timer(launch)
+        finally:
+            watch.kernels = outer
         ms = measured[0] if isinstance(measured, list | tuple) and measured else measured
         try:
             ms = float(ms)
@@ -80,6 +87,11 @@ class Runner:
         if not 0 <= ms < math.inf:
             raise TuningError(f"do_bench gave {ms} ms")
         return ms
+
+    def resources(self, entry: Entry) -> dict[str, int]:
+        """The most that any of nbtune's kernels used when `entry` was last timed."""
+        used = [kernel.resources() for kernel in self._launched.get(entry, ())]
+        return {name: max(each[name] for each in used) for name in next(iter(used), ())}
 
 
 def _hook(hook: Callable[..., Any], meta: Any, name: str, value: Any) -> None:

@@ -66,10 +66,12 @@ class Sampler:
             if self._alive and rounds >= next_review:
                 self._review(rounds)
                 next_review = math.ceil(rounds * 1.2)
-            settled = len(self._alive) <= 1 or self.progress >= 1
-            if settled and (rounds >= LEAST_ROUNDS or self._spent_ms > rounds * _LONG_MS):
-                if len(self._alive) <= 1 or rounds > 1:
-                    return
+            alone = len(self._alive) <= 1
+            # Runs that take seconds have little noise, and the caller is waiting.
+            is_long = self._spent_ms > rounds * len(self._times) * _LONG_MS
+            least = LEAST_ROUNDS if not is_long else 1 if alone else 2
+            if (alone or self.progress >= 1) and rounds >= least:
+                return
 
     def _ratios(self, index: int, other: int) -> list[float]:
         return [a - b for a, b in zip(self._logs[index], self._logs[other], strict=False)]

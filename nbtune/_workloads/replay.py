@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -37,7 +38,12 @@ _CODE = replayable(print).__code__
 
 
 def is_replayable(function: Any) -> bool:
-    return getattr(function, "__code__", None) is _CODE
+    """Whether `function` is replayable, itself or under other decorators."""
+
+    def is_ours(function: Any) -> bool:
+        return getattr(function, "__code__", None) is _CODE
+
+    return is_ours(inspect.unwrap(function, stop=is_ours))
 
 
 def outermost() -> Invocation | None:

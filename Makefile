@@ -1,0 +1,49 @@
+# Each target makes the virtual environment if there is none, and installs what it needs there.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# "cu12" or "cu13", whichever fits the driver; nothing without a GPU.
+CUDA = $(shell $(PYTHON) -c "import nbtune; print(nbtune.cuda_extra() or '')")
+BENCHMARKS := overhead depthwise matmul reductions fusion models
+
+.PHONY: demo test sweep lint gpu-check clean
+
+demo: $(VENV)/has-nbtune
+	@$(BIN)/python -m benchmarks.demo
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n $(JOBS)
+
+sweep: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n $(JOBS) -m sweep
+
+lint: $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# On a machine with a GPU: the tests, compute-sanitizer and the benchmarks, into gpu-report.txt.
+gpu-check: $(VENV)/has-test $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.gpu_check gpu-report.txt $(BENCHMARKS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'nbtune needs Python 3.11 or later: make PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-nbtune: setup.cfg | $(BIN)/python
+	$(INSTALL) -e ".$(addprefix [,$(addsuffix ],$(CUDA)))"
+	@touch $@
+
+# Without a GPU the tests still compile every CUDA kernel, and run it on the stand-in.
+$(VENV)/has-test: setup.cfg | $(BIN)/python
+	$(INSTALL) -e ".[test,$(or $(CUDA),cu13)]"
+	@touch $@
+
+$(VENV)/has-bench: setup.cfg | $(BIN)/python
+	$(INSTALL) -e ".[bench]"
+	@touch $@

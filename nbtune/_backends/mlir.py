@@ -1,0 +1,68 @@
+"""`@cuda.jit` kernels of numba-cuda-mlir. Their compiled code is not kept on disk."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .geometry import Dim3
+from .jitted import Jitted, installed_version
+from .kernel import CompiledKernel, refuse_device_function
+from .limits import Limits, linking
+from .package import cuda
+
+if TYPE_CHECKING:
+    from .._call import Meta
+
+
+class MlirKernel(Jitted):
+    is_kernel = needs_gpu = True
+
+    def __init__(self, dispatcher: Any) -> None:
+        refuse_device_function(dispatcher)
+        if dispatcher.targetoptions.get("experimental_ast_transforms"):
+            raise TypeError(
+                f"{dispatcher.__name__} uses experimental_ast_transforms, which compile its source "
+                f"text and would undo its config's values; remove them, or tune a plain launcher"
+            )
+        super().__init__(dispatcher)
+
+    def versions(self) -> tuple[Any, ...]:
+        packages = ("numba-cuda-mlir", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12")
+        return *super().versions(), tuple(map(installed_version, packages))
+
+    def typeof(self, operand: Any) -> Any:
+        from numba_cuda_mlir.descriptor import typeof
+
+        return typeof(operand)
+
+    def machine(self, operands: Meta) -> Any:
+        return tuple(cuda.get_current_device().compute_capability), operands.get("max_registers")
+
+    def build(
+        self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
+    ) -> CompiledKernel:
+        options = dict(self.function.targetoptions)
+        options["max_registers"] = operands.get("max_registers") or options["max_registers"]
+        dispatcher = type(self.function)(function, targetoptions=options)
+        with linking():
+            dispatcher.compile_for(*types)
+        return _Kernel(self.python.__name__, names, dispatcher, types)
+
+
+class _Kernel(CompiledKernel):
+    def __init__(self, name: str, names: tuple[str, ...], dispatcher: Any, types: Any) -> None:
+        super().__init__(name, names)
+        self._dispatcher, self._types = dispatcher, types
+
+    def load(self) -> Limits:
+        kernel, types = self._dispatcher, self._types
+        resources = {
+            "registers": kernel.get_regs_per_thread(types),
+            "local_bytes": kernel.get_local_mem_per_thread(types),
+            "shared_bytes": kernel.get_shared_mem_per_block(types),
+        }
+        # Its own launcher asks for more shared memory.
+        return Limits(resources, kernel.get_max_threads_per_block(types), ask_for=int)
+
+    def launch(self, grid: Dim3, block: Dim3, stream: Any, sharedmem: int, args: Any) -> None:
+        self._dispatcher[grid, block, int(stream.handle), sharedmem](*args)

@@ -1,0 +1,158 @@
+"""A wrong config never wins. The wrong ones here are also the fastest."""
+
+import numpy as np
+import pytest
+from numba import cuda, njit
+
+from nbtune import CheckWarning, Config, TuningError, autotune, space
+from tests.nbtune.helpers import errors_of, no_warnings, ramp, records
+
+HALF, NAN, OFF = "half", "nan", "off"
+
+
+def faulty(kinds, **options):
+    """Doubles x into out, in as many wrong ways as `kinds` names."""
+    last = []
+
+    def double(x, out, KIND):
+        last.append(KIND)
+        count = x.size // 2 if KIND == HALF else x.size
+        out[:count] = 2 * x[:count]
+        if KIND in (NAN, OFF):
+            out[1] = np.nan if KIND == NAN else out[1] * 1.1
+
+    def timer(call):
+        call()
+        return 1.0 if isinstance(last[-1], str) else 2.0 + last[-1]
+
+    return autotune([Config(KIND=kind) for kind in kinds], do_bench=timer, **options)(double)
+
+
+@pytest.mark.parametrize("stale", [0.0, np.nan, "the answer"])
+@pytest.mark.parametrize("kinds", [(HALF, 0), (0, HALF), (NAN, 0), (0, NAN), (OFF, 0, 1), (0, OFF)])
+def test_a_wrong_config_loses_wherever_it_is_listed(kinds, stale):
+    kernel, x = faulty(kinds), ramp()
+    out = 2 * x if stale == "the answer" else np.full_like(x, stale)
+    [wrong] = [kind for kind in kinds if isinstance(kind, str)]
+    if (wrong, stale) == (HALF, "the answer"):
+        kernel = faulty(kinds, outputs=["out"])  # Nothing else tells which array a launcher writes.
+    with pytest.warns(CheckWarning, match=rf"(?s)KIND=0 .*KIND={wrong}: out differs.*check=False"):
+        kernel(x, out)
+    np.testing.assert_array_equal(out, 2 * x)
+    assert kernel.best_config["KIND"] == 0 and errors_of(records()[0]) == {f"KIND={wrong}": "check"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_a_gpu_config_that_writes_half_loses_even_if_the_output_holds_the_answer(order, dtype):
+    @autotune(space(SHARE=[2, 1][::order], block=[64]), grid=5)
+    @cuda.jit
+    def double(x, out, SHARE):
+        i = cuda.grid(1)
+        if i < x.size // SHARE:
+            out[i] = 2 * x[i]
+
+    x = ramp(dtype=dtype)
+    with pytest.warns(CheckWarning):
+        double(cuda.to_device(x), cuda.to_device(2 * x))
+    assert double.best_config["SHARE"] == 1
+
+
+def test_a_reference_overrules_the_majority():
+    def writes(x, out):
+        out[:] = 2 * x
+        out[1] *= 1.1
+
+    def returns(x, out):
+        return np.where(np.arange(x.size) == 1, 2.2, 2) * x
+
+    for reference in (writes, returns):
+        kernel, x = faulty([0, 1, OFF], reference=reference, name=reference.__name__), ramp()
+        with pytest.warns(CheckWarning, match="disagree with the reference"):
+            kernel(x, np.zeros_like(x))
+        assert kernel.best_config["KIND"] == OFF
+
+
+def test_a_reference_gets_host_copies_of_device_arrays():
+    @autotune(space(A=[1, 2], block=[1]), grid=1, reference=lambda x: x.__iadd__(2))
+    @cuda.jit
+    def add(x, A):
+        x[0] += A
+
+    x = cuda.to_device(np.zeros(1))
+    with pytest.warns(CheckWarning):
+        add(x)
+    assert x[0] == 2
+
+
+def test_when_every_config_fails_the_reference_nothing_runs():
+    x, out = ramp(), np.zeros(300, "f4")
+    with pytest.raises(TuningError, match=r"(?s)KIND=half: out differs.*KIND=nan: out differs"):
+        faulty([HALF, NAN], reference=lambda x, out: 2 * x)(x, out)
+    assert not out.any()
+
+
+def test_the_check_can_be_loosened_or_switched_off():
+    for index, options in enumerate([{"check": False}, {"rtol": 0.2}, {"atol": lambda meta: 1}]):
+        kernel = faulty([0, OFF], name=f"k{index}", **options)
+        with no_warnings():
+            kernel(ramp(), ramp())
+        assert kernel.best_config["KIND"] == OFF
+
+
+def test_switching_the_check_on_does_not_trust_an_unchecked_winner():
+    faulty([0, OFF], check=False)(ramp(), ramp())
+    with pytest.warns(CheckWarning):
+        (kernel := faulty([0, OFF]))(ramp(), ramp())
+    assert kernel.best_config["KIND"] == 0
+    (kernel := faulty([0, OFF], rtol=0.2))(ramp(), ramp())
+    assert kernel.best_config["KIND"] == OFF
+
+
+def test_a_config_that_is_added_later_is_checked_against_the_leader():
+    faulty([0, 1])(ramp(), ramp())
+    with pytest.warns(CheckWarning):
+        (kernel := faulty([OFF, 0, 1]))(ramp(), ramp())
+    assert kernel.best_config["KIND"] == 0
+
+
+def test_returned_values_are_compared():
+    @autotune(space(A=[2, 1, 3]))
+    def power(x, A):
+        return x.size, {"y": x ** (2 if A != 2 else 3)}
+
+    with pytest.warns(CheckWarning, match=r"A=2: the result\[1\] differs"):
+        assert power(ramp(3))[1]["y"].tolist() == [1, 4, 9]
+
+
+@njit
+def sum_in_parts(x, out, PARTS):
+    parts = np.zeros(PARTS, x.dtype)
+    for i in range(x.size):
+        parts[i % PARTS] += x[i]
+    out[0] = parts.sum()
+
+
+def test_sums_that_differ_only_in_rounding_do_not_alarm():
+    kernel, random = autotune(space(PARTS=[1, 64]), ["x"])(sum_in_parts), np.random.default_rng(0)
+    noise = random.standard_normal(100_000)
+    for x in (
+        np.full(1_000_000, 0.1),
+        noise[:-1],
+        noise - noise.mean(),
+        random.random(120) * 1e-20,
+    ):
+        with no_warnings():
+            kernel(x.astype("f4"), np.zeros(1, "f4"))
+    assert [len(record.timed) for record in records()] == [2] * 4
+
+
+def test_nan_and_infinity_that_all_configs_give_do_not_alarm():
+    x = np.array([np.nan, np.inf, -np.inf, 1, 0], "f2")
+    with no_warnings():
+        faulty([0, 1])(x, np.zeros_like(x))
+
+
+def test_tiny_outputs_are_still_compared():
+    with pytest.warns(CheckWarning):
+        faulty([0, OFF])(np.full(9, 1e-20, "f4"), np.zeros(9, "f4"))

@@ -1,0 +1,77 @@
+"""Installing the package, and the CUDA packages that it may find."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests import standin
+from tests.nbtune.helpers import ROOT, run
+
+MLIR = """
+    import numpy as np, nbtune
+    from numba_cuda_mlir import cuda
+    from nbtune import autotune, cdiv, constexpr, space
+    from tests.nbtune.helpers import errors_of, records
+
+    @cuda.jit(device=True)
+    def twice(v):
+        return 2 * v
+
+    @autotune(
+        space(ITEMS=[1, 4, 1 << 16], block=[64, 2048]),
+        key=["x"],
+        grid=lambda meta: cdiv(meta["x"].size, meta["block"] * meta["ITEMS"]),
+    )
+    @cuda.jit
+    def add(x, y, STEP: constexpr, ITEMS):
+        tile = cuda.shared.array((64, ITEMS + 1), np.float32)
+        for j in range(ITEMS):
+            i = cuda.grid(1) * ITEMS + j
+            if i < x.size:
+                tile[cuda.threadIdx.x, j] = twice(x[i]) + STEP
+                cuda.syncwarp(1 << cuda.laneid)
+                y[i] += tile[cuda.threadIdx.x, j]
+
+    x, y = np.ones(999, "f4"), cuda.to_device(np.zeros(999, "f4"))
+    add(cuda.to_device(x), y, 1)
+    add(cuda.to_device(x), y, 1, stream=cuda.stream())
+    cuda.synchronize()
+    add(x[:500], x[:500], 2)
+    print(set(y.copy_to_host().tolist()), x.sum(), [(len(r.timed), len(errors_of(r))) for r in records()])
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda_mlir"), reason="needs numba-cuda-mlir")
+@pytest.mark.sweep
+@pytest.mark.parametrize("hidden", ["nothing", "numba_cuda"])
+def test_kernels_for_numba_cuda_mlir_tune(tmp_path, hidden):
+    source = f"\n    import sys; sys.modules[{hidden!r}] = None" + MLIR
+    assert run(source, folder=tmp_path)[0] == "{6.0} 2999.0 [(2, 4), (2, 4)]\n"
+
+
+@pytest.mark.sweep
+def test_the_wheel_holds_the_product_alone_and_runs_the_readme_elsewhere(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "installed"
+    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=left_out)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        wheel.extractall(target)
+    assert {re.split("[/-]", name)[0] for name in names} == {"nbtune", "kernels"}
+    assert {"nbtune/py.typed", "kernels/py.typed"} <= set(names)
+
+    examples = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
+    examples += f"\nimport kernels; assert kernels.__file__.startswith({str(target)!r})"
+    env = standin.environment()
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(target))))
+    for command in (["-c", examples], ["-m", "nbtune", "report", "-o", "report.html"]):
+        subprocess.run([sys.executable, *command], env=env, cwd=target.parent, check=True)
+    assert "saxpy" in (tmp_path / "report.html").read_text()

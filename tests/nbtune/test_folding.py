@@ -1,0 +1,142 @@
+"""Config values are compile-time constants."""
+
+import inspect
+import itertools
+import math
+import re
+
+import numba
+import numpy as np
+import pytest
+from numba import cuda, njit
+
+from nbtune import autotune, cdiv, space
+from nbtune._folding import fold
+
+PAD = 1
+
+
+def arithmetic(x, A, B):
+    size = A * B + PAD
+    return x + size, cdiv(A, 3), max(A, B) // 2, -A, A**2 % 5, (A, B)[1], math.floor(A / 3)
+
+
+def branches(x, A, B):
+    if A > 2 and B:
+        x += 1
+    elif not B or A in (1, 2):
+        x -= 1
+    return x if B is not None else None, A < B < 9, A or x, x and A
+
+
+def reassigned(x, A, B):
+    while A > 0:
+        A -= 1
+        B = B + x
+    return A, B
+
+
+def assigned_in_one_branch(x, A, B):
+    y = A
+    if x > 1:
+        y = B
+    return y * 2
+
+
+def closures(x, A, B):
+    def inner(y, B=5):
+        return y * A + B
+
+    return inner(x), [i * A + B for i in range(A)], sum(B for _ in range(x)), (lambda A: A)(x)
+
+
+def guarded(x, A, B):
+    try:
+        return A // B
+    except ZeroDivisionError:
+        return x
+    finally:
+        x = A
+
+
+def swapped(x, A, B):
+    low, high = (A, B) if A < B else (B, A)
+    for i in range(low):
+        if i == high - 2:
+            break
+        x += i
+    return low, high, x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [arithmetic, branches, reassigned, assigned_in_one_branch, closures, guarded, swapped],
+)
+def test_a_folded_function_computes_what_the_original_does(function):
+    for x, a, b in itertools.product((0, 3), (0, 1, 4), (0, 2, 7)):
+        folded = fold(function, {"A": a, "B": b})
+        assert list(inspect.signature(folded).parameters) == ["x"]
+        assert folded(x) == function(x, a, b)
+
+
+def test_a_long_function_keeps_its_jumps_and_lines():
+    body = "".join(f"    if x > {i} + A: x -= {i}.5\n" for i in range(400))
+    exec(compile(f"def long(x, A):\n{body}    return 1 / (x - x)", "made.py", "exec"), scope := {})
+    with pytest.raises(ZeroDivisionError) as caught:
+        fold(scope["long"], {"A": 2})(1e4)
+    assert caught.traceback[-1].lineno == 401
+
+
+SOURCE = """
+def tiled(out, TM, TN, TK, ITEMS):
+    rows = TM * TN
+    tile = cuda.shared.array((TM * TN, TK + 1), numba.float32)
+    own = cuda.local.array(rows + PAD, numba.float32)
+    if TK > 100:
+        out.no_such_attribute
+    for j in range(ITEMS):
+        out[j] = math.sqrt(out[j]) + tile.size + own.size
+"""
+
+
+@pytest.mark.parametrize("items", [3, 6])
+def test_shared_arrays_are_sized_and_loops_unroll_in_a_function_without_a_file(items):
+    exec(SOURCE, scope := dict(globals()))
+    config = {"TM": 2, "TN": 4, "TK": 3, "ITEMS": items, "block": 1}
+    kernel = autotune([config], grid=1)(cuda.jit(scope["tiled"]))
+    out = cuda.to_device(np.full(8, 4, "f4"))
+    kernel(out)
+    assert out.copy_to_host().tolist() == [2 + 32 + 9] * items + [4] * (8 - items)
+    [compiled] = kernel._candidates[0]._builds.values()
+    ptx = compiled.kernel.library.get_asm_str()
+    assert len(re.findall(r"\bst\.global", ptx)) == items
+
+
+def test_config_values_may_be_functions_dtypes_and_strings():
+    double, negate = njit(lambda v: 2 * v), njit(lambda v: -v)
+
+    @autotune(space(F=[double, negate], T=[np.int8], MODE=["sum"]), check=False)
+    @njit
+    def apply(x, F, T, MODE):
+        return F(T(x)) if MODE == "sum" else "never typed"
+
+    assert [choice.launch() for choice in apply.choices(3.7)] == [6, -3]
+
+
+def test_configs_with_the_same_code_compile_once(monkeypatch):
+    from numba.cuda.dispatcher import _Kernel
+
+    compiled, original = [], _Kernel.__init__
+    monkeypatch.setattr(
+        _Kernel,
+        "__init__",
+        lambda k, f, *a, **o: compiled.append(f.__name__) or original(k, f, *a, **o),
+    )
+
+    @autotune(space(A=[1, 2], UNUSED=[1, 2], block=[32, 64]), grid=1, check=False)
+    @cuda.jit
+    def mark(out, A, UNUSED):
+        out[0] = numba.float32(A)
+
+    mark(cuda.device_array(1, "f4"))
+    assert compiled.count("mark") == 2
