@@ -68,11 +68,11 @@ def search(
     if not callable(measure):
         raise TypeError(f"measure must be a function of a config, not {measure!r}")
     if max_trials is not None:
-        if isinstance(max_trials, bool) or not isinstance(max_trials, numbers.Integral):
+        if isinstance(max_trials, bool) or not isinstance(max_trials, int | numbers.Integral):
             raise TypeError(f"max_trials must be an integer or None, not {max_trials!r}")
         if max_trials < 1:
             raise ValueError(f"max_trials must be 1 or more, not {max_trials}")
-    if not isinstance(seed, numbers.Integral):
+    if not isinstance(seed, int | numbers.Integral):
         raise TypeError(f"seed must be an integer, not {seed!r}")
     if not isinstance(configs, Space):
         configs = [c if isinstance(c, Config) else Config(c) for c in configs]
@@ -100,7 +100,7 @@ def _measured(config: Config, measure: Callable[[Config], float]) -> Trial:
         value = measure(config)
     except Exception as error:
         return Trial(config, None, f"{type(error).__name__}: {error}")
-    if not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
         raise TypeError(
             f"measure must return milliseconds or raise, but returned {value!r} for {config}"
         )

@@ -64,14 +64,15 @@ class _Ranker:
     ) -> None:
         self.pool = pool_of(configs, rng)
         self._traits = traits = Traits(self.pool.values)
-        self._varying = np.count_nonzero(self.pool.sizes > 1)
+        self._varying = int(np.count_nonzero(self.pool.sizes > 1))
         self._opening = min(OPENING, 2 + self._varying)
         self._codes: list[list[int]] = []
         self._times: list[float | None] = []
         self._limits: Limits | None = None
         self._read = self._climbed = self._fitted = 0
 
-        winners, guides = [], []
+        winners: list[list[int]] = []
+        guides: list[Process] = []
         for codes, scores in itertools.islice(lessons(history, self.pool, rng), RECORDS):
             if codes[0].tolist() not in winners:
                 winners.append(codes[0].tolist())

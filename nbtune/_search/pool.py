@@ -18,7 +18,8 @@ ABSENT = object()
 
 FEW_VALUES = 32
 WHOLE_SPACE = 4096
-DRAWS_PER_TRIAL = 256
+# A filter may keep few of the draws, so they are repeated until there is enough to choose among.
+DRAWS, MOST_ROUNDS, ENOUGH = 256, 8, 512
 MOST_DRAWN = 8192
 NEIGHBOURS = 256
 
@@ -138,8 +139,12 @@ class SpacePool(Pool):
         return self._rng.integers(self.sizes, size=(count, len(self.sizes)))
 
     def _grow(self) -> None:
-        if len(self.codes) < MOST_DRAWN and len(self._drawn) < self._space.product_size:
-            self._admit(self._anywhere(DRAWS_PER_TRIAL).tolist())
+        for _ in range(MOST_ROUNDS):
+            if len(self.codes) >= MOST_DRAWN or len(self._drawn) == self._space.product_size:
+                return
+            self._admit(self._anywhere(DRAWS).tolist())
+            if self._unused.sum() >= ENOUGH:
+                return
 
     def _grow_around(self, centre: Codes) -> None:
         here = centre.tolist()

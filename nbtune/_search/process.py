@@ -116,7 +116,7 @@ class Process:
 
     def _hints_for(self, codes: Codes) -> Floats:
         """The terms that the score is linear in, each scaled by its multiple's deviation."""
-        columns = [np.ones(len(codes))]
+        columns: list[Floats] = [np.ones(len(codes))]
         for guide in self._guides:
             columns.append(guide.predict(codes) * math.sqrt(CARRY_VARIANCE))
         return np.stack(columns, axis=1).astype(np.float32)

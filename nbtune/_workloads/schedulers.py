@@ -52,11 +52,11 @@ class Gradient(Scheduler):
     """
 
     def __init__(self, alpha: float = 0.2, window_size: int = 3, seed: int = 0) -> None:
-        if not isinstance(alpha, numbers.Real) or not 0 <= alpha <= 1:
+        if not isinstance(alpha, float | int | numbers.Real) or not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be a number from 0 to 1, not {alpha!r}")
-        if not isinstance(window_size, numbers.Integral) or window_size < 1:
+        if not isinstance(window_size, int | numbers.Integral) or window_size < 1:
             raise ValueError(f"window_size must be an integer of 1 or more, not {window_size!r}")
-        if not isinstance(seed, numbers.Integral):
+        if not isinstance(seed, int | numbers.Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}")
         self.alpha, self.window_size, self.seed = alpha, window_size, seed
         self._rng = random.Random(int(seed))
