@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
 from functools import cache
 from importlib.util import find_spec
 
 import nbtune
 from kernels._operands.caller import warn
-
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-
-
-@cache
-def _driver_version() -> int | None:
-    """The CUDA version that the driver supports, as 13000 for 13.0, if it sees a GPU."""
-    try:
-        driver = ctypes.CDLL(_DRIVER)
-    except OSError:
-        return None
-    count, version = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
-        return None
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value
 
 
 @cache
@@ -35,11 +17,9 @@ def _obstacle() -> str | None:
         return "Numba's simulator (NUMBA_ENABLE_CUDASIM) cannot run the library's kernels"
     if os.environ.get("NUMBA_DISABLE_CUDA", "0") not in ("", "0"):
         return "NUMBA_DISABLE_CUDA is set"
-    version = _driver_version()
-    if version is None:
+    if (extra := nbtune.cuda_extra()) is None:
         return "no NVIDIA driver with a visible GPU was found"
     if find_spec("numba_cuda") is None:
-        extra = "cu13" if version >= 13000 else "cu12"
         return f"numba-cuda is missing; install it with: pip install 'nbtune[{extra}]'"
     return None
 

@@ -19,7 +19,7 @@ Array = Any
 Meta = Mapping[str, Any]
 
 _TASK_BYTES = 32 << 10  # the least work that is worth handing to another thread
-_THREADED_BYTES = 2 << 20  # From here, leaving half the threads idle cannot win.
+_THREADED_BYTES = 2 << 20  # From here, leaving threads idle cannot win.
 _TASKS_PER_THREAD = 8
 _SHORT_ROW = 16
 _STREAMS = 8  # of a strip: as many as the hardware prefetcher follows well
@@ -115,7 +115,9 @@ def _run(
 
 def _rows_suit(meta: Meta) -> bool:
     problem, threads = meta["problem"], len(meta["team"])
-    idles_threads = 2 * problem.rows <= threads and problem.nbytes >= _THREADED_BYTES
+    # Parts do up to twice the work of whole rows, if there are several stages.
+    needed = 2 if len(problem.stages.passes) == 1 else 4
+    idles_threads = needed * problem.rows <= threads and problem.nbytes >= _THREADED_BYTES
     return not problem.columnar and not (idles_threads and _parts(problem, threads) > 1)
 
 

@@ -193,8 +193,8 @@ def test_the_device_comes_from_the_argument_then_the_settings():
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(driver, installed):
-        monkeypatch.setattr(backend, "_driver_version", lambda: driver)
+    def pretend(extra, installed):
+        monkeypatch.setattr(nbtune, "cuda_extra", lambda: extra)
         monkeypatch.setattr(backend, "find_spec", lambda name: installed or None)
 
     for cached in (backend._obstacle, backend.has_cuda):
@@ -205,14 +205,14 @@ def machine(monkeypatch):
 
 
 def test_without_a_gpu(machine):
-    machine(driver=None, installed=True)
+    machine(extra=None, installed=True)
     assert not Call(None, None, None, x=X).cuda
     with pytest.raises(RuntimeError, match="cannot run on CUDA: no NVIDIA driver"):
         identity(X, device="cuda")
 
 
 def test_a_gpu_without_numba_cuda_is_mentioned_once(machine):
-    machine(driver=12080, installed=False)
+    machine(extra="cu12", installed=False)
     with pytest.warns(UserWarning, match=r"pip install 'nbtune\[cu12\]'") as caught:
         assert not any(Call(None, None, None, x=X).cuda for _ in range(2))
     assert len(caught) == 1

@@ -7,6 +7,7 @@ from itertools import count
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import kernels
 from kernels._cpu import team
@@ -20,6 +21,10 @@ from tests.kernels.helpers import (
     poison,
 )
 from tests.standin._cubin import resources
+
+cuda_in_the_sweep = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)]
+)
 
 
 def under_every_choice(function, device, *args, only=None, **options):

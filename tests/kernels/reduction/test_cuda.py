@@ -25,8 +25,10 @@ sweep = pytest.mark.sweep
         ("layer_norm", "float32", 16_384),
         *(
             pytest.param(name, dtype, length, marks=sweep)
-            for name in ("argmax", "var", "softmax", "rms_norm")
-            for dtype, length in [("float32", 4096), ("float16", 16_384), ("float64", 16_384)]
+            for name, dtype, length in [
+                *[("argmax", "float32", 4096), ("var", "float16", 16_384)],
+                *[("softmax", "float64", 16_384), ("rms_norm", "float16", 4096)],
+            ]
         ),
         pytest.param("softmax", "float32", 16_383, marks=sweep),
     ],

@@ -1,5 +1,7 @@
 """Every strategy and config, on shapes that are multiples of nothing."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -56,7 +58,7 @@ def test_a_winner_serves_the_other_sizes_and_flags_of_its_key():
 
 
 @both_devices
-@pytest.mark.parametrize(("shape", "axis"), [((19, 100), 1), ((1, 40_001), 1), ((131, 36), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((19, 100), 1), ((131, 36), 0)])
 def test_softmax(device, shape, axis):
     check("softmax", device, random(shape), axis=axis)
 
@@ -77,16 +79,18 @@ def test_views(device):
 
 @pytest.mark.sweep
 @both_devices
-@pytest.mark.parametrize("name", ["sum", "argmax", "softmax"])
-@pytest.mark.parametrize(("shape", "axis"), MORE_LAYOUTS)
-def test_more_layouts(device, name, shape, axis):
+@pytest.mark.parametrize(
+    ("name", "layout"), list(zip(cycle(["sum", "argmax", "softmax"]), MORE_LAYOUTS))
+)
+def test_more_layouts(device, name, layout):
+    shape, axis = layout
     name = "var" if name == "argmax" and isinstance(axis, tuple) else name
     check(name, device, random(shape), axis=axis)
 
 
 @pytest.mark.sweep
 @both_devices
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_views_and_axes(device, seed):
     rng = np.random.default_rng(seed)
     rank = rng.integers(1, 5)

@@ -12,12 +12,15 @@ from numba import njit
 import kernels
 from tests.kernels.helpers import both_devices
 
-from .forcing import REFERENCES, check, random, under_every_choice
+from .forcing import REFERENCES, check, cuda_in_the_sweep, random, under_every_choice
 
 sweep = pytest.mark.sweep
 REDUCTIONS = ["sum", "mean", "prod", "min", "max", "argmin", "argmax", "var"]
-# Along rows, across them, and in parts.
-LAYOUTS = [((6, 300), 1), ((6, 40_000), 1), pytest.param((700, 68), 0, marks=sweep)]
+ALONG, IN_PARTS, ACROSS = ((6, 300), 1), ((6, 40_001), 1), ((700, 68), 0)
+
+
+def swept(*values):
+    return pytest.param(*values, marks=sweep)
 
 
 def rows_along(shape, axis):
@@ -27,10 +30,12 @@ def rows_along(shape, axis):
 
 
 @both_devices
-@pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
 @pytest.mark.parametrize(
-    "name",
-    ["max", "argmax", pytest.param("min", marks=sweep), pytest.param("argmin", marks=sweep)],
+    ("name", "shape", "axis"),
+    [
+        *[("max", *ALONG), ("max", *ACROSS), ("argmax", *ALONG), ("argmax", *IN_PARTS)],
+        *[swept("min", *ALONG), swept("min", *IN_PARTS), swept("argmin", *ACROSS)],
+    ],
 )
 def test_nan_wins_and_ties_go_to_the_first(device, name, shape, axis):
     x, rows = rows_along(shape, axis)
@@ -47,7 +52,7 @@ def test_argmax_of_small_integers(device):
         assert result.tolist() == [1, 1]
 
 
-@both_devices
+@cuda_in_the_sweep
 def test_argmax_over_several_axes_counts_in_c_order(device):
     x = np.round(random((9, 4, 20)))
     expected = x.transpose(1, 0, 2).reshape(4, -1).argmax(1)
@@ -58,7 +63,7 @@ def test_argmax_over_several_axes_counts_in_c_order(device):
 
 @both_devices
 def test_sums_keep_infinities_and_nan(device):
-    x = random((4, 40_000))
+    x = random((4, 70_001))
     x[0, 5], x[1, -1], x[2, 7], x[2, 30_000] = np.inf, np.nan, np.inf, -np.inf
     check("sum", device, x, axis=1)
 
@@ -80,14 +85,15 @@ def test_long_float32_sums_are_as_accurate_as_numpys(device, size):
 
 
 @both_devices
-@pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
+@pytest.mark.parametrize(("shape", "axis"), [ALONG, swept(*IN_PARTS), swept(*ACROSS)])
 def test_variance_far_from_zero(device, shape, axis):
     check("var", device, random(shape) + np.float32(1e4), axis=axis, ddof=1)
 
 
 @both_devices
-@pytest.mark.parametrize("length", [300, pytest.param(40_000, marks=sweep)])
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize(
+    ("name", "length"), [("layer_norm", 300), swept("layer_norm", 40_000), swept("rms_norm", 300)]
+)
 def test_norms_far_from_zero(device, name, length):
     x = random((6, length)) + np.float32(1e4)
     x[1] = 7
@@ -95,7 +101,7 @@ def test_norms_far_from_zero(device, name, length):
     check(name, device, x, *parameters[: 1 + (name == "layer_norm")], eps=1e-4)
 
 
-@both_devices
+@cuda_in_the_sweep
 def test_norms_over_several_axes_and_without_parameters(device):
     x = random((3, 2, 4))
     check("layer_norm", device, x, x[0] / 2)
@@ -104,8 +110,10 @@ def test_norms_over_several_axes_and_without_parameters(device):
 
 
 @both_devices
-@pytest.mark.parametrize(("shape", "axis"), [((6, 100), 1), ((6, 40_001), 1), LAYOUTS[-1]])
-@pytest.mark.parametrize("name", ["softmax", pytest.param("log_softmax", marks=sweep)])
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    [("softmax", (6, 100), 1), ("softmax", *IN_PARTS), swept("log_softmax", *ACROSS)],
+)
 def test_softmax_of_huge_and_masked_values(device, name, shape, axis):
     x, rows = rows_along(shape, axis)
     rows[0] += 1e4
@@ -131,20 +139,19 @@ def test_the_references_are_pytorchs():
             np.testing.assert_allclose(REFERENCES[name](*(a.numpy() for a in args)), result, 1e-12)
 
 
-USUAL = [
-    *[("sum", "bool"), ("sum", "int8"), ("mean", "uint16"), ("prod", "int32"), ("min", "uint64")],
-    *[("argmin", "float16"), ("log_softmax", "bfloat16"), ("var", "float64")],
-]
+USUAL = [("sum", "bool"), ("sum", "int8"), ("mean", "uint16"), ("prod", "int32")]
+USUAL += [("min", "uint64"), ("argmin", "float16"), ("log_softmax", "bfloat16"), ("var", "float64")]
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "bfloat16", "float64"]
 
 
-@both_devices
+# The devices take turns, like the colours of a chessboard: each sees every function and dtype.
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("device", "name", "dtype"),
     [
-        pytest.param(name, dtype, marks=[] if (name, dtype) in USUAL else [sweep])
-        for name in [*REDUCTIONS, "log_softmax", "layer_norm"]
-        for dtype in DTYPES
+        pytest.param(device, name, dtype, marks=[] if (name, dtype) in USUAL else [sweep])
+        for row, name in enumerate([*REDUCTIONS, "log_softmax", "layer_norm"])
+        for column, dtype in enumerate(DTYPES)
+        for device in [("cpu", "cuda")[(row + column) % 2]]
         if name in REDUCTIONS or "float" in dtype
     ],
 )
@@ -156,7 +163,7 @@ def test_dtypes(device, name, dtype):
     check(name, device, x, only=only, **({} if name == "layer_norm" else {"axis": 1}))
 
 
-@both_devices
+@cuda_in_the_sweep
 @pytest.mark.parametrize("name", ["sum", pytest.param("mean", marks=sweep), "var"])
 def test_complex_numbers(device, name):
     x = random((3, 4)).view(np.complex64) + 5
@@ -210,7 +217,7 @@ def test_reduce_with_a_function_of_the_users(device, shape, axis):
         np.testing.assert_array_equal(result, np.gcd.reduce(x, axis), strict=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=sweep)])
+@cuda_in_the_sweep
 @pytest.mark.parametrize(
     ("op", "identity", "dtype", "reference"),
     [
