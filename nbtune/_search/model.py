@@ -19,8 +19,11 @@ from .traits import Traits
 OPENING = 8
 SHORTLIST = 750
 LEADERS = 3
-# Every third trial changes just one value of the fastest config, in case the model is wrong.
-LOCAL_EVERY = 3
+# Only a gain beyond a margin counts, or the search would keep changing what does not matter.
+MARGIN, BOLD_MARGIN = 0.3, 1.5
+# In case the model is wrong, later trials take turns: one changes a single value of the fastest
+# config, one goes for a bold gain, and one is as the model likes.
+TURNS = ("local", "bold", "plain")
 # A failure that had less chance than this to work is put down to a limit, and not to slowness.
 BEYOND_LIMIT = 0.3
 # A trial that fails teaches little, so the chance to work counts more than once.
@@ -103,17 +106,21 @@ class _Ranker:
             codes = pool.codes[rows]
             merit = -sum(((codes == code).sum(axis=1) for code in tried), np.zeros(len(rows)))
         else:
-            leaders = self._refit()
-            if not len(rows := pool.shortlist(SHORTLIST, leaders)):
-                return rows
-            merit = self._process.promise(pool.codes[rows], np.array(waiting[-MOST_PENDING:]))
-            if self._limits:
-                merit += CAUTION * self._limits.log_chance(pool.codes[rows])
-            turn = len(self._times) + len(waiting)
-            if turn % LOCAL_EVERY == 0 and len(self._times) >= 2 * self._opening:
-                far = (pool.codes[rows] != leaders[0]).sum(axis=1) > 1
-                return rows[np.lexsort([-merit, far])]
+            return self._by_promise(waiting)
         return rows[np.argsort(-merit, kind="stable")]
+
+    def _by_promise(self, waiting: list[list[int]]) -> Codes:
+        leaders = self._refit()
+        if not len(rows := self.pool.shortlist(SHORTLIST, leaders)):
+            return rows
+        codes, count = self.pool.codes[rows], len(self._times)
+        turn = TURNS[(count + len(waiting)) % len(TURNS)] if count >= 2 * self._opening else "plain"
+        margin = BOLD_MARGIN if turn == "bold" else MARGIN
+        merit = self._process.promise(codes, np.array(waiting[-MOST_PENDING:]), margin)
+        if self._limits:
+            merit += CAUTION * self._limits.log_chance(codes)
+        too_far = ((codes != leaders[0]).sum(axis=1) > 1) & (turn == "local")
+        return rows[np.lexsort([-merit, too_far])]
 
     def _next_hearsay(self, tried: list[list[int]]) -> Codes | None:
         while self._hearsay:

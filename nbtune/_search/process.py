@@ -14,8 +14,6 @@ from .traits import Floats, Traits
 
 # Poor but not the worst: a failure says less about its neighbours than a slow time does.
 FAILURE_SCORE = -1.0
-# Only a gain beyond this counts, or the search would keep changing parameters that do not matter.
-LEAST_GAIN = 0.3
 # The deviation that the log weights of a family of traits share, beside each one's own of 1.
 FAMILY_DEVIATION = 0.7
 FIRST_STRIDE = 0.2
@@ -90,14 +88,14 @@ class Process:
         hints = self._hints_for(codes)
         return self._mean(hints, self._covariance(codes, hints, self._codes, self._hints))
 
-    def promise(self, codes: Codes, pending: Codes) -> Floats:
-        """The logarithm of each config's expected improvement on the best score.
+    def promise(self, codes: Codes, pending: Codes, margin: float) -> Floats:
+        """The logarithm of each config's expected gain beyond the best score plus `margin`.
 
         Pending configs are taken to turn out as predicted, which spreads a batch out.
         """
         best = max(self._best, self.predict(pending).max()) if len(pending) else self._best
         mean, spread = self._forecast(codes, pending)
-        return np.log(spread) + np.interp((mean - best - LEAST_GAIN) / spread, _LEADS, _LOG_GAINS)
+        return np.log(spread) + np.interp((mean - best - margin) / spread, _LEADS, _LOG_GAINS)
 
     def _forecast(self, codes: Codes, pending: Codes) -> tuple[Floats, Floats]:
         """The mean and the deviation of each config's score, once the pending ones are known."""

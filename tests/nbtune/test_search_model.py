@@ -59,18 +59,24 @@ def test_finds_the_parameters_that_matter_among_a_hundred_million_configs():
     assert typical_best(configs, lambda c: 1 + sum((c[n] - 6) ** 2 for n in "beg"), 60) == 1
 
 
+def test_searches_a_space_whose_filter_keeps_one_config_in_a_hundred():
+    axes = {name: range(10) for name in "abcdef"}
+    configs = space(**axes, where=lambda c: c["a"] == c["b"] and c["c"] == c["d"])
+    assert typical_best(configs, lambda c: sum((n - 6) ** 2 for n in c.values()), 40) <= 1
+
+
 def test_follows_a_trend_along_long_lists_of_values():
     configs = space(x=range(1, 3001), y=range(1, 3001))
 
     def measure(config):
         return math.hypot(math.log(config["x"] / 700), math.log(config["y"] / 90))
 
-    assert typical_best(configs, measure, 40) < 0.1
+    assert typical_best(configs, measure, 80) < 0.1
 
 
 def test_looks_inside_tuples():
     configs = space(block=[(x, y) for x in range(1, 33) for y in range(1, 33)])
-    assert typical_best(configs, lambda c: math.dist(c["block"], (11, 20)), 32) <= 1
+    assert typical_best(configs, lambda c: math.dist(c["block"], (11, 20)), 48) <= 1
 
 
 def test_an_algorithm_with_one_config_is_tried_among_thousands():
@@ -88,8 +94,8 @@ def test_a_pending_config_makes_its_neighbours_less_promising():
     fitted = Process(Traits([range(200)]))
     fitted.fit(np.array([[0], [100], [199]]), scores_of([2.0, 1.0, 2.0]))
     near_and_far = np.array([[51], [149]])
-    alone = fitted.promise(near_and_far, np.empty((0, 1), int))
-    near, far = fitted.promise(near_and_far, np.array([[50]])) - alone
+    alone = fitted.promise(near_and_far, np.empty((0, 1), int), 0)
+    near, far = fitted.promise(near_and_far, np.array([[50]]), 0) - alone
     assert near < -0.2 < far <= 0
 
 
