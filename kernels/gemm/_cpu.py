@@ -16,6 +16,7 @@ from kernels._operands import flat
 from kernels._operands.views import flattener
 from kernels.gemm._cpu_kernel import blocked
 from kernels.gemm._cpu_tiling import FEW_ROWS
+from kernels.gemm._form import tolerance
 from kernels.gemm._plan import Layout, Plan, by_value
 from nbtune import Config, autotune, bucket
 
@@ -65,6 +66,7 @@ product = autotune(
     key=["team", bucket("batch"), bucket("m"), bucket("n"), bucket("k")],
     when=_suits,
     outputs=["out"],
+    atol=tolerance,
     inputs=_corner,
     flops=lambda meta: 2 * meta["batch"] * meta["m"] * meta["n"] * meta["k"],
 )(njit(nogil=True, error_model="numpy")(blocked))

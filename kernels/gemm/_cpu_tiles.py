@@ -165,10 +165,10 @@ def finish(
 
         def finish_vector(i: Value, _: Any) -> None:
             vector = result(i, j, inside)
-            with when(j + lanes <= columns):  # a masked store is slow on AMD's processors
+            with when(j + lanes <= columns):
                 store(out.data, i * out.down + j, vector)
             with when(j + lanes > columns):
-                store(out.data, i * out.down + j, vector, inside)
+                simd.store_first(out.data, i * out.down + j, vector, columns - j)
 
         loop(0, rows, finish_vector, unroll=False)
 

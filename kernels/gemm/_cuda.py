@@ -16,7 +16,7 @@ from kernels.gemm._cuda_common import RUN, WARP, Array, Ints
 from kernels.gemm._cuda_narrow import VECTOR_THREADS, add_parts, matrix_vector
 from kernels.gemm._cuda_tensor import tensor
 from kernels.gemm._cuda_tiled import tiled
-from kernels.gemm._form import Form, form_of
+from kernels.gemm._form import Form, form_of, tolerance
 from kernels.gemm._plan import Plan, by_value
 from nbtune import Config, OperationSet, autotune, bucket, cdiv, constexpr, specialize
 
@@ -140,6 +140,7 @@ products = OperationSet(
     "matmul_cuda",
     key=[bucket("sizes")],
     outputs=["out"],
+    atol=tolerance,
     flops=lambda meta: 2 * math.prod(meta["sizes"]),
 )
 _PARTIAL = {}
@@ -159,7 +160,7 @@ _add_parts = specialize(cuda.jit(lto=False)(add_parts))
 @cache
 def _without_epilogue(form: Form) -> Form:
     identity = conversion(form.accumulator, form.accumulator)
-    return form_of(form.a, form.b, form.accumulator, identity, (), form.tensor_cores)
+    return form_of(form.a, form.b, form.accumulator, identity, (), form.tensor_cores, True)
 
 
 @products.candidate

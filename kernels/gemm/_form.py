@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +35,16 @@ class Form:
     epilogue: Program  # from the sum and the operands to the result; no 16-bit float at either end
     operand_steps: tuple[int | None, ...]  # each operand's stride along a row, if it is 0 or 1
     tensor_cores: bool  # whether the dtypes and the precision allow them
+    is_smooth: bool = field(compare=False)  # whether the epilogue keeps rounding errors small
 
     def __str__(self) -> str:
         return f"{self.a}@{self.b}{'+epilogue' * bool(self.epilogue.steps)}"
 
 
 form_of = cache(Form)
+
+
+def tolerance(meta: Mapping[str, Any]) -> float | None:
+    """A race's `atol`. Configs add in different orders, which `floor` or `1 / x` would expose."""
+    form = meta["FORM"]
+    return None if form.is_smooth or form.accumulator.kind != "f" else math.inf

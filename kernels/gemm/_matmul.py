@@ -11,7 +11,7 @@ from kernels import _expr
 from kernels._operands import Call
 from kernels.gemm import _repeats
 from kernels.gemm._plan import Ints, computed_in, result_shape
-from kernels.gemm._product import Launch, prepare_product
+from kernels.gemm._product import Launch, bind_product
 from nbtune import replayable
 
 _PRECISIONS = ("ieee", "tf32")
@@ -86,7 +86,12 @@ def prepare(
         _check_bias(a.shape, b.shape, bias.shape)
         epilogue, dtype = _epilogue(call.cuda, a.dtype, b.dtype, bias.dtype, activation)
         operands = (bias,)
-    return call, prepare_product(call, a, b, epilogue, operands, dtype, precision == "tf32")
+
+    shape = result_shape(a.shape, b.shape)
+    out = call.output(shape, dtype, strided=True, may_overlap=True)
+    if out.size and shape and shape[-1] > 1 and out.strides[-1] != dtype.itemsize:
+        out = call.output(shape, dtype, may_overlap=True)
+    return call, bind_product(a, b, out, epilogue, operands, precision == "tf32", is_smooth=True)
 
 
 @lru_cache(maxsize=1024)

@@ -112,7 +112,11 @@ def _access(dtype: np.dtype, axes: dict[str, tuple[int, int]], batch: Ints, star
 
 
 def plan_of(
-    layouts: tuple[Layout, ...], starts_aligned: tuple[bool, bool], epilogue: Program, tf32: bool
+    layouts: tuple[Layout, ...],
+    starts_aligned: tuple[bool, bool],
+    epilogue: Program,
+    tf32: bool,
+    is_smooth: bool = False,
 ) -> Plan:
     """`layouts` are those of A, B, the output and the operands. Output rows must be dense."""
     a, b, out, *operands = layouts
@@ -148,5 +152,6 @@ def plan_of(
         _from_sum(epilogue, product, tuple(dtype for _, _, dtype in operands)),
         tuple(row[N] if row[N] < 2 else None for row in table[3:]),
         a[2] == b[2] and (product.name in HALVES or (tf32 and product == np.float32)),
+        is_smooth or not epilogue.steps,
     )
     return Plan(swapped, (*[1] * padding, *sizes), strides, form)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._expr import Program, dtype_of
-from kernels._operands import Call, alignment
-from kernels.gemm._plan import VECTOR_BYTES, Layout, plan_of, result_shape
+from kernels._expr import Program
+from kernels._operands import alignment
+from kernels.gemm._plan import VECTOR_BYTES, Layout, plan_of
 
 Array = Any
 
@@ -42,13 +42,19 @@ class Launch(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _product(
-    layouts: tuple[Layout, ...], cuda: bool, traits: tuple[Any, ...], epilogue: Program, tf32: bool
+    layouts: tuple[Layout, ...],
+    cuda: bool,
+    traits: tuple[Any, ...],
+    epilogue: Program,
+    tf32: bool,
+    is_smooth: bool,
 ) -> Any:
     """`traits` say on CUDA whether A and B start aligned, and on the CPU what is writeable."""
     back_end = importlib.import_module("kernels.gemm._cuda" if cuda else "kernels.gemm._cpu")
     if cuda:
-        return back_end.Product(plan_of(layouts, traits, epilogue, tf32))
-    return back_end.Product(plan_of(layouts, (False, False), epilogue, False), layouts, traits)
+        return back_end.Product(plan_of(layouts, traits, epilogue, tf32, is_smooth))
+    plan = plan_of(layouts, (False, False), epilogue, False, is_smooth)
+    return back_end.Product(plan, layouts, traits)
 
 
 def bind_product(
@@ -58,13 +64,15 @@ def bind_product(
     epilogue: Program,
     operands: Sequence[Any] = (),
     tf32: bool = False,
+    is_smooth: bool = False,
 ) -> Launch:
     """Prepares `out[...] = epilogue(a @ b, *operands)`, and checks nothing.
 
     The arrays are all NumPy's or all Numba's, as `Call.inputs` are. `out` has the product's shape,
     has dense rows and overlaps no input. Operands broadcast to it, and may also be NumPy scalars,
     which are passed by value. Each is cast to the dtype of its input of the epilogue. The product
-    of 16-bit floats is not rounded to them unless that input is.
+    of 16-bit floats is not rounded to them unless that input is. A race compares the configs'
+    results only if the epilogue `is_smooth`, as a bias and an activation are.
     """
     if not out.size:
         return Launch(out, None, ())
@@ -74,23 +82,5 @@ def bind_product(
     else:
         traits = tuple([x.flags.writeable if isinstance(x, np.ndarray) else None for x in arrays])
     layouts = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
-    product = _product(layouts, cuda, traits, epilogue, tf32)
+    product = _product(layouts, cuda, traits, epilogue, tf32, is_smooth)
     return Launch(out, product, product.arguments(*arrays))
-
-
-def prepare_product(
-    call: Call,
-    a: Array,
-    b: Array,
-    epilogue: Program,
-    operands: Sequence[Any] = (),
-    dtype: np.dtype | None = None,
-    tf32: bool = False,
-) -> Launch:
-    """`bind_product` into `call.output`, which has `dtype`, by default the epilogue's."""
-    shape = result_shape(a.shape, b.shape)
-    dtype = dtype_of(epilogue.output_dtypes[0]) if dtype is None else dtype
-    out = call.output(shape, dtype, strided=True, may_overlap=True)
-    if out.size and shape and shape[-1] > 1 and out.strides[-1] != dtype.itemsize:
-        out = call.output(shape, dtype, may_overlap=True)
-    return bind_product(a, b, out, epilogue, operands, tf32)

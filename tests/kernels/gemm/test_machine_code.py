@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from kernels._cpu import VECTOR_BYTES
 from kernels.gemm import _cuda
 from tests import standin
 from tests.kernels.gemm.cases import BF16, pair, prepared
@@ -77,9 +78,10 @@ def test_every_config_compiles_for_every_architecture(shape, dtype, precision, l
     assert all(config in seen for config in configs)
 
 
-def run_tests(environment, *selection):
-    folder = os.path.dirname(__file__)
-    command = [sys.executable, "-m", "pytest", "-q", folder, "-k", " or ".join(selection)]
+def run_tests(environment, *selection, first="pass"):
+    script = f"{first}\nimport sys, pytest\nsys.exit(pytest.main())"
+    options = ["-q", os.path.dirname(__file__), "-k", " or ".join(selection)]
+    command = [sys.executable, "-c", script, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert f"{len(selection)} passed" in done.stdout and not done.returncode, done.stdout
 
@@ -89,18 +91,19 @@ def test_on_sm_75():
     run_tests(standin.environment(devices="T4"), "test_cuda_tensor_cores", "test_bfloat16_runs")
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "processor",
-    [
-        {"NUMBA_CPU_NAME": "generic"},
-        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
-    ],
-    ids=["128-bit", "256-bit"],
-)
-def test_with_narrower_vectors(processor):
-    from kernels._cpu import VECTOR_BYTES
+# Only the library is told of these features. LLVM splits what the real processor cannot hold.
+PRETEND = """
+from unittest import mock
+with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "{features}"):
+    import kernels._cpu
+assert kernels._cpu.VECTOR_BYTES == {size}
+"""
 
-    if "NUMBA_CPU_FEATURES" in processor and VECTOR_BYTES < 64:
-        pytest.skip("the other tests use these vectors, or this processor lacks them")
-    run_tests({**os.environ, **processor}, "test_cpu_every_edge", "(test_views and cpu)")
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("size", "features"), [(16, ""), (32, "+avx"), (64, "+avx512f")])
+def test_with_other_vector_widths(size, features):
+    if size == VECTOR_BYTES:
+        pytest.skip("the other tests use these vectors")
+    first = PRETEND.format(features=features, size=size)
+    run_tests(os.environ, "test_cpu_every_edge", "(test_views and cpu)", first=first)

@@ -8,8 +8,7 @@ import pytest
 import kernels
 import nbtune
 from kernels import _expr
-from kernels._operands import Call
-from kernels.gemm._product import prepare_product
+from kernels.gemm._product import bind_product
 from tests.kernels.gemm.cases import BF16, check, expected, pair, random
 from tests.kernels.helpers import assert_close, both_devices, fetch, place, poisoned
 
@@ -109,11 +108,9 @@ def test_any_epilogue_with_any_operands(device):
         return (product * column + full) * scale + row
 
     program = _expr.Program.of(inputs, [formula(*inputs).astype("float16")])
-    call = Call(None, None, device, a=a, b=b, column=column, full=full, row=row)
-    x, y, *operands = call.inputs
-    prepare_product(call, x, y, program, [*operands, np.float32(3)]).run()
-    result = call.finish()
-    assert result.dtype == np.float16
+    x, y, *operands = (place(array, device) for array in (a, b, column, full, row))
+    result = poisoned((2, 21, 20), "f2", device)
+    bind_product(x, y, result, program, [*operands, np.float32(3)]).run()
     assert_close(result, formula(expected(a, b)[0], column, full, row, 3), rtol=5e-4, atol=1e-4)
 
 

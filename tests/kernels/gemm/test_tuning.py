@@ -6,10 +6,12 @@ from numba import cuda
 
 import kernels
 import nbtune
+from kernels import _expr
 from kernels.gemm import _cpu
+from kernels.gemm._product import bind_product
 from tests import standin
 from tests.kernels.gemm.cases import check, expected, pair, prepared, random
-from tests.kernels.helpers import assert_close, both_devices, place
+from tests.kernels.helpers import assert_close, both_devices, every_choice, place
 
 
 @both_devices
@@ -36,6 +38,17 @@ def test_a_large_product_races_on_a_corner_and_is_computed_whole(monkeypatch):
     meta = dict(zip(("team", "batch", "m", "n", "k"), (args[0], *args[6:10]), strict=True))
     assert _cpu._corner(meta) == {"batch": 1, "m": 256, "n": 1024}
     check("cpu", a, b)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_epilogue_that_magnifies_rounding_races_without_a_warning():
+    (a, b), x = pair(20, 64, 900), _expr.variable("float32")
+    out = np.empty((20, 64), "f4")
+    launch = bind_product(a, b, out, _expr.Program.of([x], [x * 2**20 % 8]))
+    results = [result.tobytes() for _, result in every_choice(launch.tuned, launch.args, out)]
+    assert len(set(results)) > 1
+    launch.run()
+    assert out.tobytes() in results
 
 
 def test_ieee_never_offers_tensor_cores():
