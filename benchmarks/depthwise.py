@@ -68,7 +68,8 @@ def _measure(layer: Layer, layout: str, chosen: set[str], options: argparse.Name
     device = device_of(options)
     x, w = layer.operands(layout, options.dtype)
     poison = np.full(_prepare(x, w, layer, layout, "cpu").call.finish().shape, np.nan, x.dtype)
-    images, weights, out = x, w, poison.copy()
+    out: Any = poison.copy()
+    images, weights = x, w
     if device == "cuda":
         from numba import cuda
 

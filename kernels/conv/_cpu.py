@@ -14,9 +14,10 @@ from numba import njit
 from kernels._cpu import CACHE_LINE, REGISTERS, as_storage, lanes_of, team
 from kernels._operands import Call, flat
 from kernels._operands.views import flattener
-from kernels.conv._cpu_channels import PixelTile, channel_vectors
+from kernels.conv._cpu_channels import channel_vectors
 from kernels.conv._cpu_common import Array, Ints
 from kernels.conv._cpu_rows import row_tile, row_vectors
+from kernels.conv._cpu_strips import PixelTile
 from kernels.conv._form import Form
 from kernels.conv._problem import Problem
 from kernels.conv._strategy import Meta, Strategy
@@ -184,7 +185,8 @@ def _layout(
 ) -> _Layout:
     """The last arguments are what else a shortcut must not be shared across."""
     form, shapes = _form(problem), (problem.x_shape, problem.out_shape)
-    steps, flatteners = [], []
+    steps: list[int] = []
+    flatteners = []
     for shape, given in zip(shapes, strides, strict=True):
         steps += problem.steps([stride // dtype.itemsize for stride in given])
         in_bytes = tuple(step * dtype.itemsize for step in steps[-4:])

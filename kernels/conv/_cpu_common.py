@@ -60,7 +60,7 @@ def task_count(threads: Value, out: Images, taps: int) -> Value:
     return simd.maximum(1, simd.minimum(prod(out.shape) * taps // SMALLEST_TASK, most))
 
 
-def even_parts(total: Value, most: Any, unit: int) -> tuple[Value, Value]:
+def even_parts(total: Any, most: Any, unit: int) -> tuple[Value, Value]:
     """The count and size of nearly equal parts, each up to `most` whole units."""
     units = (total + unit - 1) // unit
     size = (units - 1) // ((units + most - 1) // most) + 1

@@ -8,7 +8,7 @@ and finds every input at a constant offset. While it computes, it prefetches the
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from kernels import _cpu as simd
@@ -230,7 +230,7 @@ def _pack(
             copy(n, n + 1, zeros)
         if stride <= 2:
             with simd.when(~blank & dense & ((n < begin) | (n >= end))):
-                copy(n, n + 1, lambda *place: adjacent(*place, masked=True))
+                copy(n, n + 1, partial(adjacent, masked=True))
         with simd.when(~blank & ~dense):
             copy(n, n + 1, scattered)
 

@@ -19,7 +19,9 @@ from kernels.primitives._index import index_type
 from kernels.primitives._llvm import I64, ptx
 from kernels.primitives._memory import shared_address
 
-Array = Pointer = Index = Any
+Array = Any
+Pointer = Any
+Index = Any
 Ints = tuple[int, ...]
 
 GLOBAL_SPACE = 1

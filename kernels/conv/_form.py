@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
+from typing import Any
 
 import numpy as np
 
 from kernels._expr import Program
+
+Integer = Any  # Python's, or one that a kernel knows only at run time
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,10 @@ class Axis:
         """How far apart the windows of a tile's neighbouring outputs start."""
         return self.spacing * self.stride
 
-    def slots(self, outputs: int) -> int:
+    def slots(self, outputs: Integer) -> Integer:
         return (outputs - 1) * self.step + self.size
 
-    def offset(self, slot: int) -> int:
+    def offset(self, slot: Integer) -> Integer:
         """How far a slot's input lies from the tile's first."""
         if self.pitch == self.step * self.dilation:
             return slot * self.dilation

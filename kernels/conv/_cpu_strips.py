@@ -1,0 +1,232 @@
+"""How the channels-last CPU kernel cuts its output into strips, and a strip into vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels import _cpu as simd
+from kernels._cpu import Value, staged
+from kernels.conv._cpu_common import Images, digits, even_parts
+from kernels.conv._form import Form
+from nbtune import cdiv
+
+TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
+
+
+@simd.compile_time
+@dataclass(frozen=True)
+class PixelTile:
+    """`columns` output pixels of one row, in strips of up to `lines` lines of channels."""
+
+    form: Form
+    columns: int
+    lines: int
+    stream: bool
+
+    @property
+    def line(self) -> int:
+        """The channels in a line: a cache line's worth, if there are that many."""
+        return self.form.vector
+
+    @property
+    def lanes(self) -> int:
+        return min(self.line, simd.lanes_of(self.form.dtype))
+
+    @property
+    def width(self) -> int:
+        return self.form.columns.slots(self.columns)
+
+    @property
+    def kept(self) -> int:
+        """The rows of inputs that a row of outputs shares with the next."""
+        return self.form.rows.size - self.form.rows.step
+
+    @property
+    def ring(self) -> int:
+        """The elements that one vector of channels takes in the ring."""
+        return self.kept * self.width * self.lanes
+
+    @property
+    def filter(self) -> int:
+        """The elements of one vector's weights and bias."""
+        return (self.form.taps + 1) * self.lanes
+
+    @property
+    def vectors(self) -> int:
+        return self.line // self.lanes
+
+    @property
+    def share(self) -> int:
+        """The pixels of its line that each vector prefetches."""
+        return cdiv(self.width, self.vectors)
+
+    @property
+    def nbytes(self) -> int:
+        return self.lines * self.vectors * (self.ring + self.filter) * self.form.dtype.itemsize
+
+
+@staged
+def pixel_tile(form: Form, columns: int, lines: int, stream: bool) -> PixelTile:
+    return PixelTile(form, columns, lines, stream)
+
+
+class Plan(NamedTuple):
+    """How the output is cut into strips."""
+
+    lead: Any  # the channels that the first line lacks, so that the others are aligned
+    lines: Any
+    blocks: Any  # of lines
+    across: Any
+    down: Any
+    height: Any
+    lattice_columns: Any
+    lattice_rows: Any
+    strips: Any
+
+
+@staged
+def plan_strips(tile: PixelTile, out: Images) -> Plan:
+    rows, columns, (batch, height, width, channels) = tile.form.rows, tile.form.columns, out.shape
+    lead = simd.address(out.start) // out.start.dtype.itemsize % tile.line if tile.stream else 0
+    lines = cdiv(channels + lead, tile.line)
+    blocks, across = cdiv(lines, tile.lines), cdiv(width, columns.spacing * tile.columns)
+    down, tall = even_parts(cdiv(height, rows.spacing), TALLEST_STRIP, 1)
+    lattices = simd.minimum(width, columns.spacing), simd.minimum(height, rows.spacing)
+    strips = batch * blocks * across * down * lattices[0] * lattices[1]
+    return Plan(lead, lines, blocks, across, down, tall, *lattices, strips)
+
+
+class Strip(NamedTuple):
+    source: Any  # the input in the first slot, which may be padding, at `x_channel`
+    target: Any  # the first output, at `channel`
+    channel: Any  # where the first line starts, which may be before channel 0
+    x_channel: Any
+    lines: Any
+    rows: Any
+    columns: Any
+    top: Any  # where the first slot lies in the image
+    left: Any
+
+
+def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
+    """A line that would overhang the channels moves inwards, and only its own part is written."""
+    return simd.maximum(0, simd.minimum(channel, out.shape[3] - tile.line))
+
+
+def _feeding(tile: PixelTile, channel: Value, x: Images) -> Value:
+    """Where to read the inputs of the vector of outputs that starts at `channel`."""
+    if tile.form.multiplier == 1:
+        return channel
+    return simd.minimum(channel // tile.form.multiplier, x.shape[3] - tile.form.source_vector)
+
+
+@staged
+def find_strip(
+    tile: PixelTile, number: Value, plan: Plan, x: Images, out: Images, pad: Any
+) -> Strip:
+    rows, columns = tile.form.rows, tile.form.columns
+    radices = plan.blocks, plan.across, plan.lattice_columns, plan.lattice_rows, plan.down
+    block, across, column, row, down, image = digits(number, radices)
+    row += down * plan.height * rows.spacing
+    column += across * (tile.columns * columns.spacing)
+    top, left = row * rows.stride - pad[0], column * columns.stride - pad[1]
+    first, stop = (plan.lines * n // plan.blocks for n in (block, block + 1))
+    channel = first * tile.line - plan.lead
+    x_channel = _feeding(tile, _inwards(tile, channel, out), x)
+    return Strip(
+        x.start + (image * x.steps[0] + top * x.steps[1] + left * x.steps[2] + x_channel),
+        out.start + (image * out.steps[0] + row * out.steps[1] + column * out.steps[2] + channel),
+        channel,
+        x_channel,
+        stop - first,
+        simd.minimum(plan.height, cdiv(out.shape[1] - row, rows.spacing)),
+        simd.minimum(tile.columns, cdiv(out.shape[2] - column, columns.spacing)),
+        top,
+        left,
+    )
+
+
+class Scratch(NamedTuple):
+    ring: Any
+    weights: Any
+    vectors: Any
+    results: Any  # of a line that is not written a vector at a time
+    table: Any
+    zeros: Any
+
+
+class Vector(NamedTuple):
+    """Where one vector of a strip's channels is. Tabulated, it costs each row a few loads."""
+
+    channel: Any
+    source: Any  # from the strip's source
+    prefetched: Any  # from the strip's source, the first of the places that it prefetches
+    pace: Any  # and the distance between them
+    held: Any  # its place in its line
+    direct: Any  # whether it goes from the registers to the output
+    skip: Any  # if it ends a line that is not direct, the part of that line to write
+    count: Any
+
+
+def listed_vector(scratch: Scratch, v: Value) -> Vector:
+    fields = len(Vector._fields)
+    return Vector(*(scratch.vectors[v * fields + i] for i in range(fields)))
+
+
+@staged
+def reserve_scratch(tile: PixelTile, x: Images) -> Scratch:
+    vectors, dtype = tile.lines * tile.vectors, tile.form.dtype
+    zeros = simd.stack((tile.lines + 1) * tile.line, x.start.dtype)
+    blank = simd.broadcast(0, tile.line, dtype)
+    simd.loop(0, tile.lines + 1, lambda n, _: simd.store(zeros, n * tile.line, blank))
+    return Scratch(
+        simd.stack(vectors * tile.ring, dtype),
+        simd.stack(vectors * tile.filter, dtype),
+        simd.stack(vectors * len(Vector._fields), np.int64),
+        simd.stack((tile.columns + 1) * tile.line, dtype),
+        simd.stack(tile.form.rows.step * tile.width + 4, np.int64),
+        zeros,
+    )
+
+
+@staged
+def list_vectors(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, out: Images) -> Value:
+    """Tabulate the strip's vectors, and return how many there are."""
+    # Where the strip's rows are one run of memory, prefetching them in order is quicker.
+    pixel_step = x.steps[2] * tile.form.columns.dilation
+    in_order = (pixel_step == x.shape[3]) & (strip.lines * tile.line >= out.shape[3])
+    requests = cdiv(out.shape[3], tile.lanes) * tile.share
+    pace = simd.where(in_order, cdiv(tile.width * pixel_step, requests), pixel_step)
+
+    def line(n: Value, v: Value) -> Value:
+        start = strip.channel + n * tile.line
+        channel, own = _inwards(tile, start, out), simd.maximum(start, 0)
+        skip, count = own - channel, simd.minimum(start + tile.line, out.shape[3]) - own
+        first, last = skip // tile.lanes, (skip + count - 1) // tile.lanes
+        whole = (start == channel) & (strip.columns == tile.columns)
+        # Of a line that is not aligned, the start came with the line before.
+        end = (own + count - 1) // tile.form.multiplier - strip.x_channel
+
+        def vector(part: Value, v: Value) -> Value:
+            pixel = simd.minimum(part * tile.share, tile.width - tile.share)
+            entry = Vector(
+                channel + part * tile.lanes,
+                _feeding(tile, channel + part * tile.lanes, x) - strip.x_channel,
+                simd.where(in_order, v * tile.share * pace, end + pixel * pace),
+                pace,
+                part * tile.lanes,
+                # A streamed line goes out in one piece, so its vectors wait for the last of them.
+                whole & (part == last if tile.stream else True),
+                skip,
+                simd.where(part == last, count, 0),
+            )
+            for i, field in enumerate(entry):
+                scratch.vectors[v * len(entry) + i] = field
+            return v + 1
+
+        return simd.loop(first, last + 1, vector, v, unroll=False)
+
+    return simd.loop(0, strip.lines, line, 0, unroll=False)
