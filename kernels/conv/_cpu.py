@@ -190,8 +190,8 @@ def _layout(
     for shape, given in zip(shapes, strides, strict=True):
         steps += problem.steps([stride // dtype.itemsize for stride in given])
         in_bytes = tuple(step * dtype.itemsize for step in steps[-4:])
-        half = dtype.itemsize == 2
-        flatteners.append(_flatten_half if half else flattener(dtype, shape, in_bytes, False))
+        flatten = flattener(cuda=False, dtype=dtype, shape=shape, strides=in_bytes)
+        flatteners.append(_flatten_half if dtype.itemsize == 2 else flatten)
     size, channels = form.columns.size, problem.out_shape[3]
     steps += (size, 1, form.taps) if taps_last else (size * channels, channels, 1)
     sizes = (*problem.x_shape, *problem.out_shape, *problem.padding, int(biased))
