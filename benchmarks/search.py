@@ -36,8 +36,9 @@ def run(space: Recorded, strategy: str, seed: int, batch: int) -> tuple[Times, l
     """The times that one search finds, and the milliseconds it takes to choose each trial."""
     times: Times = []
     choosing: list[float] = []
+    make = partial(strategy_class(strategy), space.configs)
     start = time.perf_counter()
-    chooser = strategy_class(strategy)(space.configs, seed=seed)
+    chooser = make(seed=seed)
     while configs := chooser.ask(min(batch, max(TRIALS) - len(times))):
         for config in configs:
             times.append(space.time_of(config))
