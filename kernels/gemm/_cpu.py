@@ -84,7 +84,7 @@ def _flattener(layout: Layout, writeable: bool | None) -> Callable[[Any], Any]:
         return by_value
     if dtype == np.float16:
         return lambda array: as_storage(flat(array)[0])
-    return flattener(dtype, shape, strides, False)
+    return flattener(cuda=False, dtype=dtype, shape=shape, strides=strides)
 
 
 class Product:
