@@ -93,11 +93,11 @@ def block(x: Array, layer: Layer, heads: int, eps: float) -> Array:
 def on_kernels(model: Model, place: Callable[[Array], Array]) -> Callable[[np.ndarray], Array]:
     """Token numbers to a unit vector. `place` puts a weight where the model is to run."""
     layers = [Layer(*((place(w), place(b)) for w, b in layer)) for layer in model.layers]
-    positions, norm = place(model.positions), tuple(map(place, model.norm))
+    positions, weight, bias = map(place, (model.positions, *model.norm))
 
     @kernels.fuse
     def encode(words: Array, positions: Array) -> Array:
-        x = kernels.layer_norm(words + positions[: len(words)], *norm, model.eps)
+        x = kernels.layer_norm(words + positions[: len(words)], weight, bias, model.eps)
         for layer in layers:
             x = block(x, layer, model.heads, model.eps)
         mean = x.mean(axis=0)

@@ -80,8 +80,8 @@ def seeded(random: np.random.Generator) -> Model:
 
 def _converted(model: Model, convert: Callable[[Pair], Pair]) -> Model:
     blocks = [
-        Block(each.expand and convert(each.expand), *map(convert, each[1:3]), each.stride)  # type: ignore[call-arg]
-        for each in model.blocks
+        Block(expand and convert(expand), convert(filters), convert(shrink), stride)
+        for expand, filters, shrink, stride in model.blocks
     ]
     return Model(convert(model.stem), blocks, convert(model.head), convert(model.classifier))
 

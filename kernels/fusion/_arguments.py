@@ -65,7 +65,7 @@ class Arguments:
         self.form: Form = tuple(map(self._take, names, values))
 
     def _take(self, name: str, value: Any) -> Form:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is np.ndarray:
             self.arrays[name] = value
             return "array", value.shape, value.dtype
@@ -104,7 +104,7 @@ class Arguments:
             return next(arrays) if is_array(leaf) else leaf
 
         values = zip(signature.parameters, mapped(list(self.values), replace), strict=True)
-        return inspect.BoundArguments(signature, dict(values))  # type: ignore[arg-type]
+        return inspect.BoundArguments(signature, dict(values))
 
 
 class Parameters:

@@ -34,6 +34,11 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(self, trace: Any, node: Node) -> None:
         self.trace, self.node = trace, node
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(bias, np.ndarray)` takes the branch that it does without tracing."""
+        return np.ndarray
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return self.trace.call_ufunc(ufunc, method, inputs, options)
 
@@ -66,7 +71,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         shape = shape[0] if len(shape) == 1 else shape
@@ -78,15 +83,20 @@ class Traced(NDArrayOperatorsMixin):
     def astype(self, dtype: Any, **options: Any) -> Any:
         return self.trace.call("astype", _ufuncs.astype, (self, dtype), options)
 
+    def __pow__(self, exponent: Any) -> Any:
+        is_square = self.dtype.kind == "b" and isinstance(exponent, int) and exponent == 2
+        # NumPy's operator takes this shortcut, which gives int8 where np.power gives int64.
+        return np.square(self) if is_square and self.ndim else np.power(self, exponent)
+
     def __getitem__(self, key: Any) -> Any:
         return self.trace.call("indexing", _views.index, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_mask = getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape
         if key is ... or (type(key) is slice and key == slice(None)):
-            self.trace.overwrite(self, np.full_like(self, value))  # type: ignore[call-overload]
+            self.trace.overwrite(self, np.full_like(self, value))
         elif is_mask and not np.ndim(value):
-            self.trace.overwrite(self, np.where(key, np.full_like(self, value), self))  # type: ignore
+            self.trace.overwrite(self, np.where(key, np.full_like(self, value), self))
         else:
             raise untraceable("assignment to part of an array", "use np.where")
 

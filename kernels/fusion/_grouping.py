@@ -115,7 +115,9 @@ def _matching(first: Group, second: Group) -> dict[Loop, Loop] | None:
     """
     matches: dict[Loop, Loop] = {}
 
-    def match(mine: Loops, theirs: Loops) -> bool:
+    def match(mine: Any, theirs: Any) -> bool:
+        if len(mine) != len(theirs):
+            return False
         for loop, target in zip(mine, theirs, strict=True):
             if loop is not None and matches.get(loop) != target:
                 if loop in matches or target in matches.values():
@@ -131,9 +133,8 @@ def _matching(first: Group, second: Group) -> dict[Loop, Loop] | None:
             is_fed = True
             if node is not node.root or not match(loops, first.result(node)):
                 return None
-    if first.reduced is not None and second.reduced is not None:
-        if len(first.reduced) != len(second.reduced) or not match(second.reduced, first.reduced):
-            return None
+    if None not in (first.reduced, second.reduced) and not match(second.reduced, first.reduced):
+        return None
     for node, loops in second.reads:
         shared = [theirs for other, theirs in first.reads if other is node]
         if shared and not any(match(loops, theirs) for theirs in shared) and not is_fed:

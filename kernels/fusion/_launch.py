@@ -74,7 +74,9 @@ def _key(meta: Any) -> str:
     return meta["rivals"].key + threads
 
 
-race = OperationSet("fusion", key=[_key], outputs=["outputs"])
+# Each side's kernels are checked in their own races. The two may add in different orders, which a
+# comparison or a floor in the user's code turns into different, equally right answers.
+race = OperationSet("fusion", key=[_key], outputs=["outputs"], check=False)
 
 
 @race.candidate

@@ -1,4 +1,4 @@
-"""Scalar arguments while tracing. Their arithmetic is recorded, and redone on the host each call."""
+"""Scalar arguments while tracing. Their arithmetic is recorded, and redone at each call."""
 
 from __future__ import annotations
 

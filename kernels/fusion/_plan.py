@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 import nbtune
-from kernels._operands import Call
+from kernels._operands import Call, frameworks, overlaps
 from kernels.fusion import _state
-from kernels.fusion._arguments import Arguments, Form, Parameters, serves, spelled
+from kernels.fusion._arguments import Arguments, Form, Parameters, is_array, serves, spelled
 from kernels.fusion._graph import ON_HOST, Node, ancestors
 from kernels.fusion._grouping import Grouping
 from kernels.fusion._launch import launcher
@@ -108,12 +111,14 @@ class Plan:
     ) -> list[Any]:
         if not outs:
             return []
-        call = Call(
-            outs[0], stream, device, **dict(zip(names, arrays, strict=True)), **self._captured
-        )
+        # One `out` on the GPU takes the whole call there.
+        lead = outs[0] if len(outs) == 1 else next(filter(_is_on_gpu, outs), outs[0])
+        named = dict(zip(names, arrays, strict=True))
+        call = Call(lead, stream, device, **named, **self._captured)
         key = tuple([array.strides for array in call.inputs])
         schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
-        return schedule.run(call, scalars, outs)
+        calls = [call if out is lead and not i else call.sibling(out) for i, out in enumerate(outs)]
+        return schedule.run(calls, scalars)
 
     def _outs(self, out: Any) -> tuple[Any, ...]:
         count = len(self._results)
@@ -125,6 +130,8 @@ class Plan:
                 f"{self._name} returns {_counted(count, 'array')}, so out must hold as many, "
                 f"not {len(outs)}"
             )
+        if count > 1:
+            _check_apart(outs)
         return outs
 
     def _schedule(self, key: Any, inputs: Sequence[Any]) -> Schedule:
@@ -174,6 +181,17 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.from_state, (self.to_state(),)
+
+
+def _check_apart(outs: Sequence[Any]) -> None:
+    arrays = [(i, frameworks.take("out", out)) for i, out in enumerate(outs) if is_array(out)]
+    for (i, first), (j, second) in combinations(arrays, 2):
+        if overlaps(first, second):
+            raise ValueError(f"out[{i}] overlaps out[{j}]; pass separate memory")
+
+
+def _is_on_gpu(out: Any) -> bool:
+    return is_array(out) and not isinstance(frameworks.take("out", out), np.ndarray)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -16,7 +16,6 @@ from kernels._operands.views import (
     dense_strides,
     element_strides,
     order_of,
-    overlaps,
     reshaped_strides,
 )
 from kernels.fusion import _memory
@@ -180,10 +179,11 @@ class Schedule:
         # Tasks find their operands by number in one list, which starts with what a call brings.
         brought: list[Place | Node] = [*whole, *ends, *scalars]
         numbers = {each: i for i, each in enumerate(brought)}
-        self._tasks = [
-            (launch, *([numbers.setdefault(x, len(numbers)) for x in each] for each in operands))
-            for launch, *operands in layout.tasks
-        ]
+
+        def numbered(operands: Sequence[Place | Node]) -> list[int]:
+            return [numbers.setdefault(each, len(numbers)) for each in operands]
+
+        self._tasks = [(run, numbered(ins), numbered(outs)) for run, ins, outs in layout.tasks]
         self._count = len(numbers)
         places = [(i, p) for p, i in numbers.items() if isinstance(p, Place) and i >= len(brought)]
         self._views = [(i, p.buffer.slot, p[1:]) for i, p in places if p.buffer.slot is not None]
@@ -204,7 +204,7 @@ class Schedule:
         if not self._passing:
             return [None] * self._count
         memory = _memory.block(call.cuda, call.stream, self._nbytes, "fusion")
-        known, values = getattr(self._local, "kept", (None, None))
+        known, values = getattr(self._local, "kept", (None, []))
         if known is not memory:
             values = [None] * self._count
             for number, layout in self._passing:
@@ -213,15 +213,13 @@ class Schedule:
                 self._local.kept = memory, values
         return values.copy()
 
-    def run(self, call: Call, scalars: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        """The results, which go to `outs` where those are not None. `call` has the first."""
-        calls = [call, *map(call.sibling, outs[1:])]
+    def run(self, calls: Sequence[Call], scalars: Sequence[Any]) -> list[Any]:
+        """The results. Each has one of `calls`, which are siblings."""
+        call = calls[0]
         results = [
             each.output(*layout, may_overlap=True)
             for each, layout in zip(calls, self._results, strict=True)
         ]
-        if len(results) > 1 and any(out is not None for out in outs):
-            _check_apart(results)
         values = self._blank(call)
         brought = *call.inputs, *results, *scalars
         values[: len(brought)] = brought
@@ -234,10 +232,3 @@ class Schedule:
 
 def _unless_c(order: Shape) -> Shape | None:
     return None if order == tuple(range(len(order))) else order
-
-
-def _check_apart(results: Arrays) -> None:
-    for number, result in enumerate(results):
-        for earlier in range(number):
-            if overlaps(results[earlier], result):
-                raise ValueError(f"out[{earlier}] overlaps out[{number}]; pass separate memory")

@@ -28,7 +28,13 @@ T = TypeVar("T")
 FORMAT = "kernels.Plan"
 VERSION = 1
 
-_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.VAR_KEYWORD)}
+_KINDS = {
+    name: getattr(inspect.Parameter, name.upper())
+    for name in (
+        *("positional_only", "positional_or_keyword", "keyword_only"),
+        *("var_positional", "var_keyword"),
+    )
+}
 _FIELDS = ("format", "version", "name", "parameters", "nodes", "result", "checksum")
 
 
@@ -43,7 +49,7 @@ def _on_host(array: Any) -> np.ndarray:
 
 
 def _encode(value: Any, numbers: dict[Node, int]) -> Any:
-    """Tuples become lists. What JSON lacks becomes an object with one key, which says what it is."""
+    """Tuples become lists. What JSON lacks becomes an object whose one key says what it is."""
     if isinstance(value, Node):
         return {"node": numbers[value]}
     if value is None or type(value) in (bool, int, str):
@@ -158,11 +164,16 @@ def _check_header(state: Any) -> None:
         raise ValueError(f"a plan's state is a dict, not a {type(state).__name__}{hint}")
     if state.get("format") != FORMAT:
         raise ValueError(f"this is not a plan's state: its format is not {FORMAT!r}")
-    if (version := state.get("version")) != VERSION or type(version) is not int:
+    if (version := state.get("version")) != VERSION:
         raise ValueError(
             f"the plan's state has version {version!r}, but this release reads version {VERSION}; "
             f"save it again with to_state()"
         )
+
+
+def _whole(text: str) -> float:
+    """A state has no floats, but a store that keeps every number as a double writes 3 as 3.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _parameter(entry: dict[str, Any]) -> inspect.Parameter:
@@ -214,6 +225,7 @@ def load(state: Any, build: Callable[[str, inspect.Signature, Form, Graph], T]) 
     _check_header(state)
     where = ["its fields"]
     try:
+        state = json.loads(json.dumps(state), parse_float=_whole)
         if set(state) != set(_FIELDS):
             raise ValueError(f"missing or unknown: {sorted(set(state) ^ set(_FIELDS))}")
         where[0] = "its parameters"

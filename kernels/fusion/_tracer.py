@@ -52,7 +52,7 @@ def _has_arrays(*trees: Any) -> bool:
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.ravel("K").view(np.uint8))
+    return zlib.crc32(array.ravel("K").view(np.uint8).data)
 
 
 class Trace:

@@ -106,17 +106,20 @@ def flip(m: Node, axis: Any = None) -> Node:
     return index(m, tuple(slice(None, None, step) for step in steps.strides))
 
 
-_TRANSPOSING = ("transpose", "swapaxes", "moveaxis", "matrix_transpose")
+_TRANSPOSING: list[Any] = [np.transpose, np.swapaxes, np.moveaxis]
+_TRANSPOSING += [np.matrix_transpose] if hasattr(np, "matrix_transpose") else []  # from NumPy 2.0
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{f: _transposing(f) for f in (getattr(np, name, None) for name in _TRANSPOSING) if f},
-    **{f: _reshaping(f) for f in (np.squeeze, np.expand_dims)},
-    **{f: _splitting(f) for f in (np.split, np.array_split)},
     np.reshape: reshape,
     np.ravel: ravel,
     np.broadcast_to: broadcast_to,
     np.flip: flip,
+    np.squeeze: _reshaping(np.squeeze),
+    np.expand_dims: _reshaping(np.expand_dims),
+    np.split: _splitting(np.split),
+    np.array_split: _splitting(np.array_split),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: np.size(phantom(a), concrete(axis)),
 }
+FUNCTIONS.update({function: _transposing(function) for function in _TRANSPOSING})

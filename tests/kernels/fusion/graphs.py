@@ -112,8 +112,6 @@ class RandomFunction:
                 continue
             if is_half and (not is_exact or family in (REDUCING, PRODUCTS)):
                 continue  # NumPy rounds each partial sum of float16.
-            if code.endswith("** 2") and scope[a].dtype == bool:
-                continue  # NumPy's operator and its np.power disagree on the dtype.
             names.append(name := f"t{len(body)}")
             scope[name] = value
             body.append(f"{name} = {code}")

@@ -10,6 +10,7 @@ from numba.core import event
 import kernels
 import nbtune
 from kernels.fusion import _launch
+from kernels.fusion._grouping import MOST_ARRAYS
 from kernels.gemm._product import bind_product
 from kernels.reduction import _rows
 from tests import standin
@@ -29,6 +30,10 @@ def statistics(x, y):
 
 def dense(x, w, bias, residual):
     return np.maximum(x @ w * 0.5 + bias, 0) + residual
+
+
+def sum_of(arrays):
+    return sum(arrays)
 
 
 def assert_like_float64(results, function, args, label=""):
@@ -218,6 +223,21 @@ def test_every_step_and_copy_runs_on_the_given_stream(untuned):
     assert results[0] is out and counted.launches == 4
     assert {launch.stream for launch in counted.launch_log} == {int(stream)}
     assert_same(tuple(map(fetch, results)), function(x))
+
+
+def test_any_out_on_the_gpu_takes_the_call_there(untuned):
+    x, out = normal(3, 5), place(np.zeros((3, 5), np.float32), "cuda")
+    with nbtune.settings(device="cpu"):
+        results = kernels.fuse(lambda x: (x + 1, x * 2))(x, out=(None, out))
+    assert type(results[0]) is np.ndarray and results[1] is out
+    assert_same(results, (x + 1, x * 2))
+
+
+@sweep
+@both_devices
+def test_the_most_arrays_that_a_kernel_takes(untuned, device):
+    arrays = [normal(2, 3, 4, 5, seed=seed)[:, :2, :3, :4] for seed in range(MOST_ARRAYS - 1)]
+    assert len(assert_like_numpy(sum_of, arrays, device=device).plan(arrays).steps) == 1
 
 
 @sweep

@@ -27,7 +27,7 @@ ARGUMENTS = {
     "n": 3,
 }
 LINES = """
-    np.clip(x, -1, s), np.clip(x, None, 0), x.clip(min=v), np.clip(odd, -1, 1), np.clip(x, np.nan, 1)
+    np.clip(x, -1, s), x.clip(None, 0), x.clip(min=v), np.clip(odd, -1, 1), np.clip(x, np.nan, 1)
     np.clip(u, -5, 300), np.clip(u, n, 100), np.clip(i, -1, s), np.clip(x, 1, -1), np.clip(s, v, 1)
     np.where(x > 0, x, 0), np.where(x, 1, 2.5), np.where(u > 9, u, n), np.where(v > 0, s, n)
     np.where(n > 2, x, v), np.where(TABLE > 0, s, 1), np.where(x > 0, h, np.float64(1))
@@ -58,6 +58,7 @@ LINES = """
     x + [1, 2, 3, 4, 5], x * TABLE, v * np.arange(5), TABLE * s + x, v * [s, n, s, n, s], TABLE
     x * np.sqrt(s), x * math.sqrt(n), x * n**-0.5, x * np.float32(s), x * (n > 2), i * n**2, s * n
     x * max(s, 1), x * round(s + n), x * (np.float32(2) * s), x * np.exp(np.float32(1) + s)
+    x + v if isinstance(v, np.ndarray) and np.isscalar(s) else x, (x > 0) ** 2, (x > 0) ** n
     {"a": x + 1, "b": [x + 1, None, "text"]}
     kernels.sum(x, (0, 1)), kernels.prod(x * 2, 1), kernels.mean(u), kernels.var(x, 1, ddof=1)
     kernels.max(x=x, keepdims=True), kernels.argmin(x, (0, 2)), kernels.reduce(x, np.hypot, 0, 1)

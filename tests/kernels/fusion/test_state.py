@@ -44,12 +44,28 @@ def test_round_trip(interpreted, state):
     assert_same(plan(weights={"w": W}, x=X, scale=5.0, act=np.tanh), model(X, {"w": W}, 5.0))
 
 
+def test_a_store_may_reorder_keys_and_keep_numbers_as_doubles(state):
+    stored = json.loads(json.dumps(state, sort_keys=True), parse_int=float)
+    assert kernels.Plan.from_state(stored).to_state() == state
+
+
 def test_numbers_that_json_lacks(interpreted):
     def function(x, floor=-np.inf, gain=np.float16(0.1)):  # noqa: B008
         return np.where(x > 0, x * gain, floor), np.where(x < 0, np.nan, -0.0), float("inf")
 
     text = json.dumps(kernels.fuse(function).plan(X).to_state(), allow_nan=False)
     assert_same(kernels.Plan.from_state(json.loads(text))(X), function(X))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint64", "float16", "bfloat16", ">f8"])
+def test_captured_arrays_of_any_dtype(interpreted, dtype):
+    pytest.importorskip("ml_dtypes")
+    table = np.arange(12).reshape(2, 6).astype(dtype).T
+    plan = kernels.fuse(lambda x: x[:2].T * table).plan(X)
+    assert_same(
+        kernels.Plan.from_state(plan.to_state())(X),
+        X[:2].T * table.astype(np.result_type(table, X)),
+    )
 
 
 def test_a_captured_device_array_is_stored(interpreted):
