@@ -114,6 +114,10 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _limits(x: Value) -> np.finfo[Any]:
+    return np.finfo(f"f{x.dtype.itemsize}")
+
+
 def _integers(x: Value) -> np.dtype:
     return np.dtype(f"i{x.dtype.itemsize}")
 
@@ -134,11 +138,11 @@ def _scale_avx512(x: Value, exponent: Value) -> Value:
 
 def _exp_in_range(x: Value, is_normal: bool = True) -> Value:
     """exp(x) = exp(r) * 2**n. Unless the result `is_normal`, x may be a little past either end."""
-    size, info = x.dtype.itemsize, np.finfo(x.dtype)
+    size, info = x.dtype.itemsize, _limits(x)
     # Two factors make a 2**n that is out of range, when its product with exp(r) is not.
     bias = (info.maxexp - 1) * (1 if is_normal else 2)
     # Adding this pushes the fraction out of the mantissa, and leaves n + bias in its low bits.
-    shift = x.dtype.type(1.5 * 2.0**info.nmant + bias)
+    shift = info.dtype.type(1.5 * 2.0**info.nmant + bias)
     shifted = fma(x, 1 / math.log(2), shift)
     n = shifted - shift
     r = fma(n, -_LOG2[size][1], fma(n, -_LOG2[size][0], x))
@@ -156,7 +160,7 @@ def _at_most(x: Value, limit: float) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    info = np.finfo(x.dtype)
+    info = _limits(x)
     # Lanes that vanish compute exp(0): underflow is slow on many processors, and masks are common.
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
     bounded = where(vanishes, 0.0, _at_most(x, (info.maxexp + 1) * math.log(2)))
@@ -165,10 +169,10 @@ def _exp(x: Value) -> Value:
 
 def _log(x: Value) -> Value:
     """log(2**n * (1 + f)) = n log(2) + 2 atanh(f / (2 + f)), with 1 + f within sqrt(2) of 1."""
-    size, info, integers = x.dtype.itemsize, np.finfo(x.dtype), _integers(x)
+    size, info, integers = x.dtype.itemsize, _limits(x), _integers(x)
     subnormal = x < float(info.tiny)
     bits = bitcast(where(subnormal, x * 2.0**info.nmant, x), integers)
-    exponent = (bits - int(x.dtype.type(math.sqrt(0.5)).view(integers))) >> info.nmant
+    exponent = (bits - int(info.dtype.type(math.sqrt(0.5)).view(integers))) >> info.nmant
     f = bitcast(bits - (exponent << info.nmant), x.dtype) - 1.0
     n = cast(cast(exponent, np.int32), x.dtype)
     n = where(subnormal, n - float(info.nmant), n)

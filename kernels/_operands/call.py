@@ -92,12 +92,13 @@ class Call:
 
     def copy(self, array: Array, dtype: Any = None, order: Sequence[int] | None = None) -> Array:
         """A copy where the array is, cast to `dtype`, and dense in `order`."""
-        dtype, axes = array.dtype if dtype is None else np.dtype(dtype), order and tuple(order)
+        dtype = array.dtype if dtype is None else np.dtype(dtype)
+        axes = tuple(order) if order else None
         if isinstance(array, np.ndarray):
-            result = empty(array.shape, dtype, axes or None)
+            result = empty(array.shape, dtype, axes)
             np.copyto(result, array, casting="unsafe")
         else:
-            result = device_empty(array.shape, dtype, axes or None, self.stream)
+            result = device_empty(array.shape, dtype, axes, self.stream)
             _gpu().copy(array, result, self.stream)
         return result
 

@@ -103,7 +103,8 @@ def _copy(
         rest, read, write = np.uint64(number), reading[-1], writing[-1]
         for axis in range(len(shape)):
             size = np.uint64(shape[axis])
-            index, rest = np.int64(rest % size), rest // size
+            index: Any = np.int64(rest % size)
+            rest = rest // size
             read += index * reading[axis]
             write += index * writing[axis]
         target[write] = apply(CAST, source[read])

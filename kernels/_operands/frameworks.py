@@ -10,6 +10,8 @@ import numpy as np
 import nbtune
 from kernels._operands.views import Array, Shape, dense_strides
 
+_DLPACK_HOST = 1
+
 
 def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
@@ -24,12 +26,24 @@ def is_array(value: Any) -> bool:
     return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
+def _is_host_bfloat16(value: Any) -> bool:
+    """Whether it is an array like JAX's, which NumPy reads through `__array__` but not DLPack."""
+    dtype = getattr(value, "dtype", None)
+    return (
+        isinstance(dtype, np.dtype)
+        and dtype.kind == "V"
+        and hasattr(value, "__dlpack_device__")
+        and value.__dlpack_device__()[0] == _DLPACK_HOST
+    )
+
+
 def take(name: str, value: Any) -> Array:
     """An argument as a NumPy or Numba array of numbers. Only array-likes are copied."""
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
     try:
         foreign = not isinstance(value, np.ndarray) and is_array(value)
+        foreign = foreign and not _is_host_bfloat16(value)
         array = nbtune.as_array(value) if foreign else np.asarray(value)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError

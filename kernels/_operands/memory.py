@@ -70,7 +70,7 @@ def workspace(stream: Any, *requests: tuple[int, Any], pool: str = "") -> list[A
     from numba import cuda
 
     key = cuda.current_context().device.id, handle_of(stream), pool
-    buffers, views = vars(_local).setdefault(key, ([], {}))
+    buffers, views = vars(_local).setdefault("workspaces", {}).setdefault(key, ([], {}))
     if buffers and _was_reset(buffers[-1]):
         buffers.clear()
         views.clear()

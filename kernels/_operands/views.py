@@ -29,8 +29,8 @@ def address(array: Array) -> int:
     """Where the first element lies."""
     if not isinstance(array, np.ndarray):
         return array.device_ctypes_pointer.value or 0
-    try:
-        return addressof(c_char.from_buffer(array))  # a fifth of the time of array.ctypes.data
+    try:  # This takes a fifth of the time of array.ctypes.data.
+        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError, BufferError):
         return array.ctypes.data
 
@@ -109,6 +109,11 @@ def view(array: Array, shape: Sequence[int], strides: Sequence[int], offset: int
         return np.empty(shape, array.dtype)
     if array.flags.forc:
         return np.ndarray(shape, array.dtype, array, offset * itemsize, steps)
+    if type(base := array.base) is np.ndarray and base.flags.forc:  # 10 us less than as_strided
+        start = array.ctypes.data - address(base) + offset * itemsize
+        result = np.ndarray(shape, array.dtype, base, start, steps)
+        result.flags.writeable &= array.flags.writeable
+        return result
     # as_strided forgets dtypes that NumPy does not define, such as bfloat16.
     first = as_strided(array.view(f"V{itemsize}"), (2,), (offset * itemsize,))[1:]
     return as_strided(first, shape, steps).view(array.dtype)
@@ -134,7 +139,7 @@ def bits(array: Array) -> Array:
 
 
 def flattener(
-    dtype: np.dtype, shape: Shape, strides: Shape, cuda: bool
+    cuda: bool, dtype: np.dtype, shape: Shape, strides: Shape
 ) -> Callable[[Array], Array]:
     """The quickest function that gives `bits(flat(array)[0])` for arrays of one layout."""
     is_half = dtype.itemsize == 2 and dtype.kind not in "iu"

@@ -30,7 +30,15 @@ from kernels._expr import evaluate
 from kernels._expr.casts import boundary_dtype
 from kernels.reduction._accumulators import State
 from kernels.reduction._schedule import Plan
-from kernels.reduction._skeleton import Cursor, Skeleton, advance, divide, locate, statement
+from kernels.reduction._skeleton import (
+    Cursor,
+    Skeleton,
+    advance,
+    divide,
+    divide_up,
+    locate,
+    statement,
+)
 from kernels.reduction._stages import Stage
 
 Array = Any
@@ -61,7 +69,7 @@ class _Cpu(Skeleton):
     def share(self, part: Value, first: Value, last: Value, width: Value) -> None:
         """Process one part of each of a range of rows, or of strips of `width` rows."""
         self.tiling: Tiling = self.plan.tiling
-        self.per_run = count = nbtune.cdiv(self.reduced[-1].size, self.tiling.batch)
+        self.per_run = count = divide_up(self.reduced[-1].size, self.tiling.batch)
         for axis in self.reduced[:-1]:
             count = count * axis.size
         self.batches = part * self.span, minimum(count, (part + 1) * self.span)
@@ -96,7 +104,7 @@ class _Cpu(Skeleton):
             self.is_whole = count - i * lanes >= lanes
             return body(state, i * lanes, lanes, first_lanes(count - i * lanes, lanes))
 
-        last = divide(count + (lanes - 1), lanes)[0]
+        last = divide_up(count, lanes)
         return loop(steps * vectors, last, ragged, narrow(state) if narrow else state, unroll=False)
 
     def load(self, source: Pointer, stride: Any, lanes: int | None, live: Any) -> Value:
@@ -167,7 +175,7 @@ class _Across(_Cpu):
     def unit(self, origin: Cursor, number: Value, width: Value) -> None:
         *outer, columns = self.kept
         if outer:
-            above, number = divide(number, nbtune.cdiv(columns.size, width))
+            above, number = divide(number, divide_up(columns.size, width))
             origin = locate(origin, outer, above)
         self.strip = advance(origin, columns, number * width)
         self.width = minimum(columns.size - number * width, width)
@@ -219,7 +227,7 @@ class _Across(_Cpu):
             terms = totals.settle(_read(states, i * narrow, narrow))
             _write(results, i * narrow, [terms[number] for number in stage.results])
 
-        vectors, blank = nbtune.cdiv(self.width, narrow), plain.identity(None)
+        vectors, blank = divide_up(self.width, narrow), plain.identity(None)
         results = [stack(size, blank[number].dtype) for number in stage.results]
         loop(0, vectors, begin, unroll=False)
         loop(*self.batches, add_batch, unroll=False)

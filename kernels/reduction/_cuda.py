@@ -26,6 +26,12 @@ _NARROW_REACH = 2**30  # for 32-bit indices, with room for threads that run past
 _FEW_BLOCKS = 512  # Fewer than this may leave a large GPU partly idle.
 _HOPELESS_STEPS = 64  # A thread of a handful of blocks that loops this often cannot win.
 
+
+@lru_cache(maxsize=4096)
+def _key(problem: Problem) -> str:
+    return f"{problem.key} lanes={_vectors(problem)[0]}"
+
+
 strategies = OperationSet(
     "reduction_cuda",
     key=[lambda meta: _key(meta["problem"])],
@@ -33,11 +39,6 @@ strategies = OperationSet(
     nbytes=lambda meta: meta["problem"].nbytes,
     check=False,  # Sums that cancel differ by any factor from one order of addition to the next.
 )
-
-
-@lru_cache(maxsize=4096)
-def _key(problem: Problem) -> str:
-    return f"{problem.key} lanes={_vectors(problem)[0]}"
 
 
 @lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from functools import lru_cache
@@ -77,6 +78,18 @@ def _check_laws(op: Callable[..., Any], identity: Any, dtype: np.dtype) -> None:
         raise ValueError("op must be associative and commutative, as it is applied in any order")
 
 
+def _takes_two(op: Callable[..., Any]) -> bool:
+    if isinstance(op, np.ufunc):
+        return (op.nin, op.nout) == (2, 1)
+    try:
+        inspect.signature(op).bind(0, 0)
+    except ValueError:  # A built-in function that does not tell.
+        return True
+    except TypeError:
+        return False
+    return True
+
+
 def _as_identity(identity: Any, dtype: str, combiner: str) -> Any:
     if is_float(dtype):
         return identity
@@ -92,6 +105,8 @@ def _as_identity(identity: Any, dtype: str, combiner: str) -> Any:
 
 @lru_cache(maxsize=_MOST_REMEMBERED, typed=True)
 def _program(op: Any, combiner: str, identity: Any, dtype: str) -> Program:
+    if not _takes_two(getattr(op, "py_func", op)):
+        raise TypeError(f"op must take two values and give one, which {op.__name__} does not")
     x = variable(dtype)
     # A ufunc chooses its type as in NumPy: np.add widens integers, np.logical_or gives bool.
     result = dtype

@@ -76,8 +76,7 @@ class Bound:
         layouts = _layouts(program, axes, [operand[:3] for operand in operands])
         self._is_empty = not any(all(layout.shape) for layout in layouts[self._count :])
         self._flatteners: list[Callable[[Array], Array]] = [
-            flattener(*operand[:3], cuda=self._cuda) if operand[1:] else bits
-            for operand in operands
+            flattener(self._cuda, *operand[:3]) if operand[1:] else bits for operand in operands
         ]
 
         @lru_cache(maxsize=64)

@@ -47,11 +47,15 @@ def statement(function: Callable[..., None]) -> Any:
     return call
 
 
-def divide(number: Value, divisor: Value) -> tuple[Value, Value]:
+def divide(number: Value, divisor: Value | int) -> tuple[Value, Value]:
     """Quotient and remainder of non-negative integers, which is quicker than of signed ones."""
     unsigned = f"u{number.dtype.itemsize}"
     quotient = cast(cast(number, unsigned) // cast(divisor, unsigned), number.dtype)
     return quotient, number - quotient * divisor
+
+
+def divide_up(number: Value, divisor: Value | int) -> Value:
+    return divide(number + (divisor - 1), divisor)[0]
 
 
 def advance(cursor: Cursor, axis: Axis, count: Any) -> Cursor:

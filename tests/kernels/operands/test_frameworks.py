@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -64,6 +65,20 @@ class JaxArray:
 
     def __array_namespace__(self):
         return SimpleNamespace(from_dlpack=JaxArray)
+
+
+class HostJaxArray(JaxArray):
+    @property
+    def dtype(self):
+        return self.exporter.dtype
+
+    def __array__(self, dtype=None, copy=None):
+        return self.exporter
+
+    def __array_namespace__(self):
+        return SimpleNamespace(
+            from_dlpack=lambda result: HostJaxArray(np.from_dlpack(result)), asarray=HostJaxArray
+        )
 
 
 @pytest.fixture
@@ -126,11 +141,11 @@ def test_dlpack_device_arrays_come_back_in_kind():
     assert fetch(nbtune.as_array(result)).tolist() == TOTALS
 
 
-def test_jax_on_the_host():
-    jnp = pytest.importorskip("jax.numpy")
-    result = kernels.sum(jnp.asarray(X), 1, device="cpu")
-    assert isinstance(result, jnp.ndarray)
-    assert result.tolist() == TOTALS
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_dlpack_host_arrays_come_back_in_kind(dtype):
+    result = kernels.sum(HostJaxArray(X.astype(dtype)), 1, device="cpu")
+    assert (type(result), result.dtype) == (HostJaxArray, dtype)
+    assert np.asarray(result).tolist() == TOTALS
 
 
 def test_pytorch_on_the_host():

@@ -55,6 +55,8 @@ def test_softmax_of_integers_is_float64():
         (lambda: kernels.rms_norm(X, eps=-1), ValueError, "eps must not be negative"),
         (lambda: kernels.rms_norm(1.0), ValueError, "x must have at least one axis"),
         (lambda: kernels.reduce(X, "add", 0), TypeError, "op must be a function"),
+        (lambda: kernels.reduce(X, lambda a: a, 0), TypeError, "op must take two values"),
+        (lambda: kernels.reduce(X, np.exp, 0), TypeError, "op must take two values"),
         (lambda: kernels.reduce(X, np.add, None), TypeError, "identity must be a real number"),
         (lambda: kernels.reduce(X, np.add, 5), ValueError, "identity must leave values unchanged"),
         (lambda: kernels.reduce([1], min, np.inf), ValueError, "identity must be .* int64"),
