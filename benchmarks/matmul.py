@@ -180,19 +180,15 @@ assert kernels.matmul(a, b, device=sys.argv[1])[-1, -1] == {k}
 
 def _start(report: Report) -> None:
     """Whole processes, from before `import` to after the first result."""
-    seconds: dict[str, list[float]] = {"empty cache": [], "second process": []}
     for shape in Shape(128, 768, 3072), Shape(4096, 4096, 4096):
         script = _FIRST_CALL.format(**shape._asdict())
+        command = [sys.executable, "-c", script, device_of(report.options)]
         with tempfile.TemporaryDirectory() as cache:
-            for times in seconds.values():
+            for name, most in ("empty cache", 15), ("second process", 2):
                 start = time.perf_counter()
-                command = [sys.executable, "-c", script, device_of(report.options)]
                 subprocess.run(command, env={**os.environ, "NBTUNE_CACHE_DIR": cache}, check=True)
-                times.append(time.perf_counter() - start)
-        latest = {name: times[-1] for name, times in seconds.items()}
-        report.add("Seconds to the first result", shape=str(shape), **latest)
-    report.target("first call, seconds", max(seconds["empty cache"]), at_most=15)
-    report.target("second process, seconds", max(seconds["second process"]), at_most=2)
+                seconds = time.perf_counter() - start
+                report.target(f"seconds to the first {shape}, {name}", seconds, at_most=most)
 
 
 def _options() -> argparse.Namespace:

@@ -34,7 +34,7 @@ CONFIGS = [
     Config(METHOD="packed", ROWS=TALL, VECTORS=3, DEPTH=192, BLOCK_KB=2 * BLOCK_KB),
     Config(METHOD="packed", ROWS=6, VECTORS=WIDE, DEPTH=384, BLOCK_KB=3 * BLOCK_KB),
     Config(METHOD="direct", ROWS=TALL, VECTORS=3, DEPTH=32, BLOCK_KB=BLOCK_KB),
-    Config(METHOD="direct", ROWS=1, VECTORS=8, DEPTH=8, BLOCK_KB=BLOCK_KB),
+    Config(METHOD="one_row", ROWS=1, VECTORS=2, DEPTH=6, BLOCK_KB=BLOCK_KB),
     Config(METHOD="dots", ROWS=WIDE, VECTORS=1, DEPTH=4096, BLOCK_KB=BLOCK_KB),
 ]
 
@@ -45,7 +45,9 @@ def _suits(meta: Meta) -> bool:
     if method == "packed":  # nothing reuses B for one row, so pack only what no other can read
         return m > 1 or (b.unit == "none" and meta["ROWS"] == TALL)
     if method == "direct":
-        return b.unit == "mn" and m <= FEW_ROWS and (m == 1) == (meta["ROWS"] == 1)
+        return b.unit == "mn" and 1 < m <= FEW_ROWS
+    if method == "one_row":
+        return b.unit == "mn" and m == 1
     if method == "turned":
         return b.unit == "k" and m <= FEW_ROWS and (m > 2 or a.unit != "k")
     return a.unit == b.unit == "k" and min(m, meta["n"]) <= THIN

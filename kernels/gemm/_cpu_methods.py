@@ -12,7 +12,7 @@ from typing import Any
 from kernels import _cpu as simd
 from kernels._cpu import Pointer, Value, loop, store, when
 from kernels.gemm._cpu_packing import Matrix, pack_panels, pack_rows, pack_strip, prefetch_row
-from kernels.gemm._cpu_tiles import dot_products, finish, outer_products, short
+from kernels.gemm._cpu_tiles import add_scaled_rows, dot_products, finish, outer_products, short
 from kernels.gemm._cpu_tiling import Tiling
 from nbtune import cdiv
 
@@ -161,10 +161,9 @@ def direct(block: Block) -> None:
             next_b = b.at(wraps * depth, ahead - wraps * block.width)
 
             def copy(k: Value, row: list[Value]) -> None:
-                if tiling.rows > 1:
-                    prefetch_row(next_b.at(k, 0), tiling.columns)
-                    for number, vector in enumerate(row):
-                        store(panel.at(k, number * tiling.lanes).data, 0, vector)
+                prefetch_row(next_b.at(k, 0), tiling.columns)
+                for number, vector in enumerate(row):
+                    store(panel.at(k, number * tiling.lanes).data, 0, vector)
 
             def tile(i: Value, rows: Value) -> None:
                 sums, in_place = block.sums_at(i, j), is_whole & (i == 0)
@@ -186,6 +185,20 @@ def direct(block: Block) -> None:
     block.each_step(step)
 
 
+def one_row(block: Block) -> None:
+    """For a single row of A: adds a few scaled rows of B at a time to one long row of sums."""
+    lanes, depth = block.tiling.lanes, block.tiling.depth
+    zero, whole = simd.broadcast(0, lanes, block.sums.dtype), block.k // depth
+
+    def add(start: Value, count: int) -> None:
+        add_scaled_rows(block.sums, block.a.at(0, start), block.b.at(start, 0), count, block.width)
+
+    _each(block.width, lanes, lambda j, _: store(block.sums, j, zero))
+    loop(0, whole, lambda number, _: add(number * depth, depth), unroll=False)
+    loop(whole * depth, block.k, lambda k, _: add(k, 1), unroll=False)
+    block.finish(Matrix(block.sums, 0, 1), 0, 0, 1, block.width)
+
+
 def dots(block: Block) -> None:
     """Takes dot products of A's rows with B's columns, both dense and both read in place."""
 
@@ -204,4 +217,4 @@ def dots(block: Block) -> None:
     block.each_step(step)
 
 
-METHODS = {method.__name__: method for method in (packed, turned, direct, dots)}
+METHODS = {method.__name__: method for method in (packed, turned, direct, one_row, dots)}

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernels import _cpu as simd
 from kernels import _expr
-from kernels._cpu import Value, cast, fma, load, loop, store, when
+from kernels._cpu import Pointer, Value, cast, fma, load, loop, store, when
 from kernels.gemm._cpu_packing import Matrix
 from kernels.gemm._form import Form
 from nbtune import cdiv
@@ -88,6 +88,24 @@ def outer_products(
                     multiply(height, width)
 
 
+def add_scaled_rows(sums: Pointer, a: Matrix, b: Matrix, depth: int, columns: Value) -> None:
+    """Adds a row of A times `depth` rows of B to `sums`, which is written in whole vectors."""
+    lanes = simd.lanes_of(sums.dtype)
+    scales = [simd.broadcast(a.at(0, k).data[0], lanes, sums.dtype) for k in range(depth)]
+    starts = [b.at(k, 0).data for k in range(depth)]
+
+    def add(j: Value, mask: Value | None = None) -> None:
+        first, *rest = (cast(load(start, j, lanes, mask), sums.dtype) for start in starts)
+        total = scales[0] * first
+        for scale, vector in zip(scales[1:], rest, strict=True):
+            total = fma(scale, vector, total)
+        store(sums, j, load(sums, j, lanes) + total)
+
+    loop(0, columns // lanes, lambda number, _: add(number * lanes), unroll=False)
+    with when(columns % lanes != 0):
+        add(columns // lanes * lanes, columns % lanes)
+
+
 def dot_products(
     sums: Matrix, is_first: Value, a: Matrix, b: Matrix, size: tuple[Value, ...], max_rows: int
 ) -> None:
@@ -139,7 +157,7 @@ def _sum_each(vectors: list[Value]) -> Value:
 
 
 def finish(
-    sums: Matrix, targets: list[Matrix], rows: Value, columns: Value, form: Form, usual: int = 0
+    sums: Matrix, targets: list[Matrix], rows: Any, columns: Value, form: Form, usual: int = 0
 ) -> None:
     """Runs the epilogue on `sums`. `targets` are the output and then its operands.
 

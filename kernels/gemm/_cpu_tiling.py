@@ -89,7 +89,8 @@ class Tiling:
             height, width = width, height
         a_rows = height if self.method == "direct" else self.rows
         a = simd.maximum(_round_up(a_rows, self.lanes) * self.pitch, self.columns * self.lanes)
-        b = self.panel_height(depth) * {"direct": self.columns, "dots": 0}.get(self.method, width)
+        b_columns = {"packed": width, "turned": width, "direct": self.columns}.get(self.method, 0)
+        b = self.panel_height(depth) * b_columns
         sums = (height + self.rows) * width
         if self.method == "packed":
             sums = simd.where(k > depth, sums, self.rows * self.columns)

@@ -39,6 +39,7 @@ def test_cpu_every_edge_of_a_tile():
     widths = [2, 8, 9, 16, 17, 24, 25, 33, 48, 49, 64, 65, 113, 145, 250]
     for m, n, k in zip(range(1, 41), itertools.cycle(widths), itertools.cycle([19, 8, 33, 64])):
         check_every_choice("cpu", *pair(m, n, k, batch=(3,)))
+        check_every_choice("cpu", *pair(1, n, m, batch=(3,)))
         check_every_choice("cpu", *pair(m, n, k, layouts=("rows", "columns"), batch=(3,)))
 
 
