@@ -11,7 +11,7 @@ import numpy as np
 
 from kernels._cpu import team
 from kernels._expr import REDUCTIONS, Program, dtype_of, variable
-from kernels._operands.views import Array, Shape
+from kernels._operands.views import Array, Shape, is_contiguous
 from kernels.conv import _depthwise
 from kernels.fusion._memory import temporaries
 from kernels.fusion._steps import Kernel
@@ -22,24 +22,33 @@ from kernels.reduction._stages import COSTLY
 from nbtune import OperationSet
 
 Arrays = Sequence[Array]
-Launch = Callable[[Arrays, Arrays, Any], None]  # inputs, outputs, stream
+# A launch takes inputs, outputs and a stream. It may return a quicker way to do the same again on
+# the host, to whatever those arrays hold by then.
+Repeat = Callable[[], None] | None
+Launch = Callable[[Arrays, Arrays, Any], Repeat]
 
 LEAST_RACED = 1 << 14  # elements; on fewer, one more launch costs more than it could save
 
 
 def _run_rows(
     program: Program, kernel: Kernel | None, inputs: Arrays, outputs: Arrays, stream: Any
-) -> None:
+) -> Repeat:
     axes, operator = (kernel.axes, kernel.operator) if kernel else (None, None)
-    _rows.run(program, inputs, outputs, axes, stream, operator)
+    bound = _rows.bind(program, inputs, outputs, axes, operator)
+    bound(inputs, outputs, stream)
+    return partial(bound, inputs, outputs)
 
 
-def _run_matmul(program: Program, tf32: bool, inputs: Arrays, outputs: Arrays, stream: Any) -> None:
+def _run_matmul(
+    program: Program, tf32: bool, inputs: Arrays, outputs: Arrays, stream: Any
+) -> Repeat:
     a, b, *operands = inputs
-    bind_product(a, b, outputs[0], program, operands, tf32).run(stream)
+    launch = bind_product(a, b, outputs[0], program, operands, tf32)
+    launch.run(stream)
+    return launch.run
 
 
-def _run_depthwise(options: dict[str, Any], inputs: Arrays, outputs: Arrays, stream: Any) -> None:
+def _run_depthwise(options: dict[str, Any], inputs: Arrays, outputs: Arrays, stream: Any) -> Repeat:
     x, w, bias = (*inputs, None)[:3]
     where = {"device": "cpu"} if isinstance(x, np.ndarray) else {"stream": stream}
     call, tuned, arguments, keywords = _depthwise.prepare(
@@ -48,6 +57,9 @@ def _run_depthwise(options: dict[str, Any], inputs: Arrays, outputs: Arrays, str
     if tuned is not None:
         tuned(*arguments, **keywords)
     call.finish()
+    if tuned is None or call.cuda or not all(map(is_contiguous, (*inputs, *outputs))):
+        return None  # Other layouts may have gone through copies.
+    return partial(tuned, *arguments)
 
 
 class Part(NamedTuple):

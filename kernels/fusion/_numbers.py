@@ -127,19 +127,19 @@ _define_methods()
 
 
 class Calculator:
-    """Redoes a graph's host arithmetic for one call's numbers."""
+    """Redoes a graph's host arithmetic for one call's numbers. `fixed` values depend on none."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         on_host = [node for node in nodes if node.kind in _graph.ON_HOST]
-        self._fixed: dict[Node, Any] = {}
+        self.fixed: dict[Node, Any] = {}
         for node in on_host:
-            if node.kind != "number" and all(arg in self._fixed for arg in node.args):
-                self._fixed[node] = _evaluate(node, self._fixed)
-        self._changing = [node for node in on_host if node not in self._fixed]
+            if node.kind != "number" and all(arg in self.fixed for arg in node.args):
+                self.fixed[node] = _evaluate(node, self.fixed)
+        self._changing = [node for node in on_host if node not in self.fixed]
 
     def __call__(self, numbers: dict[str, Any]) -> dict[Node, Any] | Node:
         """Each node's value, or else the first guard that does not hold."""
-        values = self._fixed.copy()
+        values = self.fixed.copy()
         for node in self._changing:
             if node.kind == "number":
                 values[node] = numbers[node.name]

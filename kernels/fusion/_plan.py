@@ -115,7 +115,7 @@ class Plan:
         lead = outs[0] if len(outs) == 1 else next(filter(_is_on_gpu, outs), outs[0])
         named = dict(zip(names, arrays, strict=True))
         call = Call(lead, stream, device, **named, **self._captured)
-        key = tuple([array.strides for array in call.inputs])
+        key = call.cuda, *[array.strides for array in call.inputs]
         schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
         calls = [call if out is lead and not i else call.sibling(out) for i, out in enumerate(outs)]
         return schedule.run(calls, scalars)
@@ -139,7 +139,10 @@ class Plan:
             self._schedules.clear()
         arguments = map(self._arguments.get, range(len(inputs) - len(self._constants)))
         given = [*arguments, *self._constants]
-        schedule = Schedule(self._kernels, given, inputs, self._scalars, self._results)
+        used = zip(self._constants, inputs[len(inputs) - len(self._constants) :], strict=True)
+        steady = {node for node, array in used if array is node.options["array"]}
+        steady.update(self._calculate.fixed)
+        schedule = Schedule(self._kernels, given, inputs, self._scalars, self._results, steady)
         return self._schedules.setdefault(key, schedule)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernels._cpu import team
 from kernels._operands import Call, view
 from kernels._operands.views import (
     Shape,
@@ -20,7 +21,7 @@ from kernels._operands.views import (
 )
 from kernels.fusion import _memory
 from kernels.fusion._graph import VIEWS, Node
-from kernels.fusion._launch import Arrays, Launch
+from kernels.fusion._launch import Arrays, Launch, Repeat
 from kernels.fusion._steps import Kernel, Operand
 
 
@@ -155,8 +156,20 @@ def _order_for(kernel: Kernel, inputs: list[Place]) -> Shape:
     return (inputs[0] if product else max(inputs, key=moved)).order
 
 
+class _Kept(NamedTuple):
+    """What one thread keeps from call to call, for as long as its block and its team last."""
+
+    memory: Any
+    team: Any
+    values: list[Any]  # the list of operands, with those that pass between steps in place
+    repeats: dict[int, Repeat]  # by task
+
+
 class Schedule:
-    """`given` are the nodes of `inputs`, or None for an input that nothing reads."""
+    """`given` are the nodes of `inputs`, or None for an input that nothing reads.
+
+    `steady` are those of them, and of `scalars`, that every call brings as the same object.
+    """
 
     def __init__(
         self,
@@ -165,6 +178,7 @@ class Schedule:
         inputs: Arrays,
         scalars: Sequence[Node],
         results: Sequence[Node],
+        steady: set[Node],
     ) -> None:
         whole = [
             Place(Buffer(0, array.dtype, slot=slot), array.shape, element_strides(array))
@@ -199,19 +213,29 @@ class Schedule:
         ]
         self._local = threading.local()
 
-    def _blank(self, call: Call) -> list[Any]:
-        """The list of operands, with those that pass between steps in place."""
+        # Tasks whose operands never move need not look at them again, which saves 10 to 30 us.
+        still: set[Buffer | Node] = {*steady, *passing}
+        still.update(
+            place.buffer for node, place in zip(given, whole, strict=True) if node in steady
+        )
+        self._steady = {
+            number
+            for number, (_, ins, outs) in enumerate(layout.tasks)
+            if still.issuperset(x.buffer if isinstance(x, Place) else x for x in (*ins, *outs))
+        }
+
+    def _kept(self, call: Call) -> _Kept:
         if not self._passing:
-            return [None] * self._count
+            return _Kept(None, None, [None] * self._count, {})
         memory = _memory.block(call.cuda, call.stream, self._nbytes, "fusion")
-        known, values = getattr(self._local, "kept", (None, []))
-        if known is not memory:
-            values = [None] * self._count
+        threads, kept = None if call.cuda else team(), getattr(self._local, "kept", None)
+        if kept is None or kept.memory is not memory or kept.team is not threads:
+            kept = _Kept(memory, threads, [None] * self._count, {})
             for number, layout in self._passing:
-                values[number] = _memory.carved(memory, *layout)
+                kept.values[number] = _memory.carved(memory, *layout)
             if self._nbytes <= _memory.LARGEST_KEPT or call.cuda:
-                self._local.kept = memory, values
-        return values.copy()
+                self._local.kept = kept
+        return kept
 
     def run(self, calls: Sequence[Call], scalars: Sequence[Any]) -> list[Any]:
         """The results. Each has one of `calls`, which are siblings."""
@@ -220,13 +244,19 @@ class Schedule:
             each.output(*layout, may_overlap=True)
             for each, layout in zip(calls, self._results, strict=True)
         ]
-        values = self._blank(call)
+        kept = self._kept(call)
+        values, repeats = kept.values.copy(), kept.repeats
         brought = *call.inputs, *results, *scalars
         values[: len(brought)] = brought
         for number, slot, layout in self._views:
             values[number] = view(values[slot], *layout)
-        for launch, inputs, outputs in self._tasks:
-            launch([values[i] for i in inputs], [values[i] for i in outputs], call.stream)
+        for number, (launch, inputs, outputs) in enumerate(self._tasks):
+            if repeat := repeats.get(number):
+                repeat()
+                continue
+            repeat = launch([values[i] for i in inputs], [values[i] for i in outputs], call.stream)
+            if number in self._steady and not call.cuda:
+                repeats[number] = repeat
         return [each.finish() for each in calls]
 
 

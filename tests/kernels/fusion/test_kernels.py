@@ -225,6 +225,25 @@ def test_every_step_and_copy_runs_on_the_given_stream(untuned):
     assert_same(tuple(map(fetch, results)), function(x))
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_later_calls_see_new_arguments_and_changes_to_captured_arrays(untuned, order):
+    filters, bias, w = normal(3, 3, 5).copy(order), normal(5), normal(5, 5)
+
+    def function(x, scale):
+        y = bias + kernels.depthwise(x @ w, filters, 2, 1, layout="NHWC")
+        y = softmax(np.where(y > 0, y, y * 0.125))
+        return softmax((y * scale) @ w) @ w
+
+    fused = kernels.fuse(function)
+    with nbtune.settings(device="cpu"):
+        for seed in range(3):
+            x = normal(2, 9, 7, 5, seed=seed)
+            fresh = kernels.fuse(function)(x, seed + 1.0)
+            assert_same(fused(x, seed + 1.0), fresh, tolerance=0)
+            for array in (filters, bias, w):
+                array += 0.25
+
+
 def test_any_out_on_the_gpu_takes_the_call_there(untuned):
     x, out = normal(3, 5), place(np.zeros((3, 5), np.float32), "cuda")
     with nbtune.settings(device="cpu"):
