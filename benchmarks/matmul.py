@@ -88,7 +88,7 @@ def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
     out = np.empty((*shape.batch, shape.m, shape.n), dtype)
     x, y, z, result = (torch.from_numpy(each).to(device) for each in (a, b, bias, out))
     left, right, added, target = (x, y, z, result) if device == "cuda" else (a, b, bias, out)
-    options = {"bias": added, "activation": "relu"} if fused else {}
+    options: dict[str, Any] = {"bias": added, "activation": "relu"} if fused else {}
     calls: Calls = {
         "kernels": lambda: kernels.matmul(left, right, out=target, device=device, **options)
     }

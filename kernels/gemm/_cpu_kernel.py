@@ -9,10 +9,10 @@ import numpy as np
 from kernels import _cpu as simd
 from kernels._cpu import Pointer, Value, parallel_for, staged
 from kernels.gemm._cpu_methods import METHODS, Block
-from kernels.gemm._cpu_packing import matrices
+from kernels.gemm._cpu_packing import cdiv, matrices
 from kernels.gemm._cpu_tiling import Cut, Tiling
 from kernels.gemm._form import Form
-from nbtune import cdiv, constexpr
+from nbtune import constexpr
 
 Array = Any
 
@@ -29,7 +29,7 @@ def _prepare(
     block_kb: int,
 ) -> tuple[Tiling, Cut]:
     tiling = Tiling(form, method, rows, vectors, depth, block_kb)
-    return tiling, tiling.cut(*sizes, threads)
+    return tiling, tiling.cut(sizes, threads)
 
 
 def _share(number: Value, shares: Value, size: Value, unit: int) -> tuple[Value, Value]:

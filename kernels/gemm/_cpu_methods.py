@@ -11,10 +11,9 @@ from typing import Any
 
 from kernels import _cpu as simd
 from kernels._cpu import Pointer, Value, loop, store, when
-from kernels.gemm._cpu_packing import Matrix, pack_panels, pack_rows, pack_strip, prefetch_row
+from kernels.gemm._cpu_packing import Matrix, cdiv, pack_panels, pack_rows, pack_strip, prefetch_row
 from kernels.gemm._cpu_tiles import add_scaled_rows, dot_products, finish, outer_products, short
 from kernels.gemm._cpu_tiling import Tiling
-from nbtune import cdiv
 
 Body = Callable[[Value, Value], None]
 
@@ -168,8 +167,8 @@ def direct(block: Block) -> None:
             def tile(i: Value, rows: Value) -> None:
                 sums, in_place = block.sums_at(i, j), is_whole & (i == 0)
                 with when(in_place):
-                    size = rows, tiling.columns, depth
-                    outer_products(sums, start == 0, a, b, size, tiling.rows, copy)
+                    whole = rows, tiling.columns, depth
+                    outer_products(sums, start == 0, a, b, whole, tiling.rows, copy)
                 with when(~in_place):
                     size = rows, columns, depth
                     outer_products(sums, start == 0, a.at(i, 0), panel, size, tiling.rows)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import nbtune
 from kernels import _cpu as simd
 from kernels._cpu import Pointer, Value, load, loop, store
-from nbtune import cdiv
+
+cdiv: Any = nbtune.cdiv  # it takes run-time values too
 
 ROWS_AHEAD = 4  # how far packing prefetches: hardware prefetchers stop at the end of each short row
 

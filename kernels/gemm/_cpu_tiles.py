@@ -13,9 +13,8 @@ from typing import Any
 from kernels import _cpu as simd
 from kernels import _expr
 from kernels._cpu import Pointer, Value, cast, fma, load, loop, store, when
-from kernels.gemm._cpu_packing import Matrix
+from kernels.gemm._cpu_packing import Matrix, cdiv
 from kernels.gemm._form import Form
-from nbtune import cdiv
 
 Tile = list[list[Value]]
 
@@ -34,7 +33,7 @@ def _rows_of(a: Matrix, rows: Value, height: int) -> list[Any]:
 
 
 def _add_to(sums: Matrix, tile: Tile, is_first: Value) -> None:
-    lanes = tile[0][0].lanes
+    lanes = simd.lanes_of(sums.data.dtype)
     places = [(i * sums.down + j * lanes, v) for i, r in enumerate(tile) for j, v in enumerate(r)]
     with when(is_first):
         for at, vector in places:

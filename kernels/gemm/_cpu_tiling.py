@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from kernels import _cpu as simd
 from kernels._cpu import CACHE_LINE, Value, compile_time, loop
+from kernels.gemm._cpu_packing import cdiv
 from kernels.gemm._form import Form
-from nbtune import cdiv
 
 TALLEST_BLOCK = 1024  # rows: packing B again for each block then costs about 1%
 FEW_ROWS = 128  # the tallest block of the methods that do not pack B
@@ -96,8 +96,9 @@ class Tiling:
             sums = simd.where(k > depth, sums, self.rows * self.columns)
         return [_round_up(size, self.line) for size in (a, b, sums)]
 
-    def cut(self, batch: Value, m: Value, n: Value, k: Value, team: Value) -> Cut:
+    def cut(self, sizes: tuple[Value, ...], team: Value) -> Cut:
         """Equal steps along k, and the blocks with which the threads end soonest."""
+        batch, m, n, k = sizes
         some = simd.maximum(k, 1)
         depth = simd.minimum(_round_up(cdiv(some, cdiv(some, self.depth)), self.lanes), self.depth)
         threads = simd.where(batch * (m + COLUMN_COST) * n * some > SERIAL_WORK, team, 1)

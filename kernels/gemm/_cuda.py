@@ -56,6 +56,7 @@ TENSOR = [
 VECTOR = [
     Config(BM=rows, BN=columns, block=VECTOR_THREADS) for rows in (1, 4) for columns in (4, 32)
 ]
+SPLIT = [Config(PARTS=parts) for parts in (4, 16, 64, 512)]
 
 
 @cache
@@ -164,7 +165,7 @@ def _without_epilogue(form: Form) -> Form:
 
 
 @products.candidate
-@autotune(configs=[Config(PARTS=parts) for parts in (4, 16, 64, 512)], key=[], when=_split_fits)
+@autotune(configs=SPLIT, key=[], when=_split_fits)
 def split_k(
     a: Array,
     b: Array,

@@ -12,7 +12,9 @@ from numba.cuda.extending import overload
 from kernels import _expr
 from kernels.primitives import index, is_aligned, load, pointer, store, unroll
 
-Array = Pointer = Index = Any
+Array = Any
+Pointer = Any
+Index = Any
 Ints = tuple[int, ...]
 
 WARP = 32

@@ -76,7 +76,7 @@ def prepare(
     if bias is None or type(bias) in (bool, int, float):
         call = Call(out, stream, device, a=a, b=b)
         a, b = call.inputs
-        kind = None if bias is None else type(bias)
+        kind: Any = None if bias is None else type(bias)
         epilogue, dtype = _epilogue(call.cuda, a.dtype, b.dtype, kind, activation)
         if bias is not None:
             operands = (dtype.type(bias),)

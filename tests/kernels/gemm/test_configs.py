@@ -59,7 +59,8 @@ def test_cuda_float32_with_vector_loads():
 
 
 def test_cuda_float32_unaligned():
-    labels = check_shapes("cuda", AWKWARD[:4], layouts=("shifted", "shifted"))
+    labels = check_shapes("cuda", [*AWKWARD[:4], (3, 7, 65537)], layouts=("shifted", "shifted"))
+    assert all(ran(labels, _cuda.SPLIT))
     assert {label.split()[0] for label in labels} == {"tiled", "matrix_vector", "split_k"}
 
 
@@ -77,7 +78,9 @@ def test_nan_and_infinity_stay_in_their_row_and_column(device):
 
 @both_devices
 def test_results_repeat_bit_for_bit(device):
-    product = prepared(device, *pair(20, 24, 2400))
+    a, b = pair(20, 24, 2400)  # the last of 16 parts of k is empty
+    check_every_choice(device, a, b)
+    product = prepared(device, a, b)
     first = dict(every_choice(*product))
     assert device == "cpu" or sum("split_k" in label for label in first) == 2
     for label, result in every_choice(*product):
