@@ -244,6 +244,15 @@ def test_later_calls_see_new_arguments_and_changes_to_captured_arrays(untuned, o
                 array += 0.25
 
 
+def test_a_captured_array_on_the_gpu_takes_the_call_there(untuned):
+    x, row = normal(3, 5), normal(5)
+    on_gpu = place(row, "cuda")
+    with nbtune.settings(device="cpu"):
+        result = kernels.fuse(lambda x: x * on_gpu)(x)
+    assert type(result) is np.ndarray
+    assert_same(result, x * row)
+
+
 def test_any_out_on_the_gpu_takes_the_call_there(untuned):
     x, out = normal(3, 5), place(np.zeros((3, 5), np.float32), "cuda")
     with nbtune.settings(device="cpu"):
