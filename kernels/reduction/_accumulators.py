@@ -50,15 +50,18 @@ def _extreme(op: str, a: Value, b: Value) -> Value:
 class Accumulator:
     """Combines the states of all of one stage's reductions.
 
-    If `compensated`, each float sum carries its rounding error as one more value, so that its
-    accuracy does not depend on the length of the row.
+    If `compensated`, each float sum carries its rounding error as one more value. That error is
+    rounded too, which shows in float32 after some 10**4 steps. A GPU's threads take far fewer, but
+    the CPU's do not, so there such sums are kept in float64 instead.
     """
 
     def __init__(
         self, reductions: Sequence[Reduction], operator: Operator, compensated: bool = False
     ) -> None:
         self._reductions, self._operator = reductions, operator
-        self._has_error = [compensated and is_float_sum(each) for each in reductions]
+        sums = [each.dtypes[0] if compensated and is_float_sum(each) else "" for each in reductions]
+        self._is_wide = [dtype == "float32" and not on_cuda() for dtype in sums]
+        self._has_error = [bool(s) and not w for s, w in zip(sums, self._is_wide, strict=True)]
 
     def _split(self, state: State, errors: bool = True) -> Iterable[State]:
         values = iter(state)
@@ -72,8 +75,9 @@ class Accumulator:
     def lift(self, terms: State) -> State:
         """The state that stands for one uncompensated state."""
         state: State = []
-        for part, has_error in zip(self._split(terms, False), self._has_error, strict=True):
-            state += part
+        parts = self._split(terms, False)
+        for part, has_error, is_wide in zip(parts, self._has_error, self._is_wide, strict=True):
+            state += [cast(part[0], "float64")] if is_wide else part
             if has_error:  # Adding -0.0 changes nothing, so LLVM drops it.
                 state.append(spread(as_value(-0.0, part[0].dtype), part[0].lanes))
         return state
@@ -81,11 +85,12 @@ class Accumulator:
     def settle(self, state: State) -> State:
         """The reverse of `lift`."""
         terms: State = []
-        for part, has_error in zip(self._split(state), self._has_error, strict=True):
+        parts = self._split(state)
+        for part, has_error, is_wide in zip(parts, self._has_error, self._is_wide, strict=True):
             if has_error:
                 total, error = part  # The error of an infinite sum is NaN.
                 part = [where(OPERATIONS["absolute"](error) < math.inf, total + error, total)]
-            terms += part
+            terms += [cast(part[0], "float32")] if is_wide else part
         return terms
 
     def combine(self, a: State, b: State, ordered: bool = False) -> State:

@@ -59,7 +59,7 @@ def _tiling(problem: Problem, across: bool) -> Tiling:
         return Tiling(lanes, vectors, 128)
     # Sums round less in short batches. NumPy's pairwise sum adds eight to sixteen at a time.
     is_long_sum = vectors > 1 and available >= 64 * lanes and len(problem.stages.passes) == 1
-    return Tiling(lanes, 8, 8) if is_long_sum else Tiling(lanes, vectors, 16)
+    return Tiling(lanes, 8, 4) if is_long_sum else Tiling(lanes, vectors, 16)
 
 
 def _batches(problem: Problem, tiling: Tiling) -> int:

@@ -10,7 +10,7 @@ import pytest
 from numba import njit
 
 import kernels
-from tests.kernels.helpers import both_devices
+from tests.kernels.helpers import assert_close, both_devices
 
 from .forcing import REFERENCES, check, cuda_in_the_sweep, random, under_every_choice
 
@@ -82,6 +82,16 @@ def test_long_float32_sums_are_as_accurate_as_numpys(device, size):
         exact = x.sum(dtype=np.float64)
         for choice, result in under_every_choice(kernels.sum, device, x):
             assert abs(float(result) - exact) <= abs(float(x.sum()) - exact), choice.config
+
+
+def test_one_threads_long_total_does_not_drift():
+    # Broadcast, so that millions of batches need no memory.
+    x = np.broadcast_to(np.full(1024, 0.1, np.float32), (100_000, 1024))
+    for _, result in under_every_choice(kernels.sum, "cpu", x):
+        assert_close(result, float(x[0, 0]) * x.size, rtol=2.0**-23)
+    x = np.lib.stride_tricks.sliding_window_view(np.full(2_000_063, 0.1, np.float32), 32)[::2]
+    for _, result in under_every_choice(kernels.sum, "cpu", x, 0):
+        assert_close(result, np.full(32, float(x[0, 0]) * len(x)), rtol=2.0**-22)
 
 
 @both_devices
