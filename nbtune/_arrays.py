@@ -205,7 +205,7 @@ def stream_of(value: Any) -> Any:
         return 0
     handle = _framework_stream(value)
     if not handle and not hasattr(value, "is_cuda"):
-        handle = getattr(value, "__cuda_array_interface__", {}).get("stream")
+        handle = getattr(value, "__cuda_array_interface__", {}).get("stream", 0)
     if not handle:
         return 0
     from ._backends.package import cuda

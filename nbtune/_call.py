@@ -42,6 +42,7 @@ class Call:
     converted: Meta
     geometry: Geometry
     on_gpu: bool
+    declined: dict[str, str] | None = None  # Launchers that refused it, by id, with their reasons.
 
     @classmethod
     def of(cls, arguments: Meta, geometry: Geometry, on_gpu: bool = False) -> Call:
@@ -147,12 +148,19 @@ def rebuilt(like: Any, items: Any) -> Any:
     return like._make(items) if hasattr(like, "_make") else type(like)(items)
 
 
+def is_plain_container(value: Any) -> bool:
+    """Whether `value` is a tuple, list or dict that we can make another of."""
+    return type(value) in (tuple, list, dict) or (
+        isinstance(value, tuple) and hasattr(value, "_make")
+    )
+
+
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A copy of the tuples, lists and dicts in `value`, with `function` applied to all else."""
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return rebuilt(value, [mapped(item, function) for item in value])
+    """A copy of the plain containers in `value`, with `function` applied to all else."""
     if type(value) is dict:
         return {key: mapped(item, function) for key, item in value.items()}
+    if is_plain_container(value):
+        return rebuilt(value, [mapped(item, function) for item in value])
     return function(value)
 
 

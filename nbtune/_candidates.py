@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ._backends import Compiled, Launch, target_for
+from ._backends.base import MAX_REGISTERS
 from ._cache.records import Result
 from ._call import Call, Meta, adopt
 from ._config import LAUNCH_OPTIONS, Config, Space, stored_form
-from ._errors import Illegal
+from ._errors import Illegal, Refused
 from ._keys import constant_key, is_constexpr
 from ._naming import frozen
 from ._options import Function, Options, advice
@@ -111,7 +112,7 @@ class Candidate:
         if given.keys() <= own.keys():
             added = {k: given.get(k, p.default) for k, p in own.items() if k not in call.arguments}
         else:
-            theirs = inspect.BoundArguments(self.caller, given)  # type: ignore[arg-type]
+            theirs = inspect.BoundArguments(self.caller, given)
             bound = self.signature.bind(*theirs.args, **theirs.kwargs)
             bound.apply_defaults()
             added = bound.arguments
@@ -137,15 +138,26 @@ class Candidate:
         return entries
 
     def defaults(self, config: Config) -> dict[str, Any]:
-        """The values of tuned parameters that `config` leaves out."""
+        """What `meta` holds where `config` is silent."""
         left_out = self.tuned_names - config.keys() - self.heuristics.keys()
-        return {n: self._parameters[n].default for n in left_out if n in self._parameters}
+        values = {n: self._parameters[n].default for n in left_out if n in self._parameters}
+        block = self.options.block
+        if (
+            self.target.is_kernel
+            and block
+            and not callable(block)
+            and "block" not in self._parameters
+        ):
+            values["block"] = block
+        return values
 
     def build(self, meta: Meta, call: Call) -> Compiled:
         """The compiled code for the values in `meta`. Like Numba, it compiles each kind once."""
         names = [n for n in (*sorted(self.tuned_names), *self.constexprs) if n in meta]
         constants = {n: frozen(meta[n], n) for n in names if n in self._parameters or self._open}
         operands = meta | call.converted
+        if "max_registers" in self.tuned_names:
+            operands[MAX_REGISTERS] = meta.get("max_registers")
         passed = [n for n in self.signature.parameters if n not in constants]
         kinds = tuple(adopt(name, operands[name], {})[0] for name in passed)
         key = constant_key(tuple(constants.items())), kinds, self.target.machine(operands)
@@ -181,7 +193,7 @@ class Entry:
         candidate = self.candidate
         meta = call.arguments | self.values
         if call.geometry.block is not None and not callable(call.geometry.block):
-            meta["block"] = call.geometry.block
+            meta = meta | {"block": call.geometry.block} | call.arguments
         if candidate.heuristics:
             meta = _LazyMeta(meta)
             meta.heuristics = candidate.heuristics
@@ -200,6 +212,8 @@ class Entry:
 
     def bind(self, call: Call) -> tuple[Meta, Call]:
         """This entry's `meta` and its view of the call. Raises `Illegal` if `when` says no."""
+        if call.declined and self.result.id in call.declined:
+            raise Refused(call.declined[self.result.id])
         call = self._own(call)
         if (meta := self.meta(call)) is None:
             raise Illegal("`when` rules it out for these arguments")

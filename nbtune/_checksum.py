@@ -6,19 +6,20 @@ do not count.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
 import sys
-import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ._bytecode import Op, decode, parameters
 from ._folding import closure_of
+from ._staleness import is_current
 
 # Code in these packages is named, not read: the versions of the compilers stand in for it.
 _OPAQUE = frozenset(
@@ -27,19 +28,10 @@ _OPAQUE = frozenset(
 )
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis))
 
-# Numba freezes a jitted function's globals when it first compiles it, and so do we.
-_frozen: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-
 
 def checksum(value: Any, *, compiled: bool = True) -> str:
     """A digest of `value` that is the same in every process."""
     return Fingerprint(value, compiled=compiled).digest
-
-
-def code_checksum(function: Any) -> str:
-    """A digest of a function's own code, whatever it captures."""
-    code = getattr(function, "__code__", None)
-    return _read(code)[0] if code else checksum(function, compiled=False)
 
 
 class Fingerprint:
@@ -50,7 +42,7 @@ class Fingerprint:
     """
 
     def __init__(self, value: Any, *, compiled: bool = True) -> None:
-        # False if a jitted function was compiled before we saw it: its globals may have changed.
+        # False if the code that Numba builds may depend on more than the digest covers.
         self.certain = True
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -74,7 +66,7 @@ class Fingerprint:
         elif isinstance(value, frozenset):
             self._add(sorted(checksum(item, compiled=compiled) for item in value))
         elif isinstance(value, ModuleType):
-            self._add("module", value.__name__ if _is_opaque(value.__name__) else None)
+            self._add("module", value.__name__ if is_opaque(value.__name__) else None)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             self._add(kind.__qualname__)
             if compiled or value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
@@ -116,19 +108,24 @@ class Fingerprint:
         elif isinstance(value, property):
             self._visit(value.fget, compiled)
         elif isinstance(value, list | dict | set):
-            if compiled:
-                items = value.items() if isinstance(value, dict) else value
-                self._visit((frozenset if kind is set else tuple)(items), compiled)
+            items = value.items() if isinstance(value, dict) else value
+            if not compiled:  # Only a table of functions is more than state.
+                items = filter(callable, value.values() if isinstance(value, dict) else value)
+            self._visit((frozenset if kind is set else tuple)(items), compiled)
         elif kind.__module__.startswith("numba") and hasattr(value, "py_func"):
             self._visit_jitted(value)
         elif kind.__module__.startswith("numba") and hasattr(value, "_defn"):  # An intrinsic.
             self._visit(value._defn, compiled=True)
-            self._visit(_overloads(module=value._defn.__module__), compiled=True)
+            self._visit(_overloads(("module", value._defn.__module__)), compiled=True)
+        elif kind.__name__ == "StencilFunc":
+            self._visit((value.kernel_ir.func_id.func, value.mode, value.options), compiled=True)
         elif isinstance(wrapped := getattr(value, "__wrapped__", None), FunctionType):
             self._visit(wrapped, compiled)
-        elif _is_opaque(kind.__module__):
+        elif is_opaque(kind.__module__):
+            self.certain &= not (kind.__module__.startswith("numba") and callable(value))
             name = getattr(value, "__name__", None)
             self._add(kind.__qualname__, name if isinstance(name, str) else None)
+            self._visit(_content(value), compiled)
         else:
             self._visit(kind, compiled)
             if compiled:
@@ -137,25 +134,24 @@ class Fingerprint:
     def _visit_jitted(self, dispatcher: Any) -> None:
         function = dispatcher.py_func
         self._visit(jit_options(dispatcher), compiled=True)
-        if _is_opaque(function.__module__):
+        if is_opaque(function.__module__):
             self._add(function.__module__, function.__qualname__)
             return
-        if not getattr(dispatcher, "overloads", None):
-            _frozen[dispatcher] = references(function)
-        elif dispatcher not in _frozen:
-            self.certain &= all(
-                callable(value) or isinstance(value, ModuleType)
-                for value in references(function).values()
-            )
-        self._visit_body(function, _frozen.get(dispatcher) or references(function), True)
+        found = references(function)
+        self.certain &= is_current(function, found, bool(getattr(dispatcher, "overloads", None)))
+        self._visit_body(function, found, compiled=True)
 
     def _visit_function(self, function: FunctionType, compiled: bool) -> None:
-        if _is_opaque(function.__module__):
+        if is_opaque(function.__module__):
             self._add(function.__module__, function.__qualname__)
-        else:
-            self._visit_body(function, references(function), compiled)
-            if compiled:
-                self._visit(_overloads(function=function), compiled)
+            return
+        found = references(function)
+        if compiled and (templates := _registered().get(("templates", function))):
+            is_compiled = any(getattr(template, "_impl_cache", None) for template in templates)
+            self.certain &= is_current(function, found, is_compiled)
+        self._visit_body(function, found, compiled)
+        if compiled:
+            self._visit(_overloads(function), compiled)
 
     def _visit_body(self, function: FunctionType, found: dict[str, Any], compiled: bool) -> None:
         self._add(_read(function.__code__)[0])
@@ -163,15 +159,17 @@ class Fingerprint:
         self._visit(defaults, compiled)
         for name, value in found.items():
             self._add(name)
-            is_state = (
-                isinstance(value, list | dict | set) and not name.rpartition(".")[2].isupper()
-            )
-            if not is_state:
+            is_table = name.rpartition(".")[2].isupper()
+            if is_table or not isinstance(value, list | dict | set):
                 self._visit(value, compiled)
+        if compiled:  # What users have taught Numba about its own types and NumPy's functions.
+            for name in _names(function.__code__):
+                for body in _overloads(("name", name)):
+                    self._visit(body, compiled)
 
     def _visit_class(self, kind: type, compiled: bool) -> None:
         self._add("class", kind.__qualname__)
-        if _is_opaque(kind.__module__):
+        if is_opaque(kind.__module__):
             return
         self._visit(kind.__bases__, compiled)
         for name, member in sorted(vars(kind).items()):
@@ -180,6 +178,25 @@ class Fingerprint:
             if not name.startswith("_") or isinstance(member, FunctionType):
                 self._add(name)
                 self._visit(member, compiled)
+
+
+def _content(value: Any) -> Any:
+    """What tells apart the values of a library's class, if they are values and not state."""
+    kind = type(value)
+    if isinstance(value, BuiltinFunctionType):
+        return value.__module__, value.__self__ if type(
+            value.__self__
+        ).__name__ == "ufunc" else None
+    if kind.__name__ == "ExternFunction":
+        from numba.cuda.descriptor import cuda_target
+
+        [(_, lowering)] = cuda_target.target_context._defns[value].versions
+        files = (file for library in lowering.libs for file in library._linking_files)
+        return value.name, value.sig, frozenset(map(_linked_content, files))
+    by_value = kind.__hash__ not in (None, object.__hash__) and not hasattr(value, "shape")
+    if (by_value or kind.__name__ == "dtype") and " at 0x" not in (text := repr(value)):
+        return text
+    return None
 
 
 def jit_options(dispatcher: Any) -> tuple[Any, ...]:
@@ -214,11 +231,20 @@ def references(function: FunctionType) -> dict[str, Any]:
             continue
         value = scope[name]
         for attribute in attributes:
-            if not isinstance(value, ModuleType) or _is_opaque(value.__name__):
+            if not isinstance(value, ModuleType) or is_opaque(value.__name__):
                 break
             name, value = f"{name}.{attribute}", getattr(value, attribute, None)
         found[name] = value
+        if isinstance(value, ModuleType) and not is_opaque(value.__name__):  # Under another name.
+            named = (other for other in _names(function.__code__) if other in vars(value))
+            found |= {f"{name}.{other}": getattr(value, other) for other in named}
     return found
+
+
+def _names(code: CodeType) -> list[str]:
+    """The globals and attributes that `code` mentions."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -253,7 +279,7 @@ def _attributes(ops: list[Op], start: int) -> Iterator[str]:
         start += 1
 
 
-def _is_opaque(module: str | None) -> bool:
+def is_opaque(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names:  # Unless a user's file goes by the same name.
         path = getattr(sys.modules.get(package), "__file__", None)
@@ -269,13 +295,31 @@ def _is_numba_value(value: Any) -> bool:
     )
 
 
-def _overloads(function: Any = None, module: str | None = None) -> tuple[Any, ...]:
-    """The `@overload` implementations of `function`, or all those written in `module`."""
-    found: dict[Any, None] = {}
-    for name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
-        if registry := getattr(sys.modules.get(name), "builtin_registry", None):
-            for template in (*registry.functions, *registry.attributes):
-                body = getattr(template, "_overload_func", None)
-                if body and (template.key is function or body.__module__ == module):
-                    found[body] = None
-    return tuple(body for body in found if not _is_opaque(body.__module__))
+def _overloads(key: Any) -> tuple[Any, ...]:
+    """Users' `@overload` bodies: of a function, by `("name", ...)` or by `("module", ...)`."""
+    return tuple(_registered().get(key, ()))
+
+
+def _registered() -> dict[Any, dict[Any, None]]:
+    modules = ("numba.core.typing.templates", "numba.cuda.typing.templates")
+    registries = [getattr(sys.modules.get(name), "builtin_registry", None) for name in modules]
+    return _index(tuple((r, len(r.functions), len(r.attributes)) for r in registries if r))
+
+
+@functools.lru_cache(maxsize=1)
+def _index(registries: tuple[Any, ...]) -> dict[Any, dict[Any, None]]:
+    index: dict[Any, dict[Any, None]] = collections.defaultdict(dict)
+    for registry, *_ in registries:
+        for template in (*registry.functions, *registry.attributes):
+            if (body := getattr(template, "_overload_func", None)) is None:
+                continue
+            target = template.key
+            is_users = isinstance(target, FunctionType) and not is_opaque(target.__module__)
+            if is_users:
+                index["templates", target][template] = None
+            if not is_opaque(body.__module__):
+                name = getattr(template, "_attr", None) or getattr(target, "__name__", None)
+                index["templates", body][template] = None
+                for key in (target if is_users else ("name", name), ("module", body.__module__)):
+                    index[key][body] = None
+    return index

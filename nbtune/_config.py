@@ -64,6 +64,8 @@ def _checked(name: str, value: Any) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"config names must be strings, not {name!r}")
     value = frozen(value, f"config value {name!r}")
+    if name in LAUNCH_OPTIONS and hasattr(value, "__index__") and type(value) is not bool:
+        value = int(value)
     if name == "block":
         sizes = value if isinstance(value, tuple) else (value,)
         if not 1 <= len(sizes) <= 3 or not all(type(n) is int and n > 0 for n in sizes):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from ._call import Call
@@ -21,6 +22,8 @@ _INHERITED = (
     *("configs", "grid", "block", "sharedmem", "heuristics", "prune_configs_by"),
     *("reset_to_zero", "pre_hook", "post_hook"),
 )
+# These are about the whole race. A set that has none takes the first tuned candidate's.
+_ADOPTED = ("reference", "check", "rtol", "atol", "strategy", "max_trials")
 
 
 class TunedFunction(Tuned):
@@ -161,6 +164,8 @@ class OperationSet(Tuned):
         members = function._candidates if isinstance(function, Tuned) else [None]
         for member in members:
             label = f"{title}.{member.name}" if member and member.name else title
+            source = member.target.function if member else function
+            added = [c for c in added if c.name != label or not _redefines(source, c.target.python)]
             taken = [candidate.name for candidate in added]
             if name and label in taken:
                 raise ValueError(f"{self.__name__} has a candidate {label!r}; use another name")
@@ -172,6 +177,9 @@ class OperationSet(Tuned):
                 merged = dataclasses.replace(own.over(member.options).over(inherited), when=None)
                 conditions = [*outer, *member.conditions]
                 added.append(Candidate(member.target.function, merged, label, conditions))
+        if isinstance(function, Tuned):
+            adopted = Options(**{name: getattr(function._options, name) for name in _ADOPTED})
+            self._options = self._options.over(adopted)
         self._admit(added)
         return function
 
@@ -181,6 +189,17 @@ class OperationSet(Tuned):
             for c in self._candidates
         ]
         return _rebuilt_set, (self.__name__, self._options, parts)
+
+
+def _redefines(new: Any, old: Any) -> bool:
+    """Whether a top-level `def` ran again, as in a notebook. A factory's twins are not that."""
+    new = getattr(new, "py_func", new)
+    if not isinstance(new, FunctionType) or not isinstance(old, FunctionType):
+        return False
+    is_top_level = new.__code__.co_qualname == old.__code__.co_qualname == new.__name__
+    has_name = new.__name__.isidentifier() and new.__name__ != "_"
+    same_place = new.__globals__ is old.__globals__
+    return is_top_level and has_name and same_place and new.__code__ is not old.__code__
 
 
 def _rebuilt_set(name: str, options: Options, parts: list[tuple[Any, ...]]) -> OperationSet:

@@ -6,6 +6,7 @@ Looping over the arguments costs 3 us for a kernel of four; the same steps writt
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -14,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._call import SCALAR_TYPES, Call, Geometry, adopt
+from ._errors import TuningError, is_declining
 from ._keys import Bucket, bucketed, constant_key, key_value
-from ._settings import current_settings, token
+from ._settings import TOKEN_SCOPE, TOKEN_SOURCE, current_settings, token
 
 if TYPE_CHECKING:
     from ._tuned import Tuned
@@ -28,14 +30,19 @@ _FUNCTION = """
 def entry({parameters}):
     if {surplus}:
         nb_tuned_._reject(nb_more_, nb_named_)
-    nb_converted_, nb_gpu_ = {{}}, {needs_gpu}
+    nb_converted_ = nb_nothing_
+    nb_gpu_ = {needs_gpu}
     {describe}
-    nb_key_ = nb_token_(), nb_gpu_ and nb_device_(), {key}
+    nb_key_ = {token}, nb_gpu_ and nb_device_(), {key}
     nb_plan_ = nb_lookup_(nb_key_)
     if nb_plan_ is not None and nb_plan_.direct is not None and not nb_converted_:
         if nb_plan_.allows is None or nb_plan_.allows({{{arguments} **nb_plan_.values}}):
             nb_tuned_._last = nb_plan_.first
-            return nb_plan_.direct({operands})
+            try:
+                return nb_plan_.direct({operands})
+            except nb_error_ as nb_caught_:
+                if not nb_declining_(nb_caught_):
+                    raise
     if {stream} is not None:
         nb_at_ = nb_geometry_(nb_at_[0], nb_at_[1], {stream}, nb_at_[3], nb_at_[4])
     nb_call_ = nb_call_type_({{{arguments}}}, nb_converted_, nb_at_, nb_gpu_)
@@ -43,25 +50,33 @@ def entry({parameters}):
         return nb_tuned_._miss(nb_key_, nb_call_)
     return nb_plan_.launch(nb_key_, nb_call_)
 """
+# The key is one flat tuple: a nested one for each array costs 0.1 us to build, hash and compare.
 _DESCRIBE = """
     nb_kind{i}_ = nb_type_({name})
     if nb_kind{i}_ is nb_ndarray_:
-        nb_kind{i}_ = {name}.dtype, {name}.ndim, {name}.flags.num
+        nb_kind{i}_ = {name}.dtype
+        nb_form{i}_ = {name}.flags.num
+        nb_rank{i}_ = {name}.ndim
         {of_array}
     elif nb_kind{i}_ in nb_scalars_{fits}:
+        nb_form{i}_ = nb_rank{i}_ = None
         {of_scalar}
     else:
-        nb_kind{i}_, nb_there_ = nb_adopt_({name!r}, {name}, nb_converted_)
-        nb_gpu_ |= nb_there_
+        nb_converted_ = nb_converted_ or {{}}
+        nb_kind{i}_, nb_form{i}_ = nb_adopt_({name!r}, {name}, nb_converted_)
+        nb_gpu_ |= nb_form{i}_
+        nb_rank{i}_ = None
         {of_other}
 """
 
 
 def _current_device() -> int:
-    from ._backends.streams import current_device
+    return _streams().current_device()
 
-    globals()["_current_device"] = current_device
-    return current_device()
+
+@functools.cache
+def _streams() -> Any:
+    return importlib.import_module("._backends.streams", __package__)
 
 
 def _key_value(value: Any, label: str) -> Any:
@@ -85,8 +100,11 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
     scope: dict[str, Any] = {
         "tuned": tuned,
         "lookup": tuned._plans.get,
-        "token": token,
-        "device": lambda: _current_device(),
+        "nothing": {},  # Never written to.
+        **TOKEN_SCOPE,
+        "device": _current_device,
+        "error": TuningError,
+        "declining": is_declining,
         "type": type,
         "int": int,
         "ndarray": np.ndarray,
@@ -107,7 +125,7 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
             key.append(f"nb_constant_({name})")
         if name in tuned._typed or name in keyed:
             describe.append(_describe(i, name, name in keyed, tuned._needs_gpu))
-            key.append(f"nb_kind{i}_")
+            key.append(f"nb_kind{i}_, nb_form{i}_, nb_rank{i}_")
     if any(map(callable, parts)):
         describe.append(f"\n    nb_meta_ = {{{arguments}}}")
     for index, part in enumerate(parts):
@@ -127,15 +145,15 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
         parameters=", ".join(_parameters(signature, adds_stream)),
         surplus=" or ".join(surplus) or "False",
         needs_gpu=tuned._needs_gpu,
+        token=TOKEN_SOURCE,
         describe="".join(describe),
         key=", ".join(key),
         arguments=arguments,
         operands=", ".join(name for name in names if name not in tuned._constexprs),
         stream="stream" if adds_stream or tuned._takes_stream else "nb_none_",
     )
-    namespace = {
-        f"nb_{k}_": v for k, v in (scope | {"more": (), "named": {}, "none": None}).items()
-    }
+    scope |= {"more": (), "named": {}, "none": None}
+    namespace = {f"nb_{name}_": value for name, value in scope.items()}
     exec(compile(source, f"<nbtune: call of {tuned.__name__}>", "exec"), namespace)
     entry = namespace["entry"]
     entry.__name__ = entry.__qualname__ = tuned.__name__
@@ -153,7 +171,11 @@ def shortcut_for(tuned: Tuned) -> Callable[..., Any]:
             if direct is None:
                 return tuned(*args)
             tuned._last = entry
-            return direct(*pick(args))
+            try:
+                return direct(*pick(args))
+            except TuningError as error:
+                if not is_declining(error):
+                    raise
         result = tuned(*args)
         known = token(), tuned._epoch, *_direct(tuned, args)
         return result

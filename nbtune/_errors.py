@@ -2,7 +2,9 @@
 
 import os
 import sys
+import traceback
 import warnings
+from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__)
 
@@ -10,7 +12,7 @@ _PACKAGE = os.path.dirname(__file__)
 class TuningError(RuntimeError):
     """No config works for a call, or `strict` mode has no stored winner for it.
 
-    A plain launcher may raise it to refuse a config: the race records the reason and goes on.
+    A plain launcher may raise it, before it changes anything, to refuse a config for one call.
     """
 
 
@@ -38,9 +40,19 @@ class KeyGrowthWarning(TuningWarning):
     """A kernel's key changes so often that the program keeps tuning."""
 
 
+def is_declining(error: TuningError) -> bool:
+    """Whether a launcher raised `error` itself, and so vouches that it has changed nothing."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return not _is_ours(frame)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((_PACKAGE + os.sep, "<nbtune"))
+
+
 def warn(message: str, category: type[Warning] = TuningWarning) -> None:
     """Issue a warning that points at the nearest caller outside nbtune."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE + os.sep, "<nbtune")):
+    while frame.f_back and _is_ours(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -70,8 +70,8 @@ def explain(tuned: Tuned, call: Call) -> Explanation:
         lines += f"no winner: {reason}".splitlines()
     return Explanation(
         *(address.kernel, address.key, address.types, address.device, address.checksum),
-        config=entry and entry.config,
-        candidate=entry and (entry.candidate.name or tuned.__name__),
+        config=entry.config if entry else None,
+        candidate=(entry.candidate.name or tuned.__name__) if entry else None,
         source=source,
         reason=reason,
         results=record.results,

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -41,7 +42,7 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_PURE = (abs, bool, cdiv, float, int, len, max, min)
+_PURE = (abs, bool, cdiv, float, int, len, max, min, math.ceil, math.floor)
 _LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
 _STORES = ("STORE_FAST", "STORE_DEREF")
 _WRITES = (*_STORES, "DELETE_FAST", "DELETE_DEREF", "LOAD_FAST_AND_CLEAR")
@@ -93,10 +94,15 @@ def _is_literal(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, complex, str, bytes)
 
 
+def _is_int64(value: Any) -> bool:
+    return type(value).__name__ == "int64" and type(value).__module__ == "numpy"
+
+
 def _is_immutable(value: Any) -> bool:
     """Whether a global or captured value may take part in folding."""
     return (
         _is_literal(value)
+        or _is_int64(value)
         or isinstance(value, ModuleType | type | enum.Enum)
         or any(value is function for function in _PURE)
     )
@@ -159,10 +165,13 @@ class _Folder:
         joins = targets(self.ops)
         result: list[Op] = []
         stack: list[_Known] = []
+        recent: dict[str, int] = {}  # Other variables, from where they are set to the next join.
         for op in self.ops:
             result.append(op)
             if op in joins:
                 stack.clear()
+                recent.clear()
+            self._follow(op, stack, recent)
             try:
                 if op.name in _STORES and op.value in assigned_once:
                     result += self._store(op, stack)
@@ -174,6 +183,17 @@ class _Folder:
             except _NotConstant:
                 stack.clear()
         self.ops = tidy(result)
+
+    def _follow(self, op: Op, stack: list[_Known], recent: dict[str, int]) -> None:
+        """Fold integers that are built in steps: `width = TILE`, then `width += 2`."""
+        if op.name in _WRITES:
+            recent.pop(op.value, None)
+            is_known = stack and type(stack[-1].value) is int
+            if op.name == "STORE_FAST" and is_known and op.value not in self.keep:
+                recent[op.value] = stack[-1].value
+        elif op.name == "LOAD_FAST" and op.value in recent:
+            op.become("LOAD_CONST", recent[op.value])
+            self.changed = True
 
     def _load(self, op: Op, stack: list[_Known]) -> bool:
         """Follow an operation that only fetches a value."""
@@ -317,6 +337,7 @@ def _evaluate(op: Op, stack: list[_Known]) -> tuple[int, list[Any]]:
 
 def _arithmetic(function: Callable[..., Any], operands: list[Any]) -> Any:
     """`function(*operands)`, where Python's answer is sure to be Numba's."""
+    operands = [int(value) if _is_int64(value) else value for value in operands]
     kinds = set(map(type, operands))
     if not kinds <= {bool, int, float, tuple}:
         raise _NotConstant

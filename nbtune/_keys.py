@@ -73,12 +73,14 @@ def key_value(value: Any) -> Any:
 
 
 def constant_key(value: Any) -> Any:
-    """A hashable stand-in that tells apart the constants which compile differently: 1, 1.0, True."""
+    """A hashable stand-in that tells apart constants that compile differently: 1, 1.0, True."""
     kind = type(value)
     if kind is int or kind is str:
         return value
     if kind is tuple or kind is list:
         return tuple([item if type(item) is int else constant_key(item) for item in value])
+    if isinstance(value, tuple):
+        return kind, constant_key(tuple(value))
     if isinstance(value, float) or kind.__hash__ is None:  # -0.0 equals 0.0, and NaN nothing.
         return kind, repr(frozen(value, "a constexpr argument"))
     return kind, value

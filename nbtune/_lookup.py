@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,7 @@ from ._cache import files, folder
 from ._cache.nearness import nearest_first
 from ._cache.records import Record
 from ._cache.store import TROUBLE, Store
-from ._call import Call
+from ._call import Call, Geometry
 from ._candidates import Entry
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
 from ._naming import canonical, spelled
@@ -35,7 +37,8 @@ def plan_for(tuned: Tuned, call: Call) -> Plan:
     if (recorder := contest.settings._recorder) is not None:
         return recorder._plan_for(contest)
     plan = known_plan(contest) or _new_plan(contest)
-    log.debug("%s: %s, from %s", contest.title, plan.first.result.label, plan.source)
+    about = {"address": contest.address, "source": plan.source}
+    log.debug("%s: %s, from %s", contest.title, plan.first.result.label, plan.source, extra=about)
     if plan.lasting:
         tuned._sources[contest.settings.cache_dir, contest.address.text] = plan.source
     return plan
@@ -57,8 +60,8 @@ def known_plan(contest: Contest) -> Plan | None:
         if record.results != stored.results and record.options == stored.options:
             _note_removals(contest, stored, record)
         return Plan(tuned, contest.ranking(record), "the cache")
-    barred = {r.id for r in stored.results if r.stage in _BARRING} if stored else set()
-    if stored and stored.budgeted and not stored.timed and mode != "strict":
+    barred = known_bad(stored)
+    if stored and stored.budgeted and not contest.leader(stored) and mode != "strict":
         with contextlib.suppress(TuningError):
             return untuned(contest, "a budget that found no winner: the first valid config", barred)
     if mode != "cached":
@@ -71,6 +74,11 @@ def known_plan(contest: Contest) -> Plan | None:
             source = f"the nearest stored key, {spelled(record.address.key)}"
             return Plan(tuned, contest.ranking(record), source)
     return untuned(contest, "mode cached, with nothing stored: the first valid config", barred)
+
+
+def known_bad(record: Record | None) -> set[str]:
+    """The ids of the configs that should not run even untuned."""
+    return {r.id for r in record.results if r.stage in _BARRING} if record else set()
 
 
 def _note_removals(contest: Contest, stored: Record, record: Record) -> None:
@@ -146,10 +154,10 @@ def _new_plan(contest: Contest) -> Plan:
         return Plan(tuned, contest.ranking(race(contest)), "a race in this process")
     except MemoryError as error:
         warn(
-            f"{contest.title} runs its first valid config, untuned: there is no room to copy its "
-            f"outputs ({error}). Name them with outputs=, or give smaller ones with inputs=."
+            f"{contest.title} runs its first valid config, untuned: its arguments cannot be "
+            f"copied ({error}). Name what it writes with outputs=, or give others with inputs=."
         )
-        return untuned(contest, "no room to race: the first valid config")
+        return untuned(contest, "no copies to race on: the first valid config")
 
 
 def _once(plan: Plan) -> Plan:
@@ -174,6 +182,8 @@ def _watch_growth(contest: Contest) -> None:
     for name, value in address.key.items():
         if name in tuned._constexprs or name.startswith("bucket(") or "warned" in seen:
             continue
+        if isinstance(value, str):  # A label, which cannot be rounded.
+            continue
         seen[fixed, name].add(canonical(value))
         if len(seen[fixed, name]) == MANY_KEYS:
             seen["warned"] = True
@@ -188,18 +198,21 @@ def _watch_growth(contest: Contest) -> None:
 def _check_block(tuned: Tuned, call: Call) -> None:
     """`kernel[(x, y)]` is a grid of two dimensions to Triton, and a grid and a block to Python."""
     at = call.geometry
-    if type(at.grid) is not int or type(at.block) is not int or "block warned" in tuned._state:
+    if not all(isinstance(part, numbers.Integral) for part in at[:2]) or "block" in tuned._state:
         return
-    blocks = {
-        entry.config.get("block") for entry, _ in zip(tuned._entries(), range(999), strict=False)
-    }
-    if None not in blocks and at.block not in blocks:
+    unlaunched, blocks = dataclasses.replace(call, geometry=Geometry()), []
+    for entry in itertools.islice(tuned._entries(), 1000):
+        has_own = entry.candidate.options.block or "block" in entry.config
+        if has_own and entry.is_legal(unlaunched):
+            block = entry.option("block", meta := entry.bind(unlaunched)[0])
+            blocks.append(block(meta) if callable(block) else block)
+    if blocks and at.block not in blocks:
         advice = f"For a grid of two dimensions, write {tuned.__name__}[({at.grid}, {at.block}),]"
         if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
             raise ValueError(
                 f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block]. {advice}"
             )
-        tuned._state["block warned"] = True
+        tuned._state["block"] = True
         warn(
             f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block], so every config runs "
             f"with a block of {at.block} instead of its own. {advice}."

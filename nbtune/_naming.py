@@ -11,11 +11,11 @@ from typing import Any
 
 
 def frozen(value: Any, label: str) -> Any:
-    """`value` as a compile-time constant: lists become tuples and NumPy integers become ints."""
+    """`value` as a compile-time constant: lists become tuples and signed integers become ints."""
     if type(value) in (list, tuple):
         return tuple(frozen(item, label) for item in value)
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.integer | numpy.bool_ | numpy.float64):
+    if numpy and isinstance(value, numpy.signedinteger | numpy.bool_ | numpy.float64):
         return value.item()
     try:
         hash(value)
@@ -48,7 +48,8 @@ def plain(value: Any) -> Any:
     from ._checksum import checksum
 
     name = getattr(value, "__name__", kind.__name__)
-    if dataclasses.is_dataclass(kind) and kind.__str__ is not object.__str__:
+    has_words = dataclasses.is_dataclass(kind) and kind.__str__ is not object.__str__
+    if has_words or kind.__name__ == "dtype":
         name = str(value)
     return f"{name}#{checksum(value)[:12]}"
 

@@ -6,15 +6,15 @@ import dataclasses
 import threading
 from typing import Any
 
-from ._backends import device_for
+from ._backends import Launch, device_for
 from ._cache.records import Record, Result
 from ._call import Call
 from ._candidates import Entry
-from ._errors import Refused
+from ._errors import TuningError, is_declining
 from ._plans import Plan
 from ._race.contest import Contest
 from ._race.proposals import Proposals
-from ._race.runs import failure
+from ._race.runs import failure, is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
 
 ROUNDS = 5
@@ -43,9 +43,7 @@ class _OnlineRace:
         self.record, self.entries = record, [*filter(None, [leader]), *wanted]
         if not self.entries:
             raise contest.nothing_works(contest.merged(record, self.failures))
-        self.sampler = Sampler(
-            len(self.entries), 1 if contest.options.do_bench else ROUNDS, budget_ms=float("inf")
-        )
+        self.sampler = Sampler(len(self.entries), ROUNDS, budget_ms=float("inf"))
         self._turns = iter(self.sampler)
         self.turn: int | None = next(self._turns)
         self.warm: set[Entry] = set()
@@ -55,7 +53,17 @@ class _OnlineRace:
     def finished(self) -> bool:
         return self.turn is None
 
-    def advance(self) -> None:
+    def note(self, ms: float) -> None:
+        """Take the time of the entry whose turn it is."""
+        assert self.turn is not None
+        self.sampler.add(self.turn, ms)
+        self.turn = next(self._turns, None)
+
+    def drop(self, result: Result) -> None:
+        """Take out the entry whose turn it is."""
+        assert self.turn is not None
+        self.failures.append(result)
+        self.sampler.drop(self.turn)
         self.turn = next(self._turns, None)
 
     def conclude(self, contest: Contest) -> Record:
@@ -90,41 +98,46 @@ class _OnlinePlan(Plan):
             return super().launch(key, call)
         try:
             while race.turn is not None:
-                entry = race.entries[race.turn]
+                entry, launch = race.entries[race.turn], None
                 try:
                     launch = entry.prepare(call, self.builds)
-                except Refused as error:
-                    race.failures.append(failure(entry, "refused", error))
-                    race.sampler.drop(race.turn)
-                    race.advance()
-                else:
                     return self._timed(entry, launch, call)
+                except Exception as error:
+                    if not is_refusal(error):
+                        raise
+                    race.drop(failure(entry, "refused", error))
+                    # A launcher that was refused half way may have changed the arguments.
+                    if launch and not (isinstance(error, TuningError) and is_declining(error)):
+                        raise
         finally:
             race.lock.release()
             if race.finished:
                 race.conclude(Contest(self.tuned, call))
         return self.tuned._miss(key, call)
 
-    def _timed(self, entry: Entry, launch: Any, call: Call) -> Any:
-        race, returned = self._race, []
-        device = device_for(call, [entry.candidate.target])
+    def _timed(self, entry: Entry, launch: Launch, call: Call) -> Any:
+        race, device = self._race, device_for(call, [entry.candidate.target])
         self.tuned._last = entry
         if device.is_capturing():
             return launch()
+        returned: list[Any] = []
+        times: list[float] = []
 
         def once() -> Any:
-            if not returned:
-                returned.append(launch())
+            if returned:
+                times.append(times[0])
+            else:
+                with device.timer(None) as timer:
+                    times.append(timer(lambda: returned.append(launch())))
             return returned[0]
 
-        if do_bench := self.tuned._options.do_bench:
-            ms = do_bench(once)
-        else:
-            with device.timer(None) as timer:
-                ms = timer(once)
-        if entry in race.warm or do_bench:  # A first launch also loads code.
-            assert race.turn is not None
-            race.sampler.add(race.turn, float(ms))
-            race.advance()
+        if do_bench := users_timer(self.tuned._options.do_bench):
+            given = do_bench(once)
+            if len(times) <= 1:  # A timer that repeats its call has timed nothing.
+                race.note(milliseconds(given))
+                return once()
+        result = once()
+        if entry in race.warm:  # A first launch also loads code.
+            race.note(times[0])
         race.warm.add(entry)
-        return once()
+        return result

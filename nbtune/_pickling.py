@@ -16,7 +16,7 @@ SCRIPT = "__nbtune_main__"  # The name under which a workload's script is import
 
 def calling_modules() -> tuple[str, ...]:
     """The nearest module on the stack outside nbtune, and the one that is being imported."""
-    names = []
+    names: list[str] = []
     frame: FrameType | None = sys._getframe()
     while frame and len(names) < 2:
         name = frame.f_globals.get("__name__") or "__main__"
@@ -27,7 +27,7 @@ def calling_modules() -> tuple[str, ...]:
 
 
 def import_path(value: Any) -> str | None:
-    """`module:name` under which `value` can be imported, from the most public module that has it."""
+    """The `module:name` that imports `value`, from the most public module that has it."""
     homes = filter(None, (getattr(value, "__module__", None), *getattr(value, "_homes", ())))
     for home in homes:
         parts = home.split(".")

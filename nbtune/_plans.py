@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._errors import Refused
+from ._errors import Refused, TuningError, is_declining
 
 if TYPE_CHECKING:
     from ._backends import Compiled, Launch
@@ -41,7 +41,13 @@ class Plan:
     def launch(self, key: Any, call: Call) -> Any:
         if (prepared := self.prepare(call)) is None:
             return self.tuned._miss(key, call)
-        return self.start(*prepared)
+        try:
+            return self.start(*prepared)
+        except TuningError as error:
+            if not is_declining(error):
+                raise
+            call.declined = {**(call.declined or {}), prepared[0].result.id: str(error)}
+        return self.launch(key, call)
 
     def start(self, entry: Entry, launch: Launch) -> Any:
         self.tuned._last = entry

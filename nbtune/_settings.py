@@ -46,7 +46,7 @@ _CACHE_DIR, _MODE, _RESULTS, _DEVICE, _VERBOSE = (
 def _overrides() -> _Overrides | None:
     """This thread's overrides. A thread with none of its own follows the main thread."""
     own = _own.get()
-    if own is None and threading.current_thread() is not threading.main_thread():
+    if own is None and threading.get_ident() != threading.main_thread().ident:
         return next(iter(_of_main_thread[-1:]), None)
     return own
 
@@ -55,6 +55,13 @@ def token() -> tuple[Any, ...]:
     """A cheap value that changes whenever a call might get another winner."""
     overrides = _overrides() if _of_main_thread else _own.get()
     return overrides, _lookup(_CACHE_DIR), _lookup(_MODE), _lookup(_RESULTS)
+
+
+# The same as source text, for the warm call: calling `token` and nesting its tuple cost 0.2 us.
+TOKEN_SCOPE = {"overrides": _overrides, "shared": _of_main_thread, "own": _own.get, "get": _lookup}
+TOKEN_SOURCE = "nb_overrides_() if nb_shared_ else nb_own_(), " + ", ".join(
+    f"nb_get_({name!r})" for name in (_CACHE_DIR, _MODE, _RESULTS)
+)
 
 
 def current_settings() -> Settings:

@@ -121,7 +121,12 @@ class Tuned:
 
     def _miss(self, key: Any, call: Call) -> Any:
         """A call for which memory has no plan, or none with an entry that can run."""
-        plan = self._plan_for(call)
+        try:
+            plan = self._plan_for(call)
+        except KeyError as error:
+            names = dict.fromkeys([*call.arguments, *self._model.tuned_names])
+            error.add_note(f"In {self.__name__}, meta has: {', '.join(names)}")
+            raise
         if len(self._plans) >= _MOST_PLANS:
             self._forget()
         if plan.prepare(call) is None:
@@ -214,12 +219,12 @@ class Tuned:
     @property
     def best_config(self) -> Config | None:
         """The config that the last call launched, or None before the first."""
-        return self._last and self._last.config
+        return self._last.config if self._last else None
 
     @property
     def best_candidate(self) -> str | None:
         """The name of the function that the last call launched, or None before the first."""
-        return self._last and (self._last.candidate.name or self.__name__)
+        return (self._last.candidate.name or self.__name__) if self._last else None
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Say, without launching, what a call with these arguments would run, and why."""
@@ -254,7 +259,7 @@ class Launcher:
         if at is not NOWHERE and tuned._candidates and not tuned._is_kernel:
             raise TypeError(
                 f"{tuned.__name__} is not a @cuda.jit kernel and takes no grid; "
-                f"call it as {tuned.__name__}(...)"
+                f"put @cuda.jit below @autotune, or call it as {tuned.__name__}(...)"
             )
         self._tuned, self._at = tuned, at
 
@@ -296,7 +301,7 @@ def _check_fit(candidate: Candidate, signature: inspect.Signature, name: str) ->
         return
     own = candidate.signature
     given = {n: None for n in signature.parameters if n != "stream" or n in own.parameters}
-    theirs = inspect.BoundArguments(signature, given)  # type: ignore[arg-type]
+    theirs = inspect.BoundArguments(signature, given)
     try:
         if given.keys() <= own.parameters.keys():
             own.replace(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,11 @@ def target_for(function: Any) -> Target:
         from .mlir import MlirKernel
 
         return MlirKernel(function)
+    if kind.__name__ == "CUDADispatcher" and not find_spec("numba_cuda"):
+        from .missing import UnlaunchableKernel
+
+        return UnlaunchableKernel(function)
     if kind.__name__ == "CUDADispatcher":
-        importlib.import_module(".package", __name__)  # Says so if it is the one inside Numba.
         from .cuda import CudaKernel
 
         return CudaKernel(function)

@@ -26,23 +26,25 @@ class _Step(NamedTuple):
 
 
 def _trace(steps: Iterable[_Step], addresses: dict[str, str]) -> Access:
-    flows = collections.defaultdict(list)
-    read, written = set(), set()
+    flows: dict[str, list[str]] = collections.defaultdict(list)
+    read: set[str] = set()
+    stored: set[str] = set()
+    leaked: set[str] = set()
     for step in steps:
         for source in step.derives_from:
             flows[source] += step.defines
-        read.update(step.reads, step.leaks)
-        written.update(step.writes, step.leaks)
-    reads, writes = set(), set()
+        read.update(step.reads)
+        stored.update(step.writes)
+        leaked.update(step.leaks)
+    reach: dict[str, set[str]] = collections.defaultdict(set)
     for start, name in addresses.items():
-        reached, pending = set(), [start]
+        pending = [start]
         while pending:
-            if (register := pending.pop()) not in reached:
-                reached.add(register)
+            if (register := pending.pop()) not in reach[name]:
+                reach[name].add(register)
                 pending += flows[register]
-        reads.update([name] if reached & read else [])
-        writes.update([name] if reached & written else [])
-    return Access(frozenset(reads), frozenset(writes))
+    uses = read | leaked, stored | leaked, stored
+    return Access(*(frozenset(name for name in reach if reach[name] & used) for used in uses))
 
 
 def _slots(kind: Any) -> Iterator[bool | None]:

@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from .._candidates import Entry
 
 Launch = Callable[[], Any]
+MAX_REGISTERS = "max registers"  # Among the operands, under a name that no parameter can have.
 
 
 class Access(NamedTuple):
-    """The parameters whose memory some code may read, and may write."""
+    """The parameters whose memory some code may read, may write, and is seen to write."""
 
     reads: frozenset[str]
     writes: frozenset[str]
+    stores: frozenset[str]
 
 
 class Compiled(abc.ABC):

@@ -39,7 +39,7 @@ class CpuFunction(Jitted):
         return self.function.typeof_pyval(operand)
 
     def machine(self, operands: Meta) -> Any:
-        return self.function.targetctx.codegen().magic_tuple()
+        return _processor(self.function.targetctx)
 
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
@@ -63,6 +63,11 @@ class CpuFunction(Jitted):
             dispatcher.disable_compile()
         dispatcher._cache = caching.NullCache()  # It answers for these types alone.
         return _CompiledFunction(dispatcher, names, starred, cache.access)
+
+
+@functools.cache
+def _processor(context: Any) -> Any:
+    return context.codegen().magic_tuple()
 
 
 class _CodeCache(caching.NullCache):

@@ -13,12 +13,13 @@ from .._cache import code
 from .._call import Meta
 from .._keys import cdiv
 from . import access
-from .base import Compiled
+from .base import MAX_REGISTERS, Compiled
 from .geometry import Dim3
 from .jitted import Jitted, installed_version
 from .kernel import CompiledKernel, refuse_device_function
 from .limits import Limits, linking
 from .package import cuda, driver
+from .packing import packer
 
 
 @functools.cache
@@ -57,7 +58,7 @@ class CudaKernel(Jitted):
         return self.function.typeof_pyval(operand)
 
     def machine(self, operands: Meta) -> Any:
-        return tuple(cuda.get_current_device().compute_capability), operands.get("max_registers")
+        return tuple(cuda.get_current_device().compute_capability), operands.get(MAX_REGISTERS)
 
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
@@ -75,8 +76,8 @@ class CudaKernel(Jitted):
         _teach_cdiv()
         options = dict(self.function.targetoptions)
         options["link"] = list(options.get("link") or ())  # Numba appends to it.
-        if operands.get("max_registers"):
-            options["max_registers"] = operands["max_registers"]
+        if operands.get(MAX_REGISTERS):
+            options["max_registers"] = operands[MAX_REGISTERS]
         kernel = _Kernel(function, types, **options)
         found = access.of_ptx(kernel.library.get_asm_str(), kernel.entry_name, names, types)
         capability, device = kernel.library._ensure_cc(None), cuda.gpus.current
@@ -101,6 +102,8 @@ class _LinkedKernel(CompiledKernel):
     ) -> None:
         super().__init__(name, names)
         self.kernel, self._linked, self.access = kernel, linked, found
+        if not kernel.extensions:
+            kernel._prepare_args = packer(kernel._prepare_args)
 
     def load(self) -> Limits:
         with linking():

@@ -25,8 +25,7 @@ def resolve(name: str, meta: Meta, asked: Geometry, entry: Entry) -> tuple[Dim3,
                 f"or launch it as {name}[grid, block](...)"
             )
         block = FORALL_BLOCK
-    meta.setdefault("block", block)
-    if asked.block is not None:
+    if "block" not in entry.candidate.signature.parameters:  # An argument of the caller's.
         meta["block"] = block
     threads = _dim3("block", block)
     if asked.tasks is not None:

@@ -6,15 +6,21 @@ import abc
 import functools
 import importlib.metadata
 import inspect
+import linecache
 import operator
+import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numba
 
 from .. import __version__
 from .._checksum import Fingerprint, jit_options
+from .._errors import TuningError
 from .._folding import fold
 from .base import Compiled, Target
 
@@ -58,7 +64,13 @@ class Jitted(Target):
             # The name of compiled code must differ between builds that different processes made.
             function.__qualname__ += f"_{fingerprint.digest[:12]}"
             portable = fingerprint.certain and all(map(_is_portable, types))
-            build = self.build(function, names, types, operands, portable and fingerprint.digest)
+            try:
+                build = self.build(
+                    function, names, types, operands, portable and fingerprint.digest
+                )
+            except Exception as error:
+                _locate(error, function.__code__)
+                raise
             self._built.setdefault((fingerprint.digest, types), build)
         return self._built[fingerprint.digest, types]
 
@@ -92,6 +104,26 @@ class Jitted(Target):
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
     ) -> Compiled:
         """Compile `function`, or load it from disk under `digest` if that is not false."""
+
+
+def _locate(error: Exception, code: CodeType) -> None:
+    """Add the user's file and line to a compile error. numba-cuda leaves them out of most."""
+    path = os.path.basename(code.co_filename)
+    if isinstance(error, TuningError) or len(error.args) != 1 or f'{path}", line' in str(error):
+        return
+    places = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        places += [
+            getattr(frame.f_locals.get(name), "loc", None) for name in ("constraint", "inst")
+        ]
+    places.append(getattr(error, "loc", None))
+    lines = [place.line for place in places if getattr(place, "filename", "") == code.co_filename]
+    line = lines[-1] if lines else code.co_firstlineno
+    where = f'File "{code.co_filename}", line {line}, in {code.co_name}'
+    text = f"{error}\n\n{where}\n    {linecache.getline(code.co_filename, line).strip()}"
+    if re.search(r"(shared|local)\.array", text):
+        text += "\nIts shape must be positive, and made of literals, config values and constexprs."
+    error.args = (text,)
 
 
 def _is_portable(kind: Any) -> bool:

@@ -44,8 +44,9 @@ class CompiledKernel(Compiled):
             return geometry.nothing
         if watch.kernels is not None:
             watch.kernels.append(self)
-        stream, args = streams.core_stream(streams.handle_for(call), device), self._pick(operands)
-        if transfers.is_awkward(args):
+        handle, args = streams.handle_for(call), self._pick(operands)
+        stream = streams.core_stream(handle, device)
+        if transfers.is_awkward(args, on_stream=bool(handle)):
             launch = functools.partial(self.launch, grid, block, stream, sharedmem)
             return functools.partial(transfers.run_staged, launch, args)
         return functools.partial(self.launch, grid, block, stream, sharedmem, args)

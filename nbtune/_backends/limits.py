@@ -43,7 +43,7 @@ class Limits:
         if threads > self._most_threads:
             raise Refused(
                 f"a block of {threads} threads is too large: with {self.resources['registers']} "
-                f"registers per thread and its launch bounds, this kernel allows {self._most_threads}"
+                f"registers each and its launch bounds, this kernel allows {self._most_threads}"
             )
         if sharedmem > self._dynamic:
             needed = self.resources["shared_bytes"] + sharedmem

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .base import MAX_REGISTERS
 from .geometry import Dim3
 from .jitted import Jitted, installed_version
 from .kernel import CompiledKernel, refuse_device_function
@@ -36,13 +37,13 @@ class MlirKernel(Jitted):
         return typeof(operand)
 
     def machine(self, operands: Meta) -> Any:
-        return tuple(cuda.get_current_device().compute_capability), operands.get("max_registers")
+        return tuple(cuda.get_current_device().compute_capability), operands.get(MAX_REGISTERS)
 
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
     ) -> CompiledKernel:
         options = dict(self.function.targetoptions)
-        options["max_registers"] = operands.get("max_registers") or options["max_registers"]
+        options["max_registers"] = operands.get(MAX_REGISTERS) or options["max_registers"]
         dispatcher = type(self.function)(function, targetoptions=options)
         with linking():
             dispatcher.compile_for(*types)

@@ -6,16 +6,14 @@ import importlib
 from importlib.util import find_spec
 from typing import Any
 
-from .._driver import cuda_extra
+from .missing import no_package
 
 if find_spec("numba_cuda"):
     _PUBLIC = _PRIVATE = "numba.cuda"
 elif find_spec("numba_cuda_mlir"):
     _PUBLIC, _PRIVATE = "numba_cuda_mlir.cuda", "numba_cuda_mlir.numba_cuda"
 else:
-    raise ImportError(
-        f"tuning on a GPU needs numba-cuda: pip install 'nbtune[{cuda_extra() or 'cu13'}]'"
-    )
+    raise no_package()
 
 cuda: Any = importlib.import_module(_PUBLIC)
 driver: Any = importlib.import_module(f"{_PRIVATE}.cudadrv.driver").driver

@@ -1,7 +1,7 @@
 """Host arrays given to a CUDA kernel.
 
-Numba moves them at each launch, but refuses views and gives an array that is passed twice two
-separate copies. Those launches, and races, whose timing must leave transfers out, go through here.
+Numba moves them at each launch, but refuses views and streams, and gives an array that is passed
+twice two separate copies. Those launches go through here, as do races, to leave transfers untimed.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from .._call import leaves, mapped
 from .._regions import Twin, View, regions
 
-_MAY_HOLD_HOST_ARRAYS = frozenset({np.ndarray, tuple})
+_NUMBERS = frozenset({int, float})
 
 
 class Staging:
@@ -40,22 +40,21 @@ def staged(views: list[View], share: float) -> Iterator[Staging]:
         yield Staging([twin.load() for twin in twins])
 
 
-def is_awkward(args: tuple[Any, ...]) -> bool:
+def is_awkward(args: tuple[Any, ...], on_stream: bool) -> bool:
     """Whether Numba's own transfers would refuse these arguments or get them wrong."""
-    if _MAY_HOLD_HOST_ARRAYS.isdisjoint(map(type, args)):
+    if not (arrays := _host_arrays(args)):
         return False
-    arrays: list[Any] = _host_arrays(args)
-    if not all(array.flags.forc for array in arrays):
+    if on_stream or not all(array.flags.forc for array in arrays):
         return True
-    return len(arrays) > 1 and any(len(region.views) > 1 for region in regions(arrays))
+    return any(len(region.views) > 1 for region in regions(arrays))
 
 
-def _host_arrays(args: tuple[Any, ...]) -> list[View]:
-    found: list[View] = []
+def _host_arrays(args: tuple[Any, ...]) -> list[Any]:
+    found = []
     for arg in args:
-        if type(arg) is np.ndarray:
+        if isinstance(arg, np.ndarray) and not hasattr(arg, "__cuda_memory__"):
             found.append(arg)
-        elif type(arg) is tuple and not _MAY_HOLD_HOST_ARRAYS.isdisjoint(map(type, arg)):
+        elif isinstance(arg, tuple) and not _NUMBERS.issuperset(map(type, arg)):
             found += _host_arrays(arg)
     return found
 

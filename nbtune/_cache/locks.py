@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
 import sys
 import threading
@@ -29,6 +30,8 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.steps = 0
+        self.patience = math.inf  # The most that the holder wants this process's threads to wait.
+        self.given_up_at = -1  # The step at which one of them last stopped waiting.
 
 
 class _State(threading.local):
@@ -94,12 +97,23 @@ class Lock:
         while not self.try_acquire():
             if (state := self._activity()) != seen:
                 seen, since = state, time.monotonic()
-            elif time.monotonic() - since > patience:
+            elif self._has_waited(time.monotonic() - since, patience):
                 if self._locked:  # Only then is the holder another process, whose file we may open.
                     with contextlib.suppress(OSError, ValueError):
                         self.inherited = self._path.read_text().partition("\n")[0]
                 return
             time.sleep(_POLL_SECONDS)
+
+    def _has_waited(self, seconds: float, patience: float) -> bool:
+        shared = self._shared
+        if not self._locked and seconds > min(patience, shared.patience):
+            shared.given_up_at = shared.steps
+        return seconds > patience or (not self._locked and shared.given_up_at == shared.steps)
+
+    def hurry_threads(self, patience: float) -> None:
+        """Let this process's other threads go on sooner, for as long as this hold lasts."""
+        if self._locked:
+            self._shared.patience = patience
 
     def _activity(self) -> Any:
         try:
@@ -152,6 +166,7 @@ class Lock:
                 os.close(self._file)
         finally:
             if self._locked:
+                self._shared.patience, self._shared.given_up_at = math.inf, -1
                 self._shared.lock.release()
 
 

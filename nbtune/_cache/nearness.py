@@ -12,7 +12,7 @@ _UNLIKE = 100.0  # More than any two sizes differ by.
 
 
 def nearest_first(records: Iterable[Record], address: Address) -> list[Record]:
-    """Those of the same source and device first, then by how many doublings lie between the keys."""
+    """Those of the same source and device first, then by the doublings between the keys."""
 
     def distance(record: Record) -> tuple[Any, ...]:
         other = record.address

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._naming import canonical, spelled
@@ -119,6 +119,9 @@ class Record:
     def with_heat(self, results: Sequence[Result]) -> Record:
         """This record with the results of one more heat, put on its scale by a config in both."""
         old = {result.id: result for result in self.results if result.relative}
+        for wrong in (r for r in results if r.id in old and r.stage == "check"):
+            alike = (r.failed("check", f"it agrees with {wrong.label}") for r in old.values())
+            return self.with_results(alike).with_results(results)
         timed = sorted((r for r in results if r.relative), key=lambda r: r.relative or 0)
         scale = 1.0
         if shared := [result for result in timed if result.id in old]:
@@ -181,9 +184,9 @@ def check_version(data: Any, newest: int, place: str) -> None:
 
 
 def fields_of(
-    data: Any, kinds: dict[str, type], place: str, required: Iterable[str] = ()
+    data: Any, kinds: Mapping[str, type], place: str, required: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The fields of a JSON object that are named in `kinds` and not null, with their types checked."""
+    """Those fields of a JSON object that `kinds` names and that are not null, checked by type."""
     if not isinstance(data, dict):
         raise FormatError(f"{place} must be an object, not {str(data)[:40]!r}")
     found = {name: data[name] for name in kinds if data.get(name) is not None}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,7 +17,8 @@ T = TypeVar("T")
 _CHUNK = 1 << 16  # Elements compared at a time, to stay in the cache.
 _EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "complex64": 2.0**-23}
 _RTOL = {2.0**-7: 4e-2, 2.0**-10: 1e-2}
-_LOOSEST_RTOL = 0.05
+_LOOSEST_RTOL = 0.1
+MOST_TERMS = 1 << 24
 UNFINISHED = 0.25  # A config that leaves this share of an output untouched has not done the job.
 
 
@@ -46,41 +48,60 @@ def sample(array: Array) -> Array:
     return array.flat[:: array.size // 4093 | 1]
 
 
-def magnitude(array: Array) -> float:
+def magnitude(array: Array, quantile: float = 0.5) -> float:
     """The typical size of the elements that are finite and not zero."""
     sizes = np.abs(_widened(sample(array)))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(sizes)) if sizes.size else 0.0
+    return float(np.quantile(sizes, quantile)) if sizes.size else 0.0
 
 
-@dataclasses.dataclass(frozen=True)
+def _summing_error(values: Array, terms: int) -> tuple[float, float]:
+    """The relative and the absolute error to allow in a sum of so many of `values`."""
+    values = _widened(np.resize(values.flat[: min(terms, MOST_TERMS)], min(terms, MOST_TERMS)))
+    values, epsilon = values[np.isfinite(values)], _epsilon(values.dtype)
+    relative = 4 * epsilon * math.sqrt(terms)
+    sizes = np.abs(values)
+    if not (total := sizes.sum(dtype=np.float64)):
+        return relative, 0.0
+    with np.errstate(all="ignore"):
+        # Equal terms all round the same way: one by one, a million times 0.1 is off by 1%.
+        for added in (sizes, sizes * sizes):
+            error = abs(np.cumsum(added)[-1] / added.sum(dtype=np.float64) - 1)
+            relative = max(relative, 3 * float(np.nan_to_num(error, posinf=0)))
+        cancels = abs(values.sum()) < total / 2
+    return relative, epsilon * float(total) * cancels
+
+
 class Tolerance:
     """How far two right answers may lie apart.
 
-    Without `rtol` and `atol` it follows from the rounding of the coarsest dtype in the call, and
-    from how many inputs go into each output, since a longer sum differs more with its order.
+    Without `rtol` and `atol` it follows from the rounding of the coarsest of `dtypes`. Where an
+    output is much smaller than the input it is taken for a sum, and gets room for what the order
+    of adding does to that input's values.
     """
 
-    rtol: float | None = None
-    atol: float | None = None
-    epsilon: float = 2.0**-52
-    input_size: int = 1
-    input_magnitude: float = 0.0
-
-    @classmethod
-    def of(cls, rtol: Any, atol: Any, dtypes: Iterable[np.dtype[Any]], **inputs: Any) -> Tolerance:
-        return cls(rtol, atol, max(map(_epsilon, dtypes), default=2.0**-52), **inputs)
+    def __init__(
+        self,
+        rtol: float | None,
+        atol: float | None,
+        dtypes: Iterable[np.dtype[Any]],
+        input_size: int,
+        read_input: Callable[[], Array],
+    ) -> None:
+        self.rtol, self.atol, self._input_size = rtol, atol, input_size
+        self._epsilon = max(map(_epsilon, dtypes), default=2.0**-52)
+        self._summing = functools.cache(lambda terms: _summing_error(read_input(), terms))
 
     def bounds(self, expected: Array) -> tuple[float, float]:
-        epsilon = max(self.epsilon, _epsilon(expected.dtype))
-        terms = self.input_size / max(expected.size, 1)
-        summing = min(epsilon, _EPSILON["float32"]) * terms  # Half precision sums in float32.
-        rtol, atol = self.rtol, self.atol
+        epsilon = max(self._epsilon, _epsilon(expected.dtype))
+        terms = self._input_size // max(expected.size, 1)
+        rtol, atol, cancelling = self.rtol, self.atol, 0.0
         if rtol is None:
-            rtol = max(_RTOL.get(epsilon, math.sqrt(epsilon)), min(summing / 4, _LOOSEST_RTOL))
-        if atol is None:
-            cancelling = summing * self.input_magnitude if terms > 4 and self.rtol is None else 0
-            atol = max(rtol * magnitude(expected), cancelling)
+            relative, cancelling = self._summing(terms) if terms > 4 else (0.0, 0.0)
+            rtol = max(_RTOL.get(epsilon, math.sqrt(epsilon)), min(relative, _LOOSEST_RTOL))
+        if atol is None:  # Values near zero come from cancelling, and keep the larger ones' error.
+            rounding = min(rtol, 512 * epsilon) * magnitude(expected, 0.9)
+            atol = max(rtol * magnitude(expected, 0.25), rounding, cancelling)
         return rtol, atol
 
     def differing(self, got: Array, expected: Array) -> Iterable[tuple[int, Array, Array, Array]]:
@@ -109,7 +130,7 @@ class Tolerance:
     def difference(self, got: Array, expected: Array) -> str | None:
         """Where `got` is not `expected`, in words."""
         if got.shape != expected.shape or len(_fields(got)) != len(_fields(expected)):
-            return f"has shape {got.shape} and dtype {got.dtype}, not {expected.shape} {expected.dtype}"
+            return f"is {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}"
         count, example = 0, ""
         for start, wrong, a, b in self.differing(got, expected):
             first = int(wrong.argmax())

@@ -19,7 +19,7 @@ from .._cache.records import PER_CALL, Address, Record, Result
 from .._cache.store import TROUBLE, Store
 from .._call import Call, type_name
 from .._candidates import Entry
-from .._checksum import checksum, code_checksum
+from .._checksum import checksum
 from .._errors import CheckWarning, TuningError, warn
 from .._keys import Bucket, bucketed, key_value
 from .._naming import frozen, plain, spelled
@@ -88,19 +88,25 @@ class Contest:
     @property
     def check(self) -> str:
         options = self.options
+        if self.settings.mode == "online" and options.check is not False:
+            return "online"
         return "off" if options.check is False else "reference" if options.reference else "configs"
 
     @functools.cached_property
     def _failure_options(self) -> str:
-        """A digest of the options that can make a config fail."""
-        options = self.options
-        parts: list[Any] = [options.reference, options.rtol, options.atol, options.inputs]
-        parts += [options.outputs, options.check is False]
-        for candidate in self.tuned._candidates:
-            own = candidate.options
-            parts += [own.grid, own.block, own.sharedmem, *candidate.conditions]
-            parts += (own.prune_configs_by or {}).values()
-        return checksum(tuple(code_checksum(p) if callable(p) else p for p in parts))[:16]
+        """A digest of the options that can make a config fail, a dash, and one of the launch."""
+        state, options = self.tuned._state, self.options
+        if "options" not in state:
+            parts: list[Any] = [options.reference, options.rtol, options.atol, options.inputs]
+            parts += [options.outputs, options.check is False]
+            for candidate in self.tuned._candidates:
+                own = candidate.options
+                parts += [own.grid, own.block, own.sharedmem, *candidate.conditions]
+                parts += (own.prune_configs_by or {}).values()
+            state["options"] = checksum(tuple(parts), compiled=False)[:16]
+        at = self.call.geometry
+        launch = (callable(part) or key_value(part) for part in (at.grid, at.sharedmem, at.tasks))
+        return f"{state['options']}-{checksum(tuple(launch))[:8]}"
 
     def stored(self) -> Record | None:
         return load(self.settings, self.address)
@@ -119,8 +125,10 @@ class Contest:
             crashes = [r for r in record.results if r.stage == "crash"] if record else []
             record = Record(self.address, tuple(crashes), check=self.check)
         results = record.results
-        if record.options and record.options != self._failure_options:
-            results = tuple(r for r in results if r.error is None)
+        if record.options[:16] != self._failure_options[:16]:
+            results = tuple(r for r in results if r.error is None or r.stage == "crash")
+        elif record.options != self._failure_options:
+            results = tuple(r for r in results if r.stage != "check")
         results = tuple(
             r
             if r.removed == (gone := self.tuned._find(r) is None)
@@ -222,10 +230,14 @@ class Contest:
         )
         if wrong := [result for result in results if result.stage == "check"]:
             basis = "the reference" if self.options.reference else f"{winner.label} and any like it"
+            grid, advice = self.call.geometry.grid, ""
+            if grid is not None and not callable(grid):
+                advice = f"A grid of {grid} may not suit every config: make it a function of meta. "
             warn(
                 f"{self.title}: these configs disagree with {basis}, and were left out:\n"
-                f"{listed(wrong, _NAMED)}\nIf the outputs may differ, set rtol= and atol=, name "
-                f"what to compare with outputs=, or pass check=False.",
+                f"{listed(wrong, _NAMED)}\n{advice}If the outputs may differ, set rtol= and atol=, "
+                f"name the results in outputs= and all else that it writes in restore_value=, or "
+                f"pass check=False.",
                 CheckWarning,
             )
 

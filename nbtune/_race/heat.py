@@ -5,28 +5,33 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._backends import Compiled, Device
 from .._cache import locks
-from .._cache.records import Result
+from .._cache.records import Record, Result
 from .._call import Call
 from .._candidates import Entry
 from .._errors import Illegal, TuningError
 from .._settings import current_settings
+from .contest import Contest
 from .progress import Progress
-from .runs import Runner, failure, is_refusal
-from .sampler import MOST_ROUNDS, Sampler
+from .runs import Runner, failure, is_refusal, users_timer
+from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
 from .scratch import Scratch
-from .verification import Verifier
+from .verification import Verifier, tolerances
 
 if TYPE_CHECKING:
     from .._tuned import Tuned
 
-_WARM_UP_MS, _WARM_UP_RUNS = 5.0, 20
+Watch = Callable[[Entry | None], None]
+
 _DEVICE_PATIENCE_S = 10.0
+_LAUNCHER_PATIENCE_S = 1.0  # A launcher may be waiting for the very thread that waits for it.
+_MOST_RECALLED = 32
 
 
 class DeviceFault(TuningError):
@@ -52,7 +57,7 @@ class Heat:
         tuned: Tuned,
         call: Call,
         device: Device,
-        watch: Callable[[Entry | None], None],
+        watch: Watch,
         lenient: bool = False,
     ) -> None:
         self._tuned, self._options = tuned, tuned._options
@@ -66,7 +71,9 @@ class Heat:
             if not builds:
                 return list(self._failed.values())
             root, name = current_settings().cache_dir, self._device.identity
-            with locks.hold(root, name, _DEVICE_PATIENCE_S):
+            with locks.hold(root, name, _DEVICE_PATIENCE_S) as lock:
+                if not all(entry.candidate.target.is_compiled for entry in builds):
+                    lock.hurry_threads(_LAUNCHER_PATIENCE_S)
                 timed = self._contest(builds, votes)
         return [*timed, *self._failed.values()]
 
@@ -119,13 +126,11 @@ class Heat:
         read, written = _access(builds, names)
         compared = written if options.outputs is None else set(options.outputs)
         protected = {*compared, *(options.restore_value or ())}
-        for candidate in {entry.candidate for entry in builds}:
-            protected.update(
-                candidate.options.reset_to_zero or (), candidate.options.restore_value or ()
-            )
-            if (
-                candidate.options.pre_hook or candidate.options.post_hook
-            ) and options.outputs is None:
+        for entry, compiled in builds.items():
+            own = entry.candidate.options
+            protected.update(own.reset_to_zero or (), own.restore_value or ())
+            protected.update(compiled.access.stores if compiled.access else ())
+            if options.outputs is None and (own.pre_hook or own.post_hook):
                 protected.update(names)
         self._device.synchronize()  # An earlier fault of the caller's is not a config's.
         with Scratch(self._call, names, protected) as scratch:
@@ -140,7 +145,8 @@ class Heat:
     ) -> None:
         """Run each entry once, which loads its code, and check what it computed."""
         options, verifier = self._options, None
-        if options.check is not False and (options.reference or len(entries) > 1):
+        is_on = options.check is not False and math.inf not in tolerances(options, self._call)
+        if is_on and (options.reference or len(entries) > 1):
             verifier = Verifier(self._tuned, self._call, runner, *access)
         for done, entry in enumerate(entries):
             self._report("checking", done / len(entries))
@@ -154,7 +160,7 @@ class Heat:
     def _time(self, entries: list[Entry], runner: Runner) -> list[Result]:
         if not entries:
             return []
-        do_bench = self._options.do_bench
+        do_bench = users_timer(self._options.do_bench)
         sampler = Sampler(len(entries), 1 if do_bench else MOST_ROUNDS)
         own_timer = self._device.timer(runner.scratch.size)
         with contextlib.nullcontext(do_bench) if do_bench else own_timer as timer:
@@ -180,11 +186,31 @@ class Heat:
         ]
 
 
+def challenge(
+    contest: Contest, record: Record, batch: Sequence[Entry], watch: Watch, lenient: bool = False
+) -> tuple[list[Result], Call]:
+    """Race `batch` against the record's leader. Returns the results, and the call they ran on."""
+    leader = contest.leader(record)
+
+    def heat(entries: list[Entry]) -> tuple[list[Result], Call]:
+        call = contest.call_for(entries := [*filter(None, [leader]), *entries])
+        votes = {leader: len(record.timed)} if leader else {}
+        return Heat(contest.tuned, call, contest.device, watch, lenient).run(entries, votes), call
+
+    results, call = heat(list(batch))
+    if leader and not contest.options.reference and any(r.stage == "check" for r in results):
+        # Those that were outvoted before may have a majority now.
+        earlier = (contest.tuned._find(r) for r in record.results if r.stage == "check")
+        if outvoted := [entry for entry in earlier if entry and entry.is_legal(contest.call)]:
+            return heat([*batch, *outvoted[:_MOST_RECALLED]])
+    return results, call
+
+
 def _warm_up(sample: Callable[[], float | None]) -> None:
     """Keep the device busy for a moment, so that its clocks are up."""
     began = time.perf_counter()
-    for _ in range(_WARM_UP_RUNS):
-        if sample() is None or (time.perf_counter() - began) * 1e3 > _WARM_UP_MS:
+    for _ in range(WARM_UP_RUNS):
+        if sample() is None or (time.perf_counter() - began) * 1e3 > WARM_UP_MS:
             return
 
 

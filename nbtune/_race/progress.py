@@ -17,6 +17,7 @@ class Progress:
     def __init__(self, name: str) -> None:
         self._name, self._began = printable(name), time.monotonic()
         self._bar: Any = None
+        self._drawn = 0.0
         self._wanted = bool(getattr(sys.stderr, "isatty", bool)())
 
     def show(self, phase: str, share: float) -> None:
@@ -45,7 +46,7 @@ class Progress:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._task, self._drawn = self._bar.add_task("", total=1), 0.0
+        self._task = self._bar.add_task("", total=1)
         self._bar.start()
 
     def __enter__(self) -> Progress:

@@ -21,9 +21,9 @@ _MOST_HISTORY = 8
 
 
 class Proposals:
-    """Asks for entries that are not `taken`, and learns from their results.
+    """Asks for entries that `record` has not settled, and learns from their results.
 
-    By default the taken ones are those that `record` has settled.
+    With `pending`, the configs that are being tried elsewhere, no config is tried a second time.
     """
 
     def __init__(
@@ -32,21 +32,22 @@ class Proposals:
         record: Record,
         strategy: Any,
         seed: int = 0,
-        taken: set[str] | None = None,
+        pending: Sequence[Result] | None = None,
     ) -> None:
         self._contest, self._random = contest, random.Random(seed)
         self._candidates = {candidate.name: candidate for candidate in contest.tuned._candidates}
-        if taken is None:
-            settled = contest.settled(record, contest.leader(record) is not None)
-            taken = {r.id for r in record.results if r.id in settled and r.is_trial}
-        self._taken = taken
         history = [] if strategy == "exhaustive" else self._history()
         self._strategy = strategy_class(strategy)(
             self._configs(), seed=seed, legal=self._is_legal, history=history
         )
         self._told: dict[str, float] = {}
-        results = (result for result in record.results if result.id in taken)
-        self.tell(record, filter(None, map(contest.tuned._find, results)))
+        tried = [result for result in record.results if result.is_trial]
+        if pending is None:
+            settled = contest.settled(record, contest.leader(record) is not None)
+            tried = [result for result in tried if result.id in settled]
+        self.tell(record, filter(None, map(contest.tuned._find, tried)))
+        for entry in filter(None, map(contest.tuned._find, pending or ())):
+            self._strategy.expect(_flat(entry))
 
     def _configs(self) -> Sequence[Config]:
         candidates = list(self._candidates.values())
@@ -80,8 +81,7 @@ class Proposals:
         return Entry(candidate, Config({k: v for k, v in config.items() if k != _CANDIDATE}))
 
     def _is_legal(self, config: Config) -> bool:
-        entry = self._entry(config)
-        return entry.result.id not in self._taken and entry.is_legal(self._contest.call)
+        return self._entry(config).is_legal(self._contest.call)
 
     def ask(self, count: int) -> list[Entry]:
         return [self._entry(config) for config in self._strategy.ask(count)]

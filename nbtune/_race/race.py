@@ -10,7 +10,7 @@ from .._cache.records import Record, Result
 from .._candidates import Entry
 from .._errors import TuningError, warn
 from .contest import Contest, listed
-from .heat import DeviceFault, Heat
+from .heat import DeviceFault, challenge
 from .proposals import Proposals
 
 _BATCH = 8
@@ -116,12 +116,8 @@ class _Race:
 
     def _heat(self, batch: Sequence[Entry]) -> None:
         contest, record = self._contest, self._record
-        leader = contest.leader(record)
-        entries = [*filter(None, [leader]), *batch]
-        call = contest.call_for(entries)
-        heat = Heat(contest.tuned, call, contest.device, self._watch)
         try:
-            results = heat.run(entries, {leader: len(record.timed)} if leader else {})
+            results, call = challenge(contest, record, batch, self._watch)
         except DeviceFault as fault:
             contest.save(contest.merged(record, [fault.result]))
             raise TuningError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import re
@@ -79,19 +80,33 @@ class Runner:
                 measured = timer(launch)
         finally:
             watch.kernels = outer
-        ms = measured[0] if isinstance(measured, list | tuple) and measured else measured
-        try:
-            ms = float(ms)
-        except (TypeError, ValueError):
-            raise TypeError(f"do_bench must return milliseconds, not {measured!r}") from None
-        if not 0 <= ms < math.inf:
-            raise TuningError(f"do_bench gave {ms} ms")
-        return ms
+        return milliseconds(measured)
 
     def resources(self, entry: Entry) -> dict[str, int]:
         """The most that any of nbtune's kernels used when `entry` was last timed."""
         used = [kernel.resources() for kernel in self._launched.get(entry, ())]
         return {name: max(each[name] for each in used) for name in next(iter(used), ())}
+
+
+def users_timer(do_bench: Any) -> Any:
+    """`do_bench` as a function of the call alone. Triton's kind also needs `quantiles`."""
+    with contextlib.suppress(TypeError, ValueError):
+        wanted = inspect.signature(do_bench).parameters.get("quantiles")
+        if wanted and wanted.default is wanted.empty:
+            return functools.partial(do_bench, quantiles=(0.5, 0.2, 0.8))
+    return do_bench
+
+
+def milliseconds(measured: Any) -> float:
+    """What a timer returned, which for Triton's is a list of quantiles, the median first."""
+    ms = measured[0] if isinstance(measured, list | tuple) and measured else measured
+    try:
+        ms = float(ms)
+    except (TypeError, ValueError):
+        raise TypeError(f"do_bench must return milliseconds, not {measured!r}") from None
+    if not 0 <= ms < math.inf:
+        raise TuningError(f"do_bench gave {ms} ms")
+    return ms
 
 
 def _hook(hook: Callable[..., Any], meta: Any, name: str, value: Any) -> None:

@@ -13,7 +13,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-BUDGET_MS = 16.0  # Device time for each config, pooled: what losers leave goes to the leaders.
+BUDGET_MS = 18.0  # Device time for each config, pooled: what losers leave goes to the leaders.
+WARM_UP_MS, WARM_UP_RUNS = 5.0, 20  # Untimed, before the first round: whichever ends first.
 LEAST_ROUNDS, MOST_ROUNDS = 3, 400
 _CONFIDENCE = 3.0  # Standard errors.
 _INDIFFERENCE = 0.004  # A config that could at best be this much faster is not worth more time.
@@ -60,9 +61,11 @@ class Sampler:
         return min(self._spent_ms / self._budget_ms, 1.0)
 
     def __iter__(self) -> Iterator[int]:
-        next_review = 1
+        next_review, order = 1, self._alive
         for rounds in range(1, self._most_rounds + 1):
-            yield from self._random.sample(self._alive, len(self._alive))
+            # Every other round goes backwards, which cancels steady drift within the pair.
+            order = self._random.sample(order, len(order)) if rounds % 2 else order[::-1]
+            yield from (order := [index for index in order if index in self._alive])
             if self._alive and rounds >= next_review:
                 self._review(rounds)
                 next_review = math.ceil(rounds * 1.2)
@@ -104,8 +107,8 @@ class Sampler:
             if _middle(ratios[index]) + _INDIFFERENCE < _CONFIDENCE * error:
                 kept.append(index)
         # The field shrinks as the budget goes, so that the end of it separates the best two.
-        room = math.ceil(len(self._times) * (1 - self.progress) ** 2)
-        self._alive = [leader, *kept[: max(room, 1 + (rounds < 8))]]
+        room = math.ceil(len(self._times) * (1 - self.progress) ** 1.25)
+        self._alive = [leader, *kept[: max(room - 1, 1)]]
 
     def standings(self) -> dict[int, Standing]:
         """Each contender that has a sample, the winner first."""

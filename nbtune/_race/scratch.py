@@ -6,14 +6,18 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Collection, Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from .._arrays import DeviceView, is_numba_array, view_of
-from .._call import Call, is_transfer_hint, mapped
+from .._call import SCALAR_TYPES, Call, is_plain_container, is_transfer_hint, mapped
 from .._regions import Region, Twin, View, assign, fetch, is_readonly, regions
+from .state import attributes, keeper, parts
+
+
+class Uncopyable(MemoryError):
+    """An argument cannot be protected from a race."""
 
 
 @dataclasses.dataclass
@@ -28,28 +32,32 @@ class Slot:
     movable: bool  # Whether we can make another array of its kind, to pass in its place.
 
 
-def slots_of(call: Call, names: Collection[str], writable: Collection[str]) -> list[Slot]:
-    """The arrays in the arguments `names`: bare, in containers, or attributes of objects."""
-    found: list[Slot] = []
+def slots_of(
+    call: Call, names: Collection[str], writable: Collection[str]
+) -> tuple[list[Slot], list[Any]]:
+    """The arrays in the arguments `names`, and the objects that hold them or other state.
 
-    def visit(argument: str, label: str, value: Any, direct: bool, depth: int) -> None:
-        if isinstance(value, tuple | list | dict):
-            direct &= type(value) in (tuple, list, dict) or hasattr(value, "_make")
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if not isinstance(item, int | float | str) and depth < 8:
-                    visit(argument, f"{label}[{key!r}]", item, direct, depth + 1)
-        elif (view := _view(value)) is not None:
-            ours = type(value) in (np.ndarray, np.recarray, np.void) or is_numba_array(value)
+    Plain containers are not among those objects, since a run gets new ones.
+    """
+    slots: list[Slot] = []
+    holders: dict[int, Any] = {}
+    pending = [(name, name, call.arguments[name], True) for name in reversed(list(names))]
+    while pending:
+        argument, label, value, direct = pending.pop()
+        if (view := _view(value)) is not None:
+            ours = type(value) in (np.ndarray, np.recarray, np.void, DeviceView)
             may_write = argument in writable and not is_readonly(view)
-            movable = direct and (ours or type(value) is DeviceView)
-            found.append(Slot(argument, label, value, view, may_write, movable))
-        elif depth < 8 and not callable(value) and not _is_state(value):
-            for name, item in _attributes(value).items():
-                visit(argument, f"{label}.{name}", item, False, depth + 4)
-
-    for name in names:
-        visit(name, name, call.arguments[name], True, 0)
-    return found
+            movable = direct and (ours or is_numba_array(value))
+            slots.append(Slot(argument, label, value, view, may_write, movable))
+            if not isinstance(value, np.ma.MaskedArray):
+                continue
+        if not (direct := direct and is_plain_container(value)):
+            if argument not in writable or id(value) in holders:
+                continue
+            holders[id(value)] = value
+        found = [(text, item) for text, item in parts(value) if type(item) not in SCALAR_TYPES]
+        pending += [(argument, label + text, item, direct) for text, item in reversed(found)]
+    return slots, [value for value in holders.values() if type(value) not in SCALAR_TYPES]
 
 
 def _view(value: Any) -> View | None:
@@ -61,18 +69,12 @@ def _view(value: Any) -> View | None:
     return None if view is None or view.dtype.hasobject else view
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    if fields := getattr(getattr(value, "_numba_type_", None), "struct", None):  # A jitclass.
-        return {name: getattr(value, name) for name in fields}
-    return {} if isinstance(value, ModuleType) else getattr(value, "__dict__", {})
-
-
 def _is_state(value: Any) -> bool:
     """Whether `value` is something other than plain memory that a run may change."""
     if isinstance(value, np.ndarray):
         return value.dtype.hasobject
     is_typed = type(value).__module__.startswith("numba.typed")
-    return is_typed or isinstance(value, set | np.random.Generator | np.random.RandomState)
+    return is_typed or isinstance(value, np.random.RandomState)
 
 
 def _own(value: Any) -> Any:
@@ -107,7 +109,11 @@ class Scratch:
 
     def __init__(self, call: Call, names: Collection[str], writable: Collection[str]) -> None:
         self._original, self._names = call, names
-        self.slots = slots_of(call, names, writable)
+        self.slots, holders = slots_of(call, names, writable)
+        for name in writable:
+            if isinstance(call.arguments.get(name), Iterator):  # Files are iterators too.
+                raise Uncopyable(f"{name} is an iterator or a file, which a race would use up")
+        self._keepers = [keeper(holder) for holder in holders]
         self.size = sum(region.size for region in regions(slot.view for slot in self.slots))
         self._copies: list[Twin] = []
         self._backups: list[Twin] = []
@@ -118,6 +124,7 @@ class Scratch:
 
     def __enter__(self) -> Scratch:
         written = {id(slot.view) for slot in self.slots if slot.writable}
+        self._cleanup.callback(self._restore_objects)
         try:
             for region in regions(slot.view for slot in self.slots):
                 if not written.isdisjoint(map(id, region.views)):
@@ -161,12 +168,17 @@ class Scratch:
             twins = self._staging.twins
             self._staged = [t for t in twins if not written.isdisjoint(map(id, t.region.views))]
 
+    def _restore_objects(self) -> None:
+        for put_back in self._keepers:
+            put_back()
+
     def reset(self) -> Call:
         """Put back what the last run changed, and return the call for the next."""
         for twin in self._copies:
             twin.load()
         for twin in self._backups:
             twin.store()
+        self._restore_objects()
         call = self._original
 
         def own(leaf: Any) -> Any:
@@ -216,8 +228,8 @@ def _put_back(twin: Twin) -> None:
 @contextlib.contextmanager
 def on_host(call: Call, names: Collection[str]) -> Iterator[tuple[dict[str, Any], list[Slot]]]:
     """The arguments with every array copied to the host, and the slots of those copies."""
-    slots = slots_of(call, names, names)
-    views = {}
+    slots, _ = slots_of(call, names, names)
+    views: dict[int, View] = {}
     for region in regions(slot.view for slot in slots):
         twin = Twin(region, on_gpu=False).load()
         views |= {id(view): twin.view(view) for view in region.views}
@@ -228,9 +240,7 @@ def on_host(call: Call, names: Collection[str]) -> Iterator[tuple[dict[str, Any]
     def own(leaf: Any) -> Any:
         if id(leaf) in copies:
             return copies[id(leaf)]
-        holds_arrays = not callable(leaf) and any(
-            id(v) in copies for v in _attributes(leaf).values()
-        )
-        return copy.deepcopy(leaf, dict(copies)) if holds_arrays else _own(leaf)
+        is_mutable = isinstance(leaf, dict | list | set | np.random.Generator) or attributes(leaf)
+        return copy.deepcopy(leaf, dict(copies)) if is_mutable else _own(leaf)
 
     yield call.arguments | {name: mapped(call.arguments[name], own) for name in names}, slots

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._arrays import DeviceView, view_of
-from .._call import Call, leaves
+from .._call import Call
 from .._candidates import Entry
-from .._regions import fetch
+from .._regions import View, fetch
 from . import check
 from .check import Array, Jury, Tolerance
 from .runs import Runner
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from .._tuned import Tuned
 
 _RETURNED = "the result"
-_SAMPLED_BYTES = 1 << 16
+_CHEAP_BYTES = 16 << 20
 
 
 class Verifier:
@@ -57,10 +58,17 @@ class Verifier:
                     slot.view[...] = 0  # type: ignore[index]
             if tuned._takes_stream and "stream" not in inspect.signature(reference).parameters:
                 del arguments["stream"]
-            bound = inspect.BoundArguments(tuned.__signature__, arguments)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(tuned.__signature__, arguments)
             returned = reference(*bound.args, **bound.kwargs)
-            after: Any = {slot.label: slot.view for slot in slots if slot.label in self._before}
-            return _changed(after, self._before), _returned(returned)
+            after: Any = {slot.label: slot.view for slot in slots}
+        scratch = self._runner.scratch
+        for slot in () if self._declared else scratch.slots:
+            # The reference may write what no config does.
+            is_new = slot.label in after and slot.label not in self._before
+            if is_new and not check.same_bytes(after[slot.label], old := scratch.read(slot)):
+                self._before[slot.label] = old
+        compared = {label: after[label] for label in self._before if label in after}
+        return _changed(compared, self._before), _returned(returned)
 
     def _expected(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """The reference's outputs. It may return what the kernel writes into its arguments."""
@@ -119,28 +127,33 @@ class Verifier:
     def _other_contents(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """New contents for outputs that already held much of the answer.
 
-        A config that skips part of such an output looks right. Integers that may be read stay as
-        they are, since they may be indices.
+        A config that skips part of such an output looks right. An output that may also be read
+        could hold positions or indices, so it only has its own rows moved along.
         """
         contents = {}
         for slot in self._slots:
             old, unread = self._before[slot.label], slot.argument in self._unread
-            is_output = unread or self._declared or slot.label in outputs
-            if not is_output or slot.argument in self._zeroed or not old.size:
+            if not (unread or self._declared) or slot.argument in self._zeroed or not old.size:
                 continue
-            if slot.label in outputs and _is_fresh(outputs[slot.label], old, self._tolerance):
+            is_cheap = unread and old.nbytes <= _CHEAP_BYTES
+            if (
+                not is_cheap
+                and slot.label in outputs
+                and _is_fresh(outputs[slot.label], old, self._tolerance)
+            ):
                 continue
-            if check.is_inexact(old.dtype):
+            if unread and check.is_inexact(old.dtype):
+                plain = old.view(old.dtype.name)
+                step = check.magnitude(plain) or 1.0
                 with np.errstate(all="ignore"):
-                    step = check.magnitude(outputs.get(slot.label, old)) or 1.0
-                    plain = old.view(old.dtype.name)
-                    contents[slot.label] = (
-                        np.where(np.isfinite(plain), plain + step, step)
-                        .astype(plain.dtype)
-                        .view(old.dtype)
-                    )
+                    moved = np.where(np.isfinite(plain), plain + step, step)
+                    contents[slot.label] = moved.astype(plain.dtype).view(old.dtype)
             elif unread and old.dtype.kind in "iub":
                 contents[slot.label] = ~old
+            elif check.is_inexact(old.dtype) and old.ndim:
+                rolled = np.roll(old, 1, int(np.argmax(np.array(old.shape) > 1)))
+                if not check.same_bytes(rolled, old):
+                    contents[slot.label] = rolled
         return contents
 
 
@@ -158,7 +171,7 @@ def _changed(after: Mapping[str, Array], before: Mapping[str, Array]) -> dict[st
 def _returned(value: Any) -> dict[str, Array]:
     """The arrays and numbers in a return value. Anything else is not compared."""
     found = {}
-    for index, leaf in enumerate(leaves(value)):
+    for index, leaf in enumerate(_in_order(value)):
         name = f"{_RETURNED}[{index}]" if index else _RETURNED
         if (view := view_of(leaf)) is not None and not view.dtype.hasobject:
             found[name] = fetch(view)
@@ -167,21 +180,42 @@ def _returned(value: Any) -> dict[str, Array]:
     return found
 
 
+def _in_order(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value, key=repr)]
+    if isinstance(value, tuple | list):
+        return [leaf for item in value for leaf in _in_order(item)]
+    return [value]
+
+
+def tolerances(options: Any, call: Call) -> list[float | None]:
+    """`rtol` and `atol` for a call. None is the default, and infinity compares nothing."""
+    return [t(call.arguments) if callable(t) else t for t in (options.rtol, options.atol)]
+
+
 def _tolerance(options: Any, call: Call, slots: list[Slot]) -> Tolerance:
-    rtol, atol = (t(call.arguments) if callable(t) else t for t in (options.rtol, options.atol))
+    rtol, atol = tolerances(options, call)
     views = [slot.view for slot in slots]
     inexact = [view for view in views if check.is_inexact(view.dtype) and view.size]
-    size = max((view.size for view in views), default=1)
-    magnitude = 0.0
-    if inexact:
-        view = max(inexact, key=lambda view: view.size)
-        if isinstance(view, DeviceView):  # Its first row, at most: the whole may not fit the host.
-            count = min(
-                (view.shape or (1,))[-1],
-                _SAMPLED_BYTES // max(abs((view.strides or (1,))[-1]), 1) + 1,
-            )
-            view = DeviceView(view.ptr, (count,), view.strides[-1:] or None, view.dtype, view)
-            view = fetch(view)
-        magnitude = check.magnitude(np.asarray(view).view(view.dtype.name))
-    dtypes = [view.dtype for view in views]
-    return Tolerance.of(rtol, atol, dtypes, input_size=size, input_magnitude=magnitude)
+    largest = max(inexact, key=lambda view: view.size, default=None)
+    return Tolerance(
+        rtol,
+        atol,
+        dtypes=[view.dtype for view in views],
+        input_size=max((view.size for view in views), default=1),
+        read_input=functools.partial(_some_values, largest),
+    )
+
+
+def _some_values(view: View | None) -> Array:
+    """An array's values, or its first rows' if it is huge."""
+    if view is None:
+        return np.ones(1)
+    if view.size > check.MOST_TERMS:
+        shape = max(view.shape[0] * check.MOST_TERMS // view.size, 1), *view.shape[1:]
+        if isinstance(view, DeviceView):
+            view = DeviceView(view.ptr, shape, view.strides, view.dtype, view)
+        else:
+            view = view[: shape[0]]
+    values = np.asarray(view) if isinstance(view, np.ndarray) else fetch(view)
+    return values.view(values.dtype.name)

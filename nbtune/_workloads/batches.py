@@ -36,7 +36,7 @@ class Batch:
         """Give a config its time."""
         if not 0 < ms < math.inf:
             raise ValueError(f"ms must be a positive number, not {ms!r}; for a failure, call fail")
-        timed = {"time_ms": float(ms), "relative": float(ms), "samples": 1}
+        timed: Any = {"time_ms": float(ms), "relative": float(ms), "samples": 1}
         self.results[index] = dataclasses.replace(self.results[index], **timed)
 
     def fail(self, index: int, error: object, stage: str = "run") -> None:

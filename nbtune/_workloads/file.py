@@ -22,8 +22,14 @@ from .replay import is_replayable
 from .values import Unsaveable, decode, encode
 
 FORMAT, VERSION = "nbtune workload", 1
-_TASK = {"kernel": str, "key": dict, "types": dict, "calls": int}
-_CALL = {"function": str, "file": str, "args": list, "kwargs": dict, "launch": dict}
+_TASK = {"kernel": str, "key": dict, "types": dict, "calls": int, "device": str, "checksum": str}
+_CALL: dict[str, type] = {
+    "function": str,
+    "file": str,
+    "args": list,
+    "kwargs": dict,
+    "launch": dict,
+}
 _CALL |= {"position": int, "problem": str}
 
 

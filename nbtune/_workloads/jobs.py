@@ -8,10 +8,13 @@ import itertools
 import secrets
 from typing import Any
 
+import numpy as np
+
+from .._backends import geometry
 from .._call import Geometry, Meta, leaves
 from .._candidates import Entry
 from .._errors import Refused, TuningError
-from .._lookup import untuned
+from .._lookup import known_bad, untuned
 from .._naming import canonical, plain, spelled
 from .._plans import Plan
 from .._race.check import is_inexact
@@ -37,6 +40,8 @@ class Job:
     key: dict[str, Any]
     types: dict[str, str]
     calls: int = 0
+    device: str = ""  # Where it was recorded, and the kernel's checksum there.
+    checksum: str = ""
     function: Any = None
     origin: dict[str, str] | None = None  # Where `function` can be imported from.
     args: tuple[Any, ...] = ()
@@ -71,6 +76,7 @@ def job_for(contest: Contest, outer: Invocation | None, position: int = 0) -> Jo
     """The job that repeats a contest's call, through `outer` if it came from there."""
     address, tuned, call = contest.address, contest.tuned, contest.call
     job = Job(address.kernel, address.key, address.types, position=position)
+    job.device, job.checksum = address.device, address.checksum
     if outer:
         kwargs = {name: value for name, value in outer.kwargs.items() if name != "stream"}
         job.function = outer.function
@@ -101,12 +107,13 @@ def job_for(contest: Contest, outer: Invocation | None, position: int = 0) -> Jo
 def _read_arguments(contest: Contest) -> set[str]:
     """The arguments whose values may matter, and that the kernel has no `inputs` for."""
     options = contest.options
-    names = {*contest.tuned._typed} - {*(options.reset_to_zero or ()), *(options.outputs or ())}
+    names = {*contest.tuned._typed} - {*(options.reset_to_zero or ())}
     if options.inputs:
-        return names - options.inputs(dict(contest.call.arguments)).keys()
-    entry = untuned(contest, "").entries[-1]
-    access = entry.build(contest.call).access
-    return names & access.reads if access and len(contest.tuned._candidates) == 1 else names
+        names -= options.inputs(dict(contest.call.arguments)).keys()
+    access = untuned(contest, "").entries[-1].build(contest.call).access
+    if access and len(contest.tuned._candidates) == 1:
+        return names & access.reads
+    return names - {*(options.outputs or ())}
 
 
 def _tabulated(function: Any, contest: Contest) -> Any:
@@ -117,11 +124,12 @@ def _tabulated(function: Any, contest: Contest) -> Any:
     table = Tabulated(sorted({name for entry in entries for name in entry.config}), {})
     for entry in entries:
         if entry.is_legal(contest.call):
-            meta = entry.bind(contest.call)[0]
-            value = function(meta)
-            table.values[table.row(meta)] = (
-                [*map(int, value)] if isinstance(value, tuple | list) else int(value)
-            )
+            meta, call = entry.bind(contest.call)
+            rows = [table.row(meta)]
+            if entry.candidate.target.is_kernel:  # This puts the block into `meta`.
+                geometry.resolve(contest.address.kernel, meta, call.geometry, entry)
+            value = np.asarray(function(meta)).tolist()
+            table.values |= dict.fromkeys([*rows, table.row(meta)], value)
     return table
 
 
@@ -133,7 +141,7 @@ class Listener:
         raise NotImplementedError
 
     def _plan_for(self, contest: Contest) -> Plan:
-        entries = untuned(contest, "").entries
+        entries = untuned(contest, "", known_bad(contest.stored())).entries
         return _ListeningPlan(contest.tuned, entries, self.heard(contest))
 
 

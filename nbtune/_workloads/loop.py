@@ -47,7 +47,7 @@ class Site(Protocol):
 class _Flight(NamedTuple):
     site: Site
     task: Task
-    count: int
+    trials: int
 
 
 def spend(
@@ -65,7 +65,7 @@ def spend(
     left = budget.trials
 
     def room(task: Task) -> float:
-        flying = sum(flight.count for flight in flights.values() if flight.task is task)
+        flying = sum(flight.trials for flight in flights.values() if flight.task is task)
         return 0 if task.done else budget.trials_per_task - task.trials - flying
 
     def start(site: Site) -> int:

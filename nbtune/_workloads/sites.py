@@ -87,8 +87,9 @@ class MachineSite:
                 self.lost = True
                 return
             except Exception as error:
-                note = "out of time" if isinstance(error, OutOfTime) else _reason(error)
-                task = Task(job.kernel, spelled(job.key), job.calls, done=True, note=note)
+                late = isinstance(error, OutOfTime)
+                note = "the time ran out first" if late else _reason(error)
+                task = Task(job.kernel, spelled(job.key), job.calls, done=not late, note=note)
                 if all(vars(task) != vars(other) for other in campaign.tasks):
                     campaign.tasks.append(task)
             else:
@@ -99,6 +100,12 @@ class MachineSite:
 
     def _resume(self, job: Job, blank: Record) -> Standing:
         record, best = blank, None
+        if job.device == blank.address.device and job.checksum != blank.address.checksum:
+            warn(
+                f"{job.title} is not what was recorded: it or its compiler has changed since, or "
+                f"it reads globals that the program sets while it runs. In that case the program "
+                f"will not find these results; pass such values as constexpr arguments."
+            )
         if stored := load(self._campaign.settings, blank.address):
             record, best = self._call(job, "build", steps.resume, stored)
         address, winner = record.address, record.winner
@@ -111,6 +118,7 @@ class MachineSite:
         )
         if winner and best is not None:
             task.latency_ms, task.best_config = winner.time_ms, best
+            task.median_ms = (winner.time_ms or 0) * record.gain
             task.history.append((task.trials, task.latency_ms))
         record = dataclasses.replace(
             record, budgeted=True, options=blank.options, module=blank.module
@@ -213,6 +221,8 @@ class MachineSite:
                 )
                 standing.task.flops = record.flops
             standing.record = record
+            if record.winner:
+                standing.task.median_ms = (record.winner.time_ms or 0) * record.gain
             standing.configs |= {r.id: c for r, c in zip(batch.results, batch.configs, strict=True)}
             _settle(standing, batch)
             if batch.results:

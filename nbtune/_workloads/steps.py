@@ -14,7 +14,7 @@ from .._cache.records import Record, Result
 from .._candidates import Entry
 from .._config import Config
 from .._race.contest import Contest
-from .._race.heat import DeviceFault, Heat
+from .._race.heat import DeviceFault, Heat, challenge
 from .._race.proposals import Proposals
 from .._settings import override
 from . import worker
@@ -26,7 +26,7 @@ _contests: dict[str, Contest] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One step for one job. `checksum` is the recording process's, where that is on this machine."""
+    """One step for one job. `checksum` is the recording process's, if that is on this machine."""
 
     step: Callable[..., Any]
     job: Job
@@ -76,7 +76,7 @@ def resume(contest: Contest, stored: Record) -> tuple[Record, Config | None]:
     """What still holds of a stored record, and its winner."""
     record = contest.current(stored)
     leader = contest.leader(record)
-    return record, leader and leader.config
+    return record, leader.config if leader else None
 
 
 def propose(
@@ -88,13 +88,12 @@ def propose(
     seed: int,
 ) -> list[tuple[Result, Config]]:
     """The next configs to try. Those in `record` and `pending` have been."""
-    taken = {result.id for result in (*record.results, *pending) if result.is_trial}
-    proposals = Proposals(contest, record, strategy, seed, taken)
+    proposals = Proposals(contest, record, strategy, seed, pending)
     return [(entry.result, entry.config) for entry in proposals.ask(count)]
 
 
 def build(contest: Contest, wanted: Sequence[Result]) -> list[Result]:
-    """Compile into the cache on disk, where the measuring process finds it. Returns the failures."""
+    """Compile into the cache on disk, for the measuring process. Returns the failures."""
     entries = _entries(contest, wanted)
     heat = Heat(contest.tuned, contest.call_for(entries), contest.device, _watch, lenient=True)
     heat.build(entries)
@@ -103,12 +102,8 @@ def build(contest: Contest, wanted: Sequence[Result]) -> list[Result]:
 
 def run(contest: Contest, record: Record, wanted: Sequence[Result]) -> tuple[list[Result], Record]:
     """One heat against the leader: its results, and an empty record with the work of one run."""
-    leader = contest.leader(record)
-    entries = [*filter(None, [leader]), *_entries(contest, wanted)]
-    call = contest.call_for(entries)
-    heat = Heat(contest.tuned, call, contest.device, _watch, lenient=True)
     try:
-        results = heat.run(entries, {leader: len(record.timed)} if leader else {})
+        results, call = challenge(contest, record, _entries(contest, wanted), _watch, lenient=True)
     except DeviceFault as fault:
         raise worker.Died(fault.result.error or "", fault.result.id) from None
     return results, contest.merged(Record(record.address), results, call)

@@ -159,11 +159,16 @@ def _conclude(campaign: Campaign) -> None:
                 f"{standing.job.title}: these configs gave a wrong output:\n{listed(wrong, 8)}"
             )
             warn(f"{message}\nIf the outputs may differ, set rtol= or check=False.", CheckWarning)
-        if task.trials and task.latency_ms is None and not task.note:
+        if task.latency_ms is None and record.results and not task.note:
+            first = record.results[0]
             task.note = (
-                f"no config worked, such as {listed(record.results, 1).splitlines()[0].strip()}"
-                if record.results
-                else "its trials were lost"
+                f"no config worked ({first.label}: {first.error}). The arrays were made up; if the "
+                f"kernel needs particular values, give it inputs="
             )
-    if untuned := [f"  {t.kernel} {t.key}: {t.note}" for t in campaign.tasks if t.note]:
+    untuned = [
+        f"  {task.kernel} {task.key}: {task.note or 'the budget ran out first'}"
+        for task in campaign.tasks
+        if task.latency_ms is None
+    ]
+    if untuned:
         warn("these were not tuned:\n" + "\n".join(untuned))

@@ -21,6 +21,7 @@ from .layouts import Layout
 
 _LAYOUT = {"shape": list, "strides": list, "dtype": str, "on_gpu": bool, "library": str}
 _LAYOUT |= {"readonly": bool, "buffer": int, "offset": int, "fill": str}
+_MOST_NUMBERS = 32  # A longer sequence is no shape.
 
 
 class Unsaveable(ValueError):
@@ -32,6 +33,9 @@ def encode(value: Any, label: str) -> Any:
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if kind in (tuple, list):
+        numbers = [item for item in value if isinstance(item, int | float | complex | np.number)]
+        if len(numbers) > _MOST_NUMBERS or (kind is list and {*map(type, numbers)} - {int}):
+            raise Unsaveable(f"{label} is a list of data, which stays out of files. Pass an array")
         items = [encode(item, label) for item in value]
         return items if kind is tuple else {"list": items}
     if kind is dict:
@@ -146,4 +150,5 @@ def _layout(fields: dict[str, Any]) -> Layout:
         raise ValueError("the array starts before its buffer")
     if fields["fill"] not in ("random", "zeros"):
         raise ValueError('fill must be "random" or "zeros"')
-    return Layout(**fields | {"shape": shape, "strides": strides, "dtype": dtype})
+    fields.update(shape=shape, strides=strides, dtype=dtype)
+    return Layout(**fields)

@@ -93,7 +93,9 @@ def test_when_every_config_fails_the_reference_nothing_runs():
 
 
 def test_the_check_can_be_loosened_or_switched_off():
-    for index, options in enumerate([{"check": False}, {"rtol": 0.2}, {"atol": lambda meta: 1}]):
+    for index, options in enumerate(
+        [{"check": False}, {"rtol": 0.2}, {"atol": lambda meta: np.inf}]
+    ):
         kernel = faulty([0, OFF], name=f"k{index}", **options)
         with no_warnings():
             kernel(ramp(), ramp())
@@ -156,3 +158,58 @@ def test_nan_and_infinity_that_all_configs_give_do_not_alarm():
 def test_tiny_outputs_are_still_compared():
     with pytest.warns(CheckWarning):
         faulty([0, OFF])(np.full(9, 1e-20, "f4"), np.zeros(9, "f4"))
+
+
+@pytest.mark.parametrize("data", ["random", "ones"])
+@pytest.mark.parametrize("scale", [1, 1e-6])
+def test_a_long_sum_or_mean_that_drops_its_tail_loses(data, scale):
+    @autotune(space(TILE=[1000, 65536]))
+    def total(x, TILE):
+        return x[: x.size // TILE * TILE].sum() * np.float32(scale)
+
+    x = np.random.default_rng(0).random(10**6, "f4") if data == "random" else np.ones(10**6, "f4")
+    with pytest.warns(CheckWarning, match="TILE=65536: the result differs"):
+        total(x)
+
+
+def test_a_reference_notices_a_kernel_that_writes_nothing():
+    @autotune(space(A=[1, 2]), reference=lambda x, y: np.copyto(y, x))
+    @njit
+    def forgetful(x, y, A):
+        y = x  # noqa: F841
+
+    with pytest.raises(TuningError, match="y differs"):
+        forgetful(ramp(), np.zeros(300, "f4"))
+
+
+def test_the_order_of_a_returned_dict_does_not_matter():
+    with no_warnings():
+        autotune(space(A=[1, -1]))(lambda A: dict([("a", 1), ("b", 2)][::A]))()
+
+
+def test_a_wrong_config_that_came_first_is_outvoted_in_the_end():
+    with pytest.warns(CheckWarning):
+        for count in (1, 2, 3):
+            (kernel := faulty([OFF, 0, 1][:count]))(ramp(), ramp())
+    assert kernel.best_config["KIND"] == 0 and errors_of(records()[0]) == {"KIND=off": "check"}
+
+
+def test_small_outputs_beside_large_ones_are_compared():
+    @autotune(space(SMALL=[1, 0]))
+    def mixed(SMALL):
+        return np.array([SMALL] * 40 + [1e4] * 60, "f4")
+
+    with pytest.warns(CheckWarning, match="SMALL=0"):
+        mixed()
+
+
+def test_what_is_written_but_not_compared_is_still_protected():
+    @autotune(space(A=[1, 2]), outputs=["out"])
+    @njit
+    def counted(out, count, A):
+        out[0] = 1
+        count[0] += A
+
+    with no_warnings():
+        counted(np.zeros(1), count := np.zeros(1))
+    assert count[0] == counted.best_config["A"]

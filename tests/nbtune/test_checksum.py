@@ -177,7 +177,8 @@ def test_two_models_of_gpu_each_get_their_own_winner():
         import numpy as np
         from numba import cuda
         from tests.nbtune.helpers import make_saxpy, records, saxpy_grid
-        saxpy = make_saxpy([dict(ITEMS=1, block=32, sharedmem=s) for s in (100_000, 0)], grid=saxpy_grid)
+        configs = [dict(ITEMS=1, block=32, sharedmem=size) for size in (100_000, 0)]
+        saxpy = make_saxpy(configs, grid=saxpy_grid)
         for number in (0, 1, 0, 1):
             with cuda.gpus[number]:
                 x = cuda.to_device(np.ones(9))
@@ -197,3 +198,63 @@ def test_a_key_that_keeps_changing_warns_once():
         for size in range(45):
             kernel(np.zeros(size))
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+EDITED = """
+    import sys, types, numba, numpy as np, nbtune
+    from numba.extending import overload, overload_method, register_jitable
+    V = int(sys.argv[1])
+    sys.modules["params"] = params = types.ModuleType("params")
+    params.V = V
+    smooth = numba.stencil(lambda a: a[0] * V)
+    overload_method(numba.types.Array, "mine")(lambda a: lambda a: V)
+    overload(np.packbits)(lambda a: lambda a: V)
+
+    def aliased(x, A):
+        module = params
+        return module.V
+
+    def tuned(function):
+        return nbtune.autotune([{"A": 1}])(numba.njit(function))(np.ones(1))
+
+    bodies = lambda x, A: smooth(x)[0], lambda x, A: x.mine(), lambda x, A: np.packbits(x), aliased
+    print([int(tuned(body)) for body in bodies])
+
+    # As in a notebook: helpers are compiled, and then what they read changes to 3.
+    SCALE, TABLE = V, np.array([V])
+    jitable = register_jitable(lambda: SCALE)
+    tabled, inner = numba.njit(lambda: TABLE[0] + 0), numba.njit(lambda: V)
+    outer = numba.njit(lambda: inner())
+    bodies = lambda x, A: jitable(), lambda x, A: tabled(), lambda x, A: outer()
+    if V != 3:
+        outer(), tuned(bodies[0]), tuned(bodies[1])
+        SCALE = TABLE[0] = V = 3
+        inner = numba.njit(lambda: V)
+    print([int(tuned(body)) for body in bodies])
+"""
+
+
+@pytest.mark.sweep
+def test_code_on_disk_is_never_stale():
+    assert run(EDITED, 2)[0].startswith("[2, 2, 2, 2]\n")
+    assert run(EDITED, 3)[0] == "[3, 3, 3, 3]\n[3, 3, 3]\n"
+
+
+def test_a_launchers_table_of_kernels_counts_and_its_logs_do_not():
+    def checksum(step, calls):
+        TABLE, CALLS = {1: lambda x: x + step}, [1] * calls
+        return autotune([{"A": 1}])(lambda x, A: (TABLE[A](x), CALLS)).explain(1).checksum
+
+    assert checksum(1, 0) == checksum(1, 5) != checksum(2, 0)
+
+
+def test_failures_are_tried_again_once_their_cause_is_mended():
+    def limited(limit):
+        return costed([1, 2], when=lambda meta: meta["COST"] >= limit)(np.zeros(1))
+
+    assert [limited(2), limited(1)] == [2, 1]
+    configs, x = space(ITEMS=[1], block=[32, 128]), cuda.to_device(ramp(200))
+    with pytest.warns(nbtune.CheckWarning, match="A grid of 2 may not suit"):
+        make_saxpy(configs)[2](1.0, x, x, 200)
+    (mended := make_saxpy(configs))[saxpy_grid](1.0, x, x, 200)
+    assert all(result.time_ms for result in mended[saxpy_grid].explain(1.0, x, x, 200).results)

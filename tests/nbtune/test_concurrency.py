@@ -202,3 +202,15 @@ def test_a_cold_key_leaves_a_capture_valid_and_a_warm_one_is_captured():
         warm = captured(stream, launch)
     warm(), warm()
     assert y[0] == 4 and len(records()) == 1
+
+
+def test_a_launchers_own_threads_can_tune(monkeypatch):
+    monkeypatch.setattr("nbtune._race.heat._DEVICE_PATIENCE_S", 600)
+    inner = costed([2, 1])
+
+    @autotune(space(THREADS=[1, 2]))
+    def outer(x, THREADS):
+        with ThreadPoolExecutor(THREADS) as pool:
+            return set(pool.map(inner, [x[:1], x[1:]], timeout=60))
+
+    assert outer(x := np.zeros(3)) == {1} and x.tolist() == [1, 1, 1]

@@ -72,7 +72,7 @@ def test_a_caller_who_passes_a_config_value_is_told_to_leave_it_out():
     for call in (lambda: kernel(ramp(), 1), lambda: kernel(ramp(), COST=1)):
         with pytest.raises(TypeError, match="leave out COST"):
             call()
-    with pytest.raises(TypeError, match="add_one.*missing.*'x'"):
+    with pytest.raises(TypeError, match=r"add_one.*missing.*'x'"):
         kernel()
     with pytest.raises(TypeError, match="takes no grid"):
         kernel[4]
@@ -108,7 +108,7 @@ def test_a_launch_says_what_it_lacks():
         make_saxpy()(1.0, x, x, 300)
     with pytest.raises(TypeError, match="no block size"):
         make_saxpy([{"ITEMS": 1}])[5](1.0, x, x, 300)
-    with pytest.raises(ValueError, match="use nbtune.cdiv"):
+    with pytest.raises(ValueError, match=r"use nbtune\.cdiv"):
         make_saxpy()[lambda meta: 300 / 64](1.0, x, x, 300)
 
 
@@ -154,7 +154,9 @@ def test_what_counts_in_a_key():
     @autotune([{"A": 1}], key=["x", bucket("n"), lambda meta: meta["m"] % 2])
     def kernel(x, y, n, m, free, A): ...
 
-    def is_new(x=ramp(4), y=ramp(4), n=100, m=0, free=0):
+    four = ramp(4)
+
+    def is_new(x=four, y=four, n=100, m=0, free=0):
         before = len(records())
         kernel(x, y, n, m, free)
         return len(records()) > before
@@ -370,7 +372,8 @@ def test_kernels_tune_under_numbas_simulator():
         import numpy as np
         from numba import cuda
         from tests.nbtune.helpers import make_saxpy, records, saxpy_grid
-        saxpy = make_saxpy([dict(ITEMS=i, block=b) for i, b in ((1, 4), (2, 4), (1, 2048))], grid=saxpy_grid)
+        configs = [dict(ITEMS=i, block=b) for i, b in ((1, 4), (2, 4), (1, 2048))]
+        saxpy = make_saxpy(configs, grid=saxpy_grid)
         x, y, z = np.ones(6), np.zeros(6), cuda.to_device(np.zeros(6))
         saxpy(2.0, x, y, 5)
         saxpy(2.0, cuda.to_device(x), z, 6)
@@ -399,3 +402,23 @@ def test_a_new_process_neither_races_nor_compiles():
             print(total(y.copy_to_host()))
     """
     assert run(source, "tune")[0] == run(source, "strict")[0] == "18.0\n"
+
+
+def test_arguments_may_be_named_like_launch_options():
+    @autotune(space(A=[1]), when=lambda meta: meta["block"] == 2)
+    @cuda.jit
+    def divide(out, block, max_registers, A):
+        out[cuda.grid(1)] = cuda.grid(1) // block + max_registers
+
+    divide[1, 4](out := cuda.device_array(4, "i8"), 2, -1)
+    assert out.copy_to_host().tolist() == [-1, -1, 0, 0]
+
+
+def test_the_decorators_block_is_in_meta_and_guards_against_a_misread_grid():
+    x, configs = cuda.to_device(ramp()), [{"ITEMS": 1}]
+    make_saxpy(configs, block=64, grid=saxpy_grid, when=lambda meta: meta["block"])(1.0, x, x, 300)
+    with pytest.raises(ValueError, match="grid of two dimensions"):
+        make_saxpy(configs, block=lambda meta: (4, 4))[np.int64(4), 4](1.0, x, x, 300)
+    with pytest.raises(KeyError) as caught:
+        make_saxpy(grid=lambda meta: meta["N"])(1.0, x, x, 9)
+    assert "meta has: a, x, y, n" in caught.value.__notes__[-1] and x[0] == 2

@@ -43,7 +43,8 @@ MLIR = """
     add(cuda.to_device(x), y, 1, stream=cuda.stream())
     cuda.synchronize()
     add(x[:500], x[:500], 2)
-    print(set(y.copy_to_host().tolist()), x.sum(), [(len(r.timed), len(errors_of(r))) for r in records()])
+    counts = [(len(record.timed), len(errors_of(record))) for record in records()]
+    print(set(y.copy_to_host().tolist()), x.sum(), counts)
 """
 
 

@@ -1,5 +1,7 @@
 """Config values are compile-time constants."""
 
+import cmath
+import decimal
 import inspect
 import itertools
 import math
@@ -140,3 +142,58 @@ def test_configs_with_the_same_code_compile_once(monkeypatch):
 
     mark(cuda.device_array(1, "f4"))
     assert compiled.count("mark") == 2
+
+
+HALO = np.int64(1)
+
+
+def test_shapes_may_be_built_in_steps_and_from_numpy_integers():
+    @autotune([{"T": 4, "block": 1}], grid=1)
+    @cuda.jit
+    def sized(out, T):
+        width = T
+        width += 2 * HALO
+        out[0] = cuda.local.array((width, math.ceil(T / 3)), numba.int8).size
+
+    sized(out := cuda.device_array(1))
+    assert out[0] == 12
+
+
+def test_unsigned_constants_stay_unsigned():
+    hashed = autotune([{"M": np.uint64(2**62)}])(njit(lambda x, M: x * M))
+    assert hashed(np.uint64(3)) == 3 * 2**62
+
+
+def test_values_of_other_libraries_are_told_apart():
+    values = [decimal.Decimal(1), decimal.Decimal(2), np.add.reduce, np.maximum.reduce]
+    assert (
+        len(autotune([{"V": v} for v in [*values, math.sqrt, cmath.sqrt]])(lambda V: V).configs)
+        == 6
+    )
+
+
+def misspelt(x, A):
+    x[0] = A
+    x[cuda.gird(1)] = 1
+
+
+def unknown_shape(x, A):
+    x[0] = A
+    x[1] = cuda.shared.array(x.size, numba.int8)[0]
+
+
+def undefined(x, A):
+    x[0] = A
+    x[1] = nowhere  # noqa: F821
+
+
+def too_many_indices(x, A):
+    x[0] = A
+    x[1] = x[0, 1]
+
+
+@pytest.mark.parametrize("function", [misspelt, unknown_shape, undefined, too_many_indices])
+def test_compile_errors_name_the_line(function):
+    line = function.__code__.co_firstlineno + 2
+    with pytest.raises(Exception, match=rf'test_folding.py", line {line}\b'):
+        autotune([{"A": 1, "block": 1}], grid=1)(cuda.jit(function))(cuda.device_array(2))

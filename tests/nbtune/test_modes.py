@@ -1,6 +1,7 @@
 """Settings and modes, and a cache that does not work."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_cached_takes_the_nearest_key_and_never_races():
 
 def test_strict_raises_on_a_miss_and_says_why():
     x, kernel = np.zeros(1), costed([2, 1])
-    with settings(mode="strict"), pytest.raises(TuningError, match="strict.*new key"):
+    with settings(mode="strict"), pytest.raises(TuningError, match=r"strict.*new key"):
         kernel(x)
     assert x[0] == 0 and kernel(x) == 1
     with settings(mode="strict"):
@@ -69,9 +70,9 @@ def test_online_launches_once_per_call_until_it_has_stored_a_winner():
     log, x = [], np.zeros(1)
     kernel = costed([3, 1, 2], log=log)
     with settings(mode="online"):
-        returned = [kernel(x) for _ in range(6)]
-    assert returned == log and x[0] == 6 and sorted(log[:3]) == [1, 2, 3] and log[3:] == [1] * 3
-    assert costed([3, 1, 2], log=log, check=True)(x) == 1 and len(log) == 7
+        returned = [kernel(x) for _ in range(12)]
+    assert returned == log and x[0] == 12 and sorted(log[:3]) == [1, 2, 3] and log[8:] == [1] * 4
+    assert costed([3, 1, 2], log=log)(x) == 1 and len(log) == 13
 
 
 @pytest.mark.standin
@@ -153,3 +154,32 @@ def test_planted_compiled_code_is_never_unpickled(cache_dir, tmp_path):
         attack = b"cos\nmkdir\n(V%s\ntR." % bytes(tmp_path / "unpickled")
         path.write_bytes(path.read_bytes()[:46] + attack)
     assert files and tuned_call() == 2 and not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("mode", ["tune", "off", "cached", "online"])
+def test_a_launcher_that_refuses_a_call_gives_way_in_every_mode(mode):
+    @autotune(space(STEP=[4, 2, 1]), do_bench=lambda call: 1 / call(), check=False)
+    def strided(x, STEP):
+        if x.size % STEP:
+            raise TuningError("the size is not a multiple")
+        x += 1
+        return STEP
+
+    with settings(mode=mode):
+        for size in [8, 6, 5] * 6:
+            assert size % strided(x := np.zeros(size)) == 0 and (x == 1).all()
+
+
+def test_online_ends_with_a_reference_and_ignores_a_timer_that_repeats():
+    @autotune(
+        space(MS=[40, 0]), reference=lambda: None, do_bench=lambda call: (call(), call(), 1)[2]
+    )
+    def sleep(MS):
+        slept.append(MS)
+        time.sleep(MS / 1000)
+
+    slept = []
+    with settings(mode="online"):
+        for _ in range(20):
+            sleep()
+    assert len(slept) == 20 and slept[12:] == [0] * 8 and records()[0].timed[1].time_ms >= 40

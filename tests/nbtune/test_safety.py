@@ -1,6 +1,10 @@
 """The first call has exactly the effect of one launch."""
 
+import collections
 import dataclasses
+import gc
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -225,7 +229,7 @@ def test_with_no_room_for_copies_the_call_runs_untuned(monkeypatch):
 
     monkeypatch.setattr("nbtune._regions._check_host_room", no_room)
     x = np.zeros(3)
-    with pytest.warns(nbtune.TuningWarning, match="untuned: there is no room"):
+    with pytest.warns(nbtune.TuningWarning, match="untuned: its arguments cannot be copied"):
         assert costed([2, 1])(x) == 2
     assert x[0] == 1 and not records()
 
@@ -289,3 +293,85 @@ def test_inputs_give_the_race_smaller_arguments():
     assert set(sizes[:-1]) == {2} and sizes[-1] == 50 and (x == 1).all()
     with pytest.raises(TypeError, match="inputs= of add_one must return a dict"):
         costed([1, 2], inputs=lambda meta: {"y": 1})(x)
+
+
+def test_a_tuned_method_changes_its_object_once():
+    @dataclasses.dataclass(slots=True)
+    class Fields:
+        now: np.ndarray
+        next: np.ndarray
+
+    class Simulation:
+        def __init__(self):
+            self.grid = types.SimpleNamespace(fields=Fields(np.zeros(2), np.zeros(2)), owner=self)
+            self.steps, self.log, self.counts = 0, collections.deque(), collections.Counter()
+            self.masked = np.ma.masked_array([0.0, 0.0], [False, False])
+
+        def __call__(self): ...
+
+        @autotune(space(A=[1, 2]))
+        def step(self, A):
+            fields = self.grid.fields
+            fields.next[:] = fields.now + 1
+            fields.now, fields.next = fields.next, fields.now
+            self.steps += 1
+            self.log.append(self.steps)
+            self.counts["steps"] += 1
+            self.masked.mask[0] ^= True
+            self.made = getattr(self, "made", 0) + 1
+
+    simulation = Simulation()
+    with no_warnings():
+        simulation.step()
+    fields = simulation.grid.fields
+    assert (fields.now[0], fields.next[0], simulation.steps, simulation.made) == (1, 0, 1, 1)
+    assert list(simulation.log) == [1] and simulation.counts == {"steps": 1}
+    assert simulation.masked.mask.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("outputs", [None, ["position"]])
+def test_the_check_never_feeds_a_kernel_values_that_it_could_not_have_had(outputs):
+    @autotune(space(A=[1, 2]), outputs=outputs)
+    @njit(boundscheck=True)
+    def drift(position, field, A):
+        for i in range(position.size):
+            position[i] += 1e-9 * field[int(position[i])]
+
+    with no_warnings():
+        drift(np.linspace(0, 9.5, 50), np.ones(10))
+    assert len(records()[0].timed) == 2
+
+
+def test_host_arrays_in_a_named_tuple_or_on_a_stream():
+    @autotune(BLOCKS, grid=1)
+    @cuda.jit
+    def bump(pair):
+        if cuda.grid(1) == 0:
+            pair.first[0] += 1
+            pair.second[1] += 1
+
+    pair, x, y = collections.namedtuple("Pair", "first second"), np.zeros(2), np.zeros(2)
+    bump(pair(x, x))
+    bump(pair(x, y), stream=cuda.stream())
+    assert (x.tolist(), y.tolist()) == ([2, 1], [0, 1])
+
+
+def test_an_iterator_is_not_used_up():
+    with pytest.warns(nbtune.TuningWarning, match="items is an iterator"):
+        assert autotune(space(A=[1, 2]))(lambda items, A: sum(items))(iter([1, 2])) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_race_keeps_no_argument_alive(kind):
+    kernel, place = KINDS[kind]()
+    kernel(place(ramp(9)), place(ramp(9)), 0.5, place(ramp(9)))  # Numba's compiler makes cycles.
+    nbtune.clear("*")
+    arrays = [place(ramp(9)) for _ in range(3)]
+    watched = [weakref.ref(array) for array in arrays]
+    gc.disable()
+    try:
+        kernel(*arrays[:2], 0.5, arrays[2])
+        arrays.clear()
+        assert [ref() is None for ref in watched] == [True] * 3
+    finally:
+        gc.enable()

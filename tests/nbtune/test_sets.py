@@ -174,3 +174,17 @@ def test_max_trials_bounds_a_race_in_a_huge_space(strategy):
     assert best == min(1 + sum((value - 3) ** 2 for value in config) for config in log)
     log.clear()
     assert make()() == best and len(log) == 1
+
+
+def test_a_candidate_whose_cell_runs_again_replaces_its_old_self():
+    notebook = {"chosen": set_of(slow)}
+    for cost in (1, 2):
+        exec(f"@chosen.candidate\ndef edited(x): return {cost}", notebook)
+    assert notebook["chosen"](0) == 2 and len(notebook["chosen"].configs) == 2
+
+
+def test_a_set_adopts_a_candidates_reference():
+    chosen = OperationSet("set")
+    chosen.candidate(autotune(space(A=[5, 1]), reference=lambda: 1)(lambda A: A))
+    with pytest.warns(CheckWarning, match="the reference"):
+        assert chosen() == 1

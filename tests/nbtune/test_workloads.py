@@ -85,7 +85,8 @@ def test_limits_hold_callbacks_see_every_batch_and_the_program_then_runs_with_no
 
 
 def test_tasks_that_the_budget_never_reaches_start_no_race():
-    assert nbtune.tune(recorded(1, 2, 3), max_trials_global=2).trials == 2
+    with pytest.warns(nbtune.TuningWarning, match="the budget ran out first"):
+        assert nbtune.tune(recorded(1, 2, 3), max_trials_global=2).trials == 2
     bowl_log.clear()
     for size in (1, 2, 3):
         bowl(np.zeros(size))
@@ -165,7 +166,8 @@ def test_the_time_limit_ends_a_run():
 
     with nbtune.record() as workload:
         sleep()
-    report = nbtune.tune(workload, max_seconds=4, trial_timeout=600)
+    with pytest.warns(nbtune.TuningWarning, match="ran out first"):
+        report = nbtune.tune(workload, max_seconds=4, trial_timeout=600)
     assert report.trials == 0 and report.seconds < 60
 
 
@@ -279,16 +281,17 @@ def test_a_dask_cluster_files_results_by_device_and_outlives_a_worker(tmp_path):
         from numba import cuda
         from tests.nbtune.helpers import make_saxpy, records, saxpy_grid
 
+        def worker(model):
+            options = {"nthreads": 2, "env": {"STANDIN_DEVICES": model}, "host": "127.0.0.1"}
+            return {"cls": Nanny, "options": options}
+
         if __name__ == "__main__":
-            local = {"host": "127.0.0.1", "dashboard_address": None}
-            workers = {
-                number: {"cls": Nanny, "options": {"nthreads": 2, "env": {"STANDIN_DEVICES": model}, "host": "127.0.0.1"}}
-                for number, model in enumerate(["T4", "A100", "A100"])
-            }
-            saxpy = make_saxpy(nbtune.space(ITEMS=[1, 2], block=range(32, 257, 32)), grid=saxpy_grid)
+            head = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": None}}
+            workers = dict(enumerate(map(worker, ["T4", "A100", "A100"])))
+            configs = nbtune.space(ITEMS=[1, 2], block=range(32, 257, 32))
             with nbtune.record() as workload:
-                saxpy(1.0, x := cuda.to_device(np.ones(99)), x, 99)
-            with SpecCluster(workers, {"cls": Scheduler, "options": local}) as cluster, Client(cluster) as client:
+                make_saxpy(configs, grid=saxpy_grid)(1.0, x := cuda.to_device(np.ones(99)), x, 99)
+            with SpecCluster(workers, head) as cluster, Client(cluster) as client:
                 models = client.run(lambda: (os.environ["STANDIN_DEVICES"], os.getpid()))
                 victims = [next(pid for model, pid in models.values() if model == "A100")]
 
@@ -296,7 +299,8 @@ def test_a_dask_cluster_files_results_by_device_and_outlives_a_worker(tmp_path):
                     if victims:
                         os.kill(victims.pop(), signal.SIGKILL)
 
-                report = nbtune.tune(workload, None, 16, 2, "round_robin", "random", [kill_one], client)
+                options = {"strategy": "random", "callbacks": [kill_one], "client": client}
+                report = nbtune.tune(workload, None, 16, 2, **options)
             print(sorted((task.device, task.trials) for task in report.tasks))
             print(*sorted(len(record.timed) for record in records()), report.errors)
     """
