@@ -112,6 +112,8 @@ def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
     reference = a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
     reference = np.maximum(reference + bias, 0) if fused else reference
     tolerance = (64 if dtype == "float32" else 8) * np.finfo(dtype).eps * math.sqrt(shape.k)
+    # A peer may add all k terms in one chain, whose error grows as k does.
+    tolerance = max(tolerance, 4 * np.finfo(np.float32).eps * shape.k)
     for name, call in calls.items():
         result.fill_(math.nan)
         call()
