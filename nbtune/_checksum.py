@@ -108,7 +108,7 @@ class Fingerprint:
         elif isinstance(value, property):
             self._visit(value.fget, compiled)
         elif isinstance(value, list | dict | set):
-            items = value.items() if isinstance(value, dict) else value
+            items: Any = value.items() if isinstance(value, dict) else value
             if not compiled:  # Only a table of functions is more than state.
                 items = filter(callable, value.values() if isinstance(value, dict) else value)
             self._visit((frozenset if kind is set else tuple)(items), compiled)

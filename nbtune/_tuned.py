@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import _memory, _pickling
 from ._call import Call, Geometry
 from ._candidates import STARRED, Candidate, Entry
-from ._config import Config
+from ._config import Config, Space
 from ._dispatch import NOWHERE, entry_for, shortcut_for
 from ._errors import Refused, TuningError
 from ._options import Options, advice
@@ -212,7 +212,7 @@ class Tuned:
     @property
     def configs(self) -> Sequence[Config]:
         """All the configs."""
-        if len(self._candidates) == 1:
+        if len(self._candidates) == 1 and isinstance(self._candidates[0].configs, Space):
             return self._candidates[0].configs
         return [config for candidate in self._candidates for config in candidate.configs]
 

@@ -111,7 +111,7 @@ def _locate(error: Exception, code: CodeType) -> None:
     path = os.path.basename(code.co_filename)
     if isinstance(error, TuningError) or len(error.args) != 1 or f'{path}", line' in str(error):
         return
-    places = []
+    places: list[Any] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
         places += [
             getattr(frame.f_locals.get(name), "loc", None) for name in ("constraint", "inst")

@@ -38,7 +38,7 @@ def connect(path: Path, *, create: bool = False) -> Iterator[sqlite3.Connection]
     with (
         _turn,
         contextlib.closing(
-            sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)
+            sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
         ) as connection,
     ):
         connection.text_factory = functools.partial(str, errors="replace")

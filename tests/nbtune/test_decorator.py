@@ -130,7 +130,7 @@ def test_an_empty_grid_launches_and_stores_nothing():
 def test_the_winner_is_launched_from_memory_and_then_from_disk():
     log, x = [], np.zeros(4)
     kernel = costed([3, 1, 2], log=log)
-    assert kernel.best_config is None and kernel.configs == tuple(Config(COST=c) for c in (3, 1, 2))
+    assert kernel.best_config is None and kernel.configs == [Config(COST=c) for c in (3, 1, 2)]
     assert kernel(x) == 1 and kernel.best_config == {"COST": 1}
     assert sorted(log) == [1, 1, 2, 3]
     log.clear()
