@@ -172,6 +172,16 @@ def _run_race(rivals: Rivals, inputs: Arrays, outputs: Arrays, stream: Any) -> N
         race(rivals, tuple(inputs), tuple(outputs))
 
 
+def check_for_cpu(kernel: Kernel) -> None:
+    """Raise unless the CPU's kernels can run this one."""
+    arrays = [node for node, _ in (*kernel.inputs, *kernel.outputs) if node.kind != "scalar"]
+    if kernel.product and any(node.dtype.name == "bfloat16" for node in arrays):
+        raise TypeError(
+            f"a {kernel.product.kind} reads or writes bfloat16, which needs CUDA; "
+            f"on the CPU, use float32"
+        )
+
+
 def launcher(kernel: Kernel) -> Launch:
     """What runs a kernel on arrays of its operands' shapes, all on the host or all on the GPU."""
     product, is_large = kernel.product, math.prod(kernel.shape) >= LEAST_RACED

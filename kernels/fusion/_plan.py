@@ -15,7 +15,7 @@ from kernels.fusion import _state
 from kernels.fusion._arguments import Arguments, Form, Parameters, is_array, serves, spelled
 from kernels.fusion._graph import ON_HOST, Node, ancestors
 from kernels.fusion._grouping import Grouping
-from kernels.fusion._launch import launcher
+from kernels.fusion._launch import check_for_cpu, launcher
 from kernels.fusion._numbers import Calculator
 from kernels.fusion._schedule import Schedule
 from kernels.fusion._steps import Step, step_of
@@ -116,7 +116,7 @@ class Plan:
         named = dict(zip(names, arrays, strict=True))
         call = Call(lead, stream, device, **named, **self._captured)
         key = call.cuda, *[array.strides for array in call.inputs]
-        schedule = self._schedules.get(key) or self._schedule(key, call.inputs)
+        schedule = self._schedules.get(key) or self._schedule(key, call)
         calls = [call if out is lead and not i else call.sibling(out) for i, out in enumerate(outs)]
         return schedule.run(calls, scalars)
 
@@ -134,7 +134,10 @@ class Plan:
             _check_apart(outs)
         return outs
 
-    def _schedule(self, key: Any, inputs: Sequence[Any]) -> Schedule:
+    def _schedule(self, key: Any, call: Call) -> Schedule:
+        inputs = call.inputs
+        for kernel, _ in () if call.cuda else self._kernels:
+            check_for_cpu(kernel)
         if len(self._schedules) >= _MOST_SCHEDULES:
             self._schedules.clear()
         arguments = map(self._arguments.get, range(len(inputs) - len(self._constants)))

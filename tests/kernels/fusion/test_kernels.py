@@ -299,3 +299,19 @@ def test_bfloat16(untuned):
     assert_close(result, x.astype(float) @ x.astype(float).T * 0.5, rtol=2**-8)
     with pytest.raises(TypeError, match="bfloat16, which needs CUDA"):
         fused(x, 0.5, device="cpu")
+    scaled = kernels.fuse(lambda x, scale: x * scale)(x, 0.5, device="cpu")
+    assert scaled.dtype == bfloat16
+    assert_close(scaled, x.astype(float) / 2)
+
+
+@sweep
+@both_devices
+def test_configs_that_round_differently_are_not_called_wrong(device, recwarn):
+    x, w = normal(40, 600), normal(600, 40)
+    result = kernels.fuse(lambda x, w: (x @ w * 2**16).astype(np.int32))(x, w, device=device)
+    assert_close(result * 2.0**-16, x.astype(float) @ w, atol=2e-4)
+    x = np.abs(normal(2, 70_001))
+    shares = kernels.fuse(lambda x: (x / x.sum(1)[:, None] * 2**40).astype(np.int32))
+    expected = x / x.sum(1, float)[:, None] * 2**40
+    assert_close(shares(x, device=device).astype(float), expected, rtol=1e-6, atol=1)
+    assert not [each for each in recwarn if issubclass(each.category, nbtune.TuningWarning)]

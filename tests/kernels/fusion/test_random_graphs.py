@@ -44,7 +44,7 @@ def test_on_the_kernels(untuned, device, seed):
 def test_tuned(device, seed, recwarn):
     case = RandomFunction(seed + 2000, lines=6)
     assert_agrees(case, on(device, kernels.fuse(case.function)))
-    assert not [each for each in recwarn if each.category is nbtune.TuningWarning]
+    assert not [each for each in recwarn if issubclass(each.category, nbtune.TuningWarning)]
 
 
 @pytest.mark.parametrize("batch", seeds(4, 30))
