@@ -29,6 +29,16 @@ def signed(value, bits):
     return (value + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
 
 
+def dot(x, y, width, x_is_signed, y_is_signed):
+    """The fields of x, each `width` bits, times the bytes of y."""
+
+    def field(word, i, size, is_signed):
+        return signed(word >> i * size, size) if is_signed else (word >> i * size) % 2**size
+
+    pairs = range(32 // width)
+    return sum(field(x, i, width, x_is_signed) * field(y, i, 8, y_is_signed) for i in pairs)
+
+
 def permuted(x, y, z):
     source = (y << 32 | x).to_bytes(8, "little")
     picks = [z >> 4 * i & 15 for i in range(4)]
@@ -59,6 +69,10 @@ INTEGER = [
     ("bfe.u64 out, x, 60, 9;", "u8", "u8", lambda x, y, z: x >> 60),
     ("bfi.b32 out, x, y, 4, 8;", "u4", "u4", lambda x, y, z: y & ~0xFF0 | x << 4 & 0xFF0),
     ("sad.s32 out, x, y, z;", "i4", "i4", lambda x, y, z: abs(x - y) + z),
+    ("dp4a.s32.u32 out, x, y, z;", "u4", "u4", lambda x, y, z: z + dot(x, y, 8, True, False)),
+    ("dp4a.u32.s32 out, x, y, z;", "u4", "u4", lambda x, y, z: z + dot(x, y, 8, False, True)),
+    ("dp2a.lo.u32.u32 out, x, y, z;", "u4", "u4", lambda x, y, z: z + dot(x, y, 16, False, False)),
+    ("dp2a.hi.s32.s32 out, x, y, 0;", "u4", "u4", lambda x, y, z: dot(x, y >> 16, 16, True, True)),
     ("mul24.hi.s32 out, x, y;", "i4", "i4", lambda x, y, z: signed(x, 24) * signed(y, 24) >> 16),
     ("mad24.lo.u32 out, x, y, z;", "u4", "u4", lambda x, y, z: x % 2**24 * (y % 2**24) + z),
     ("szext.wrap.s32 out, x, 43;", "i4", "i4", lambda x, y, z: signed(x, 11)),

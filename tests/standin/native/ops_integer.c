@@ -120,6 +120,17 @@ static u32 looked_up(u32 a, u32 b, u32 c, u32 table) {
     return result;
 }
 
+/* Bits 0 and 1 of `mode` say whether a and b are signed; above them is b's first byte. */
+static u32 dot(u32 a, u32 b, u32 count, u32 mode) {
+    u32 total = 0, width = 32 / count;
+    for (u32 i = 0; i < count; i++)
+        total += extract_field(a, i * width, width, 32, mode & 1) *
+                 extract_field(b, (i + (mode >> 2)) * 8, 8, 32, mode & 2);
+    return total;
+}
+
+LANEWISE(dp4a, u32, c + dot(a, b, 4, mode))
+LANEWISE(dp2a, u32, c + dot(a, b, 2, mode))
 LANEWISE(prmt, u32, permuted((u64)b << 32 | a, c))
 LANEWISE(lop3, u32, looked_up(a, b, c, d))
 LANEWISE(shf_l, u32, ((u64)b << 32 | a) << (mode ? MIN(c, 32) : c & 31) >> 32)

@@ -114,6 +114,15 @@ def _multiply_24_bits(b: Builder, op: Op) -> None:
     b.write(op.operands[0], type, b.compute(f"mad24_{type}", type, *sources, mode=shift))
 
 
+@lowers("dp4a dp2a")
+def _dot_product(b: Builder, op: Op) -> None:
+    first_byte = 2 if op.name == "dp2a" and op.need("lo", "hi") == "hi" else 0
+    left, right = (op.need("s32", "u32") == "s32" for _ in range(2))
+    sources = [b.read(each, "u32") for each in op.operands[1:]]
+    result = b.compute(f"{op.name}_u32", "u32", *sources, mode=left | right << 1 | first_byte << 2)
+    b.write(op.operands[0], "u32", result)
+
+
 @lowers("selp")
 def _select(b: Builder, op: Op) -> None:
     type = op.type()
