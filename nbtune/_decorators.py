@@ -13,6 +13,7 @@ from ._candidates import Candidate, name_of
 from ._keys import KeyPart
 from ._options import Function, Options
 from ._plans import Plan
+from ._signatures import check_names
 from ._tuned import Tuned
 
 F = TypeVar("F")
@@ -37,7 +38,7 @@ class TunedFunction(Tuned):
             setattr(self, attribute, getattr(python, attribute, getattr(self, attribute)))
         self.__name__, self.__wrapped__ = name or self.__name__, function
         self._admit([candidate])
-        self._check_names(candidate)
+        check_names(options, candidate, self.__name__)
 
     def _recipe(self) -> tuple[Any, ...]:
         return type(self), (self.__wrapped__, self._options, self.__name__)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from . import _memory, _pickling
 from ._call import Call, Geometry
-from ._candidates import STARRED, Candidate, Entry
+from ._candidates import Candidate, Entry
 from ._config import Config, Space
 from ._dispatch import NOWHERE, entry_for, shortcut_for
 from ._errors import Refused, TuningError
-from ._options import Options, advice
+from ._options import Options
+from ._signatures import check_names, fit, is_starred, model_of
 
 if TYPE_CHECKING:
     from ._cache.records import Result
@@ -61,20 +62,12 @@ class Tuned:
         raise TuningError(f"{self.__name__} has no candidates; add one with .candidate(function)")
 
     def _admit(self, candidates: Sequence[Candidate]) -> None:
-        """Take these candidates. The first whose parameters all have names gives the signature."""
-        named = (c for c in candidates if not _is_starred(c.signature))
-        model = next(named, candidates[0])
+        """Take these candidates in place of those so far."""
+        model = model_of(candidates)
         signature, names = model.signature, list(model.signature.parameters)
-        if not _is_starred(signature) or len(self._candidates) == len(candidates):
-            self._check_names(model)
-        constexprs: set[str] = set()
-        for candidate in candidates:
-            own = list(candidate.signature.parameters)
-            if candidate.signature.parameters != signature.parameters:
-                _check_fit(candidate, signature, self.__name__)
-            candidate.caller = None if _same_names(own, names, candidate) else signature
-            at = dict(zip(own, own if {*names} - {"stream"} <= {*own} else names, strict=False))
-            constexprs.update(at[name] for name in candidate.constexprs if at.get(name) in names)
+        if not is_starred(signature):  # Else a later candidate may yet give the names.
+            check_names(self._options, model, self.__name__)
+        constexprs = set().union(*(fit(c, signature, self.__name__) for c in candidates))
         self._candidates, self.__signature__ = tuple(candidates), signature
         self._model, self._takes_stream = model, model.takes_stream
         self._constexprs = tuple(name for name in names if name in constexprs)
@@ -86,22 +79,8 @@ class Tuned:
         self._forget()
         self.__call__ = self._first_call
 
-    def _check_names(self, model: Candidate) -> None:
-        valid = list(model.signature.parameters)
-        for option, name in self._options.argument_names():
-            if name in model.tuned_names:
-                raise ValueError(
-                    f"{option} has {name!r}, which the configs of {self.__name__} choose; "
-                    f"it takes arguments that the caller passes: {', '.join(valid)}"
-                )
-            if name not in valid:
-                raise ValueError(
-                    f"{option} has {name!r}, which is not a parameter of {self.__name__}"
-                    f"{advice(name, valid)}"
-                )
-
     def _first_call(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_names(self._model)
+        check_names(self._options, self._model, self.__name__)
         self.__call__ = entry = entry_for(self)
         return entry(*args, **kwargs)
 
@@ -184,7 +163,7 @@ class Tuned:
             at = at._replace(stream=bound.arguments["stream"])
         return Call.of(bound.arguments, at, self._needs_gpu)
 
-    def __getitem__(self, launch: Any) -> Launcher:
+    def __getitem__(self, launch: Any) -> Placed:
         """`kernel[grid]` or `kernel[grid, block, stream, sharedmem]`. None leaves a part open."""
         parts = launch if type(launch) is tuple else (launch,)
         if not 1 <= len(parts) <= 4:
@@ -192,13 +171,13 @@ class Tuned:
                 f"launch {self.__name__} with [grid] or [grid, block, stream, sharedmem], "
                 f"not with {len(parts)} values"
             )
-        return Launcher(self, Geometry(*parts))
+        return Placed(self, Geometry(*parts))
 
-    def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Launcher:
+    def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Placed:
         """Launch one thread for each of `ntasks`, in blocks of the config's size."""
         if not callable(ntasks) and ntasks < 0:
             raise ValueError(f"forall needs a count of 0 or more, not {ntasks}")
-        return Launcher(self, Geometry(None, tpb or None, stream, sharedmem or None, ntasks))
+        return Placed(self, Geometry(None, tpb or None, stream, sharedmem or None, ntasks))
 
     __iter__ = None  # `__getitem__` would make it an endless sequence.
 
@@ -228,11 +207,11 @@ class Tuned:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Say, without launching, what a call with these arguments would run, and why."""
-        return Launcher(self, NOWHERE).explain(*args, **kwargs)
+        return Placed(self, NOWHERE).explain(*args, **kwargs)
 
     def choices(self, /, *args: Any, **kwargs: Any) -> list[Choice]:
         """The configs that `when` allows for these arguments, each ready to launch. For tests."""
-        return Launcher(self, NOWHERE).choices(*args, **kwargs)
+        return Placed(self, NOWHERE).choices(*args, **kwargs)
 
     def shortcut(self) -> Callable[..., Any]:
         """A faster way to make one kind of call, for a library that keeps a plan for each kind.
@@ -250,7 +229,7 @@ class Tuned:
         return f"<{type(self).__name__} {self.__name__}{getattr(self, '__signature__', '')}>"
 
 
-class Launcher:
+class Placed:
     """A tuned kernel with its launch geometry: `kernel[grid]`."""
 
     __slots__ = ("_at", "_tuned")
@@ -285,36 +264,3 @@ class Launcher:
 
 def _force(entry: Entry, call: Call) -> Any:
     return entry.prepare(call)()
-
-
-def _is_starred(signature: inspect.Signature) -> bool:
-    return any(p.kind in STARRED for p in signature.parameters.values())
-
-
-def _same_names(own: list[str], names: list[str], candidate: Candidate) -> bool:
-    return {*own} == {*names} or (not candidate.takes_stream and {*own, "stream"} == {*names})
-
-
-def _check_fit(candidate: Candidate, signature: inspect.Signature, name: str) -> None:
-    """Refuse a candidate that cannot take its set's arguments, by name or else by position."""
-    if _is_starred(signature):
-        return
-    own = candidate.signature
-    given = {n: None for n in signature.parameters if n != "stream" or n in own.parameters}
-    theirs = inspect.BoundArguments(signature, given)
-    try:
-        if given.keys() <= own.parameters.keys():
-            own.replace(
-                parameters=[
-                    p.replace(kind=p.KEYWORD_ONLY)
-                    for p in own.parameters.values()
-                    if p.kind not in STARRED
-                ]
-            ).bind(**given)
-        else:
-            own.bind(*theirs.args, **theirs.kwargs)
-    except TypeError as error:
-        raise TypeError(
-            f"candidate {candidate.name}({', '.join(own.parameters)}) cannot take the arguments "
-            f"of {name}({', '.join(signature.parameters)}): {error}"
-        ) from None

@@ -71,25 +71,23 @@ class Verifier:
         return _changed(compared, self._before), _returned(returned)
 
     def _expected(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The reference's outputs. It may return what the kernel writes into its arguments."""
+        """The reference's outputs, to compare with a config's `outputs`."""
         assert self._reference
         written, returned = self._reference
-        if not any(name.startswith(_RETURNED) for name in outputs):
-            if written or not returned:
-                return written
-            changed = [name for name in self._before if name in outputs] or list(self._before)
-            if len(changed) >= len(returned):
-                names = changed[len(changed) - len(returned) :]
-                pairs = zip(names, returned.values(), strict=True)
-                return {
-                    n: v.reshape(self._before[n].shape) if v.size == self._before[n].size else v
-                    for n, v in pairs
-                }
-        elif not returned:
-            return written | {
-                n: v for n, v in outputs.items() if n.startswith(_RETURNED) and written
-            }
-        return written | returned
+        theirs = {name: value for name, value in outputs.items() if name.startswith(_RETURNED)}
+        if theirs and (returned or written):
+            return written | (returned or theirs)
+        if written:
+            return written
+        # The reference returned what the kernel writes into its last outputs.
+        names = [name for name in self._before if name in outputs] or list(self._before)
+        if not returned or len(names) < len(returned):
+            return returned
+        expected = dict(zip(names[-len(returned) :], returned.values(), strict=True))
+        for name, value in expected.items():
+            if value.size == self._before[name].size:
+                expected[name] = value.reshape(self._before[name].shape)
+        return expected
 
     def _read(self, before: Mapping[str, Array]) -> Callable[[Any], dict[str, Array]]:
         def read(returned: Any) -> dict[str, Array]:

@@ -214,3 +214,18 @@ def test_a_launchers_own_threads_can_tune(monkeypatch):
             return set(pool.map(inner, [x[:1], x[1:]], timeout=60))
 
     assert outer(x := np.zeros(3)) == {1} and x.tolist() == [1, 1, 1]
+
+
+def test_eight_threads_with_streams_of_their_own_share_one_gpu_race():
+    saxpy, barrier = make_saxpy(grid=saxpy_grid), threading.Barrier(8)
+
+    def call(scale):
+        stream, x, y = cuda.stream(), cuda.to_device(ramp()), cuda.to_device(ramp())
+        barrier.wait()
+        saxpy(float(scale), x, y, 300, stream=stream)
+        stream.synchronize()
+        return y[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(call, range(8))) == list(range(1, 9))
+    assert [len(record.timed) for record in records()] == [4]
