@@ -113,12 +113,17 @@ def _run(
         launch(team, used, numbers, plan)
 
 
-def _rows_suit(meta: Meta) -> bool:
-    problem, threads = meta["problem"], len(meta["team"])
+def _idles_threads(problem: Problem, units: int, threads: int) -> bool:
+    """Whether `staged` must beat so few rows or strips. A race on a busy machine cannot tell."""
     # Parts do up to twice the work of whole rows, if there are several stages.
     needed = 2 if len(problem.stages.passes) == 1 else 4
-    idles_threads = needed * problem.rows <= threads and problem.nbytes >= _THREADED_BYTES
-    return not problem.columnar and not (idles_threads and _parts(problem, threads) > 1)
+    is_large = problem.nbytes >= _THREADED_BYTES
+    return needed * units <= threads and is_large and _parts(problem, threads) > 1
+
+
+def _rows_suit(meta: Meta) -> bool:
+    problem = meta["problem"]
+    return not problem.columnar and not _idles_threads(problem, problem.rows, len(meta["team"]))
 
 
 @strategies.candidate(when=_rows_suit)
@@ -128,17 +133,26 @@ def rows(problem: Problem, inputs: Array, outputs: Array, team: Array) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _strips(problem: Problem) -> tuple[int, ...]:
+def _strips(problem: Problem, threads: int) -> list[int]:
     """The widths that could win."""
     columns = problem.kept[-1].size
     if not problem.columnar:
-        return (256,) if problem.length < _SHORT_ROW <= columns else ()
+        return [256] if problem.length < _SHORT_ROW <= columns else []
     widest = min(columns, _widest_strip(problem))
-    return tuple(strip for strip in _STRIPS if strip < 4 * widest) or (min(_STRIPS),)
+    return [
+        strip
+        for strip in _STRIPS
+        if (strip < 4 * widest or strip == min(_STRIPS))
+        and not _idles_threads(problem, problem.rows // columns * cdiv(columns, strip), threads)
+    ]
+
+
+def _columns_suit(meta: Meta) -> bool:
+    return meta["STRIP"] in _strips(meta["problem"], len(meta["team"]))
 
 
 @strategies.candidate
-@autotune(configs=space(STRIP=_STRIPS), when=lambda meta: meta["STRIP"] in _strips(meta["problem"]))
+@autotune(configs=space(STRIP=_STRIPS), when=_columns_suit)
 def columns(problem: Problem, inputs: Array, outputs: Array, team: Array, STRIP: int) -> None:
     """A strip of neighbouring rows at a time, one in each lane. All widths share their code."""
     _run(problem, inputs + outputs, team, STRIP)
