@@ -112,6 +112,8 @@ class RandomFunction:
                 continue
             if is_half and (not is_exact or family in (REDUCING, PRODUCTS)):
                 continue  # NumPy rounds each partial sum of float16.
+            if code.endswith("** 2") and not value.ndim and scope[a].dtype == bool:
+                continue  # NumPy gives int64 for a scalar, but int8 for an array of no axes.
             names.append(name := f"t{len(body)}")
             scope[name] = value
             body.append(f"{name} = {code}")
