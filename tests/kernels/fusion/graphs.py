@@ -120,7 +120,7 @@ class RandomFunction:
             if is_exact and _is_exact(value):
                 exact.add(name)
         unused = [n for n in names[len(given) :] if not any(n in x.partition("=")[2] for x in body)]
-        results = [*unused[-3:], *draw.sample(names, draw.randint(0, 1))]
+        results = [*unused[-3:], *draw.sample(names, draw.randint(0, 1))] or names[-1:]
         head = f"def function({', '.join(given)}, scale, count):"
         self.source = "\n    ".join([head, *body, f"return {', '.join(results)}"])
         exec(self.source, namespace := {"np": np})
