@@ -34,6 +34,7 @@ class Measured:
     layer: Layer
     nbytes: int  # read and written
     contenders: dict[str, Timing]  # "copy", "kernels" and the peers
+    copies: dict[str, Timing]  # of which "copy" is the fastest
     winner: str
     tilings: dict[str, Timing | str]  # or why one cannot run
 
@@ -107,6 +108,7 @@ def _measure(layer: Layer, layout: str, chosen: set[str], options: argparse.Name
         layer,
         x.nbytes + poison.nbytes,
         {"copy": copy, **{name: timings[name] for name in ("kernels", *theirs)}},
+        {name: timings[name] for name in copies},
         name_of(explanation.candidate, explanation.config),
         {tiling.name: tiling.obstacle or timings[tiling.name] for tiling in forced},
     )
@@ -138,6 +140,10 @@ def _tabulate(
     totals = {name: _total(results, [r.contenders[name] for r in results]) for name in names}
     share = {"share of copy": totals["copy"] / totals["kernels"]}
     report.add(title, layer="weighted by calls, ms", **totals, **share)
+    copies = {
+        name: _total(results, [r.copies[name] for r in results]) for name in results[0].copies
+    }
+    report.add("Each way to copy, weighted ms", suite=title, **copies)
 
     by_tiling = {name: [r.tilings[name] for r in results] for name in results[0].tilings}
     everywhere = {

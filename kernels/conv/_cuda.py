@@ -58,9 +58,10 @@ def _channel_block(form: Form, channels: int) -> tuple[int, int]:
     vectors, line = channels // form.vector, GROUP_CHANNELS // 2 // form.vector
     even = (lanes for lanes in range(line, 2 * line + 1, 2) if vectors % lanes == 0)
     lanes = vectors if vectors <= 2 * line else next(even, line)
-    # Whole warps: 12 lanes take 8 tiles, not 10.
+    # Whole warps, unless that takes too many: 12 lanes take 16 tiles, not 10.
     unit = WARP // gcd(lanes, WARP)
-    return lanes, BLOCK // lanes // unit * unit or BLOCK // lanes
+    tiles = cdiv(BLOCK // lanes, unit) * unit
+    return lanes, tiles if lanes * tiles <= 1.5 * BLOCK else BLOCK // lanes
 
 
 @lru_cache(maxsize=4096)

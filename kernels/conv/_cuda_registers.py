@@ -25,6 +25,7 @@ from kernels.conv._cuda_common import (
     thread_number,
 )
 from kernels.primitives import (
+    convert,
     fma,
     index,
     index_range,
@@ -32,6 +33,8 @@ from kernels.primitives import (
     pointer,
     registers,
     shared,
+    shuffle_down,
+    shuffle_up,
     store,
     unroll,
 )
@@ -153,6 +156,9 @@ def row_tiles(
     HEIGHT, TALL = (ROWS - 1) * DOWN.step + DOWN.size, ROWS * DOWN.spacing
     PIECE = min(COLUMNS, FORM.vector)
     VECTORS = (FORM.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach + V - 1) // V
+    # With a stride, loading both neighbours' vectors too would take 14 values for each output.
+    SHUFFLED = VECTORS == 3 and ACROSS.stride > 1 and COLUMNS * ACROSS.stride == V
+    END = FORM.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach
     batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
         sizes, FORM.wide
     )
@@ -174,16 +180,27 @@ def row_tiles(
         weights[tap] = advance(pointer(w), channel * FORM.taps)[tap]
 
     def add_row(r: Index, sums: Pointer, weights: Pointer, source: Pointer, place: Any) -> None:
-        first_row, first_column, height, width, x_row, x_column = place
+        first_row, first_column, height, width, x_row, x_column, left_end, right_end, limits = place
         values = registers(VECTORS * V, source)
         y = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
         line = advance(source, y * x_row)
-        for c in unroll(VECTORS):
-            present = inside(y, height * inside(first_column + c * V, width))
-            store(
-                values + c * V,
-                load(advance(line, c * x_column) if V == 1 else line + c * V, V, present),
-            )
+        if SHUFFLED:
+            store(values + V, load(line + V, V, inside(y, limits[1])))
+            zero = convert(0, values[V])
+            for n in unroll(FORM.phase, V):
+                passed = shuffle_up(values[n + V], 1)
+                values[n] = zero if left_end else passed
+            for n in unroll(2 * V, END):
+                passed = shuffle_down(values[n - V], 1)
+                values[n] = zero if right_end else passed
+            for c in unroll(0, 3, 2):
+                if inside(y, limits[c]):
+                    store(values + c * V, load(line + c * V, V))
+        else:
+            for c in unroll(VECTORS):
+                present = inside(y, height * inside(first_column + c * V, width))
+                vector = advance(line, c * x_column) if V == 1 else line + c * V
+                store(values + c * V, load(vector, V, present))
         for i in unroll(ROWS):
             ky = r - i * DOWN.step
             if inside(ky, DOWN.size):
@@ -195,7 +212,15 @@ def row_tiles(
 
     corner = row * DOWN.stride - top, column * ACROSS.stride - left - FORM.phase
     first = image * x_image + channel // FORM.multiplier * x_channel + corner[1] * x_column
-    place = (corner[0], corner[1], height, width, x_row, x_column)
+    # A thread at either end of its row or its warp has no neighbour on that side.
+    lane = index(cuda.threadIdx.x) % 32
+    left_end = (column == 0) | (lane == 0)
+    right_end = (column + COLUMNS >= out_width) | (lane == 31)
+    limits = registers(3, height)  # how many of the image's rows it loads each vector from
+    for c in unroll(3):
+        loads = (c == 1) | (left_end if c == 0 else right_end)
+        limits[c] = height * (loads & inside(corner[1] + c * V, width))
+    place = (corner[0], corner[1], height, width, x_row, x_column, left_end, right_end, limits)
     repeat(HEIGHT, add_row, (sums, weights, pointer(x) + first, place))
 
     activate(FORM.epilogue, sums, ROWS * COLUMNS)

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-from numba import cuda
 from numpy.lib.stride_tricks import as_strided
 
-from kernels._operands import view
 from kernels.conv import _cpu, _cuda
-from tests import standin
+from nbtune import Config
 from tests.kernels.conv.cases import Case, check, each_strategy, only
 from tests.kernels.helpers import both_devices, compile_for, launched_kernels, poisoned
 
@@ -93,8 +91,13 @@ def test_every_config_with_few_channels(device, layout, channels):
 @layouts
 @pytest.mark.parametrize("select", [lambda all: all[:1], pytest.param(list, marks=sweep)])
 def test_more_blocks_than_a_grid_has_rows(device, layout, select):
-    check(Case((1, 4 if device == "cuda" else 16, 1, 176_000), layout=layout), device, select)
-    check(Case((4096, 16, 1, 4), layout=layout), device, select)
+    channels = 16 if device == "cpu" else 4 if layout == "NHWC" else 1
+    check(Case((1, channels, 1, 176_000), layout=layout), device, select)
+
+    def modest(choices):  # the stand-in would take minutes over a large tile's idle threads
+        return select([c for c in choices if c.config.get("PLANES", 8) == 8])
+
+    check(Case((4096, 16, 1, 4), layout=layout), device, modest)
 
 
 FORMS = {
@@ -117,6 +120,15 @@ MORE_FORMS = {
 @pytest.mark.parametrize("form", [*FORMS, *(pytest.param(f, marks=sweep) for f in MORE_FORMS)])
 def test_each_strategy(device, layout, form):
     check(Case((2, 5, 19, 37), layout=layout, **(FORMS | MORE_FORMS)[form]), device, each_strategy)
+
+
+@pytest.mark.parametrize(
+    ("size", "padding"), [(5, 2), pytest.param(8, 0, marks=sweep), pytest.param(7, 3, marks=sweep)]
+)
+def test_rows_that_get_their_neighbours_inputs_by_shuffles(size, padding):
+    for width in 8, 44, 152:  # many rows to a warp, and several warps to a row
+        case = Case((1, 3, 9, width), (3, size), (1, 2), (1, padding))
+        check(case, "cuda", only("row_tiles", Config(ROWS=4, block=128)))
 
 
 @sweep
@@ -159,17 +171,3 @@ def test_an_image_past_two_to_the_31_on_the_cpu(layout):
     x = as_strided(room, strides=(FAR * 4, *near.strides[1:]), shape=near.shape)
     x[...] = near
     check(case, "cpu", each_strategy, x=x)
-
-
-@sweep
-@pytest.mark.standin
-def test_an_image_past_two_to_the_31_on_cuda():
-    with standin.options(memory_bytes=6 << 30):
-        room = cuda.device_array(FAR + 1024, np.float16)
-        for layout in "NCHW", "NHWC":
-            case = Case((2, 16, 5, 8), (2, 2), layout=layout, dtype=np.float16)
-            near = case.arranged(case.x)
-            for image, start in zip(near, (0, FAR), strict=True):
-                room[start : start + image.size].copy_to_device(image.ravel())
-            x = view(room, near.shape, (FAR, *(stride // 2 for stride in near.strides[1:])))
-            check(case, "cuda", each_strategy, x=x)

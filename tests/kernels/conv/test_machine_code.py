@@ -10,6 +10,7 @@ pytestmark = pytest.mark.standin
 # One layer of each filter, the smallest, since the stand-in runs them whole.
 BY_SIZE = sorted(CATALOGUE, key=lambda layer: -layer.channels * layer.size**2)
 LAYERS = list({(layer.kernel, layer.stride, layer.dilation): layer for layer in BY_SIZE}.values())
+LAYERS.append(CATALOGUE[4])  # its channels are no multiple of 32
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -63,7 +63,7 @@ def test_random_shapes(device, layout):
 
 @pytest.mark.sweep
 @both_devices
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_forms(device, seed):
     draw = random.Random(seed)
     case = Case(

@@ -120,3 +120,26 @@ def test_the_tilings_for_avx512():
 def test_narrower_processors(features, width):
     variables = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     assert python(OTHER_PROCESSOR.format("", 4), **variables) == [width]
+
+
+FAR_APART = """
+import numpy as np
+from kernels._operands import view
+from tests.kernels.conv.cases import Case, check, each_strategy
+from numba import cuda
+
+far = 2**31 + 64
+room = cuda.device_array(far + 1024, np.float16)
+for layout in "NCHW", "NHWC":
+    case = Case((2, 16, 5, 8), (2, 2), layout=layout, dtype=np.float16)
+    near = case.arranged(case.x)
+    for image, start in zip(near, (0, far)):
+        room[start : start + image.size].copy_to_device(image.ravel())
+    x = view(room, near.shape, (far, *(stride // 2 for stride in near.strides[1:])))
+    print(len(check(case, "cuda", each_strategy, x=x)))
+"""
+
+
+@pytest.mark.sweep
+def test_an_image_past_two_to_the_31_on_cuda():
+    assert python(FAR_APART, STANDIN_MEMORY_BYTES=str(6 << 30)) == ["3", "3"]
