@@ -317,7 +317,8 @@ def _index(registries: tuple[Any, ...]) -> dict[Any, dict[Any, None]]:
             is_users = isinstance(target, FunctionType) and not is_opaque(target.__module__)
             if is_users:
                 index["templates", target][template] = None
-            if not is_opaque(body.__module__):
+            # Numba makes some of its own with `exec`, and those have no module.
+            if body.__module__ and not is_opaque(body.__module__):
                 name = getattr(template, "_attr", None) or getattr(target, "__name__", None)
                 index["templates", body][template] = None
                 for key in (target if is_users else ("name", name), ("module", body.__module__)):

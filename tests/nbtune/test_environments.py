@@ -76,3 +76,22 @@ def test_the_wheel_holds_the_product_alone_and_runs_the_readme_elsewhere(tmp_pat
     for command in (["-c", examples], ["-m", "nbtune", "report", "-o", "report.html"]):
         subprocess.run([sys.executable, *command], env=env, cwd=target.parent, check=True)
     assert "saxpy" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_second_process_compiles_none_of_the_library(device):
+    source = """
+        import sys, numpy as np, kernels
+        from numba.core import compiler
+        from numba.cuda import dispatcher
+        if sys.argv[2] == "again":
+            compiler.compile_extra = dispatcher._Kernel.__init__ = None
+        x, on = np.ones((24, 32), "f4"), {"device": sys.argv[1]}
+        image, filters = x.reshape(1, 8, 12, 8), np.ones((3, 3, 8), "f4")
+        results = kernels.matmul(x, x.T, **on), kernels.softmax(x, **on), kernels.sum(x, 0, **on)
+        results += kernels.depthwise(image, filters, layout="NHWC", **on),
+        print([float(result.max()) for result in results])
+    """
+    for turn in ("first", "again"):
+        assert run(source, device, turn)[0] == "[32.0, 0.03125, 24.0, 9.0]\n"
