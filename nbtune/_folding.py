@@ -108,6 +108,11 @@ def _is_immutable(value: Any) -> bool:
     )
 
 
+def _is_compilers(module: ModuleType) -> bool:
+    """In Numba's modules, a name such as `cuda.laneid` holds a placeholder for the real value."""
+    return module.__name__.partition(".")[0] in ("numba", "numba_cuda", "numba_cuda_mlir")
+
+
 def _written(code: CodeType) -> Iterator[str]:
     """The captured variables that `code`, or a function inside it, assigns to."""
     for op in decode(code):
@@ -216,7 +221,7 @@ class _Folder:
             if not isinstance(stack[-1].value, ModuleType):
                 return False
             top, value = stack[-1], vars(stack[-1].value).get(op.value, op)
-            if not _is_immutable(value):
+            if not _is_immutable(value) or _is_compilers(top.value):
                 raise _NotConstant
             stack[-1] = _Known(value, [*top.ops, op], top.callee or _fetches_method(op))
         elif op.name == "PUSH_NULL" and stack and sys.version_info >= (3, 13):

@@ -197,3 +197,19 @@ def test_compile_errors_name_the_line(function):
     line = function.__code__.co_firstlineno + 2
     with pytest.raises(Exception, match=rf'test_folding.py", line {line}\b'):
         autotune([{"A": 1, "block": 1}], grid=1)(cuda.jit(function))(cuda.device_array(2))
+
+
+def lanes(out, A):
+    i, lane, width = cuda.threadIdx.x, cuda.laneid, numba.cuda.warpsize
+    out[i, 0] = cuda.laneid == 0
+    out[i, 1] = cuda.warpsize == 32
+    out[i, 2] = A if cuda.laneid else -A
+    out[i, 3] = cuda.laneid in (1, A)
+    out[i, 4] = lane + width
+
+
+def test_the_names_that_cuda_fills_in_are_no_constants():
+    out = cuda.device_array((64, 5), "i4")
+    autotune([{"A": 3, "block": 64}], grid=1)(cuda.jit(lanes))(out)
+    expected = [[n == 0, 1, 3 if n else -3, n in (1, 3), n + 32] for n in range(32)]
+    assert out.copy_to_host().tolist() == 2 * expected

@@ -83,7 +83,7 @@ def run_tests(environment, *selection, first="pass"):
     options = ["-q", os.path.dirname(__file__), "-k", " or ".join(selection)]
     command = [sys.executable, "-c", script, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert f"{len(selection)} passed" in done.stdout and not done.returncode, done.stdout
+    assert f"{len(selection)} passed" in done.stdout and not done.returncode, done
 
 
 @pytest.mark.sweep
@@ -94,6 +94,8 @@ def test_on_sm_75():
 # Only the library is told of these features. LLVM splits what the real processor cannot hold.
 PRETEND = """
 from unittest import mock
+from numba.core.registry import cpu_target
+cpu_target.target_context.codegen()  # Numba asks first, and hears the truth
 with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "{features}"):
     import kernels._cpu
 assert kernels._cpu.VECTOR_BYTES == {size}
