@@ -48,11 +48,12 @@ def warm_calls(report: Report, device: str, rounds: int) -> None:
     x, y = np.ones(64, "f4"), np.ones(64, "f4")
     configs, direct = nbtune.space(ITEMS=[1, 2]), njit(saxpy_without_configs)
     cases: dict[str, tuple[Any, ...]] = {}
-    for name, options in {
+    ways: dict[str, dict[str, Any]] = {
         "key=['n']": {"key": ["n"]},
         "key=[bucket('x')]": {"key": [nbtune.bucket("x")]},
         "key=['n'], when=": {"key": ["n"], "when": lambda meta: meta["n"] % meta["ITEMS"] == 0},
-    }.items():
+    }
+    for name, options in ways.items():
         tuned = nbtune.autotune(configs, **options)(njit(saxpy))
         cases[f"@njit, {name}"] = (
             functools.partial(tuned, 2.0, x, y, 64),

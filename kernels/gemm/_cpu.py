@@ -112,3 +112,9 @@ class Product:
         if operands:
             operands = tuple(map(call, self._operands, operands))
         return (team(), a, b, self._out(out), operands, *self._constants)
+
+    def repeat(self, out: Array, a: Array, b: Array, bias: Array) -> None:
+        if bias is None:
+            self.launch(*self.arguments(a, b, out))
+        else:
+            self.launch(*self.arguments(a, b, out, bias))

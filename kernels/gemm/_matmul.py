@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernels import _expr
-from kernels._operands import Call
-from kernels.gemm import _repeats
+from kernels._operands import Call, repeats
 from kernels.gemm._plan import Ints, computed_in, result_shape
 from kernels.gemm._product import Launch, bind_product
 from nbtune import replayable
@@ -45,12 +44,14 @@ def matmul(
     Returns:
         `out`, or a new array of the same kind as `a`.
     """
-    signature = _repeats.signature(a, b, bias, out, activation, precision, stream, device)
-    if (result := _repeats.run(signature, a, b, bias, out)) is not None:
+    signature = repeats.signature(matmul, (activation, precision), stream, device, out, a, b, bias)
+    if (result := repeats.run(signature, out, a, b, bias)) is not None:
         return result
     call, launch = prepare(a, b, bias, activation, precision, out, stream, device)
     launch.run(call.stream)
-    _repeats.remember(signature, (a, b, bias), out, call, launch)
+    if launch.product and not call.cuda:
+        used = launch.result, *call.inputs
+        repeats.remember(signature, (out, a, b, bias), used, launch.product.repeat)
     return call.finish()
 
 

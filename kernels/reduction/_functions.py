@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernels._expr import Expr, Program, dtype_of
-from kernels._operands import Call
+from kernels._operands import Call, repeats
 from kernels._operands.caller import warn
 from kernels._operands.views import components
 from kernels.reduction import _programs, _rows
@@ -28,6 +28,7 @@ from nbtune import replayable
 Array = Any
 Axes = int | Sequence[int] | None
 Build = Callable[..., Any]
+Method = tuple[Any, ...]  # What builds the program, and the numbers that it takes after x.
 
 _INDEX_OF = {
     (op, long): partial(_programs.index_of, op, long=long)
@@ -67,12 +68,61 @@ def _recipe(build: Build, dtype: np.dtype, *numbers: float) -> tuple[Program, np
     return program, dtype if len(program.outputs) == 2 else result, scalars
 
 
-def _finish(call: Call, rows: Rows, build: Build, *numbers: float) -> Array:
-    """Run `build(x, *numbers)` over the rows."""
-    (x,) = call.inputs
-    program, dtype, scalars = _recipe(build, x.dtype, *numbers)
+def _averaging(rows: Rows) -> Method:
+    if not rows.length:
+        warn("Mean of empty slice", RuntimeWarning)
+    return _programs.average, rows.length
+
+
+def _spread(rows: Rows, ddof: float) -> Method:
+    divisor = builtins.max(rows.length - float(real_number("ddof", ddof)), 0)
+    if not divisor:
+        warn("Degrees of freedom <= 0 for slice", RuntimeWarning)
+    return _programs.variance, rows.length, divisor
+
+
+def _extreme(name: str, build: Build, rows: Rows) -> Method:
+    if not rows.length:
+        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
+    return (build,)
+
+
+def _index(op: str, rows: Rows) -> Method:
+    if not rows.length:
+        raise ValueError(f"attempt to get {op} of an empty sequence")
+    return (_INDEX_OF[op, rows.length >= 2**31],)
+
+
+_METHODS: dict[str, Callable[..., Method]] = {
+    "sum": lambda rows: (_programs.total,),
+    "prod": lambda rows: (_programs.product,),
+    "mean": _averaging,
+    "var": _spread,
+    "max": partial(_extreme, "maximum", _programs.largest),
+    "min": partial(_extreme, "minimum", _programs.smallest),
+    "argmax": partial(_index, "argmax"),
+    "argmin": partial(_index, "argmin"),
+}
+
+
+def _reduction(
+    name: str, x: Array, out: Array, stream: Any, device: Any, options: tuple[Any, ...]
+) -> Array:
+    """`options` are the axis, `keepdims`, and any more that the operation has."""
+    signature = repeats.signature(name, options, stream, device, out, x)
+    if (result := repeats.run(signature, out, x)) is not None:
+        return result
+    axis, keepdims, *more = options
+    call, rows = _begin(x, axis, keepdims, out, stream, device)
+    build, *numbers = _METHODS[name](rows, *more)
+    (data,) = call.inputs
+    program, dtype, scalars = _recipe(build, data.dtype, *numbers)
     y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
-    _rows.run(program, components(x) + scalars, components(y), rows.axes, call.stream)
+    bound = _rows.run(program, components(data) + scalars, components(y), rows.axes, call.stream)
+    if data.dtype.kind != "c" and all(numbers):  # A zero comes with a warning, every time.
+        repeats.remember(
+            signature, (out, x), (y, data), lambda y, x: bound((x, *scalars), (y,)), rows.order
+        )
     return call.finish()
 
 
@@ -91,7 +141,7 @@ def sum(
     Integers and booleans are added in 64 bits, and half precision in float32. The rounding error
     does not grow with the number of elements.
     """
-    return _finish(*_begin(x, axis, keepdims, out, stream, device), _programs.total)
+    return _reduction("sum", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -105,7 +155,7 @@ def prod(
     device: str | None = None,
 ) -> Array:
     """The product over the given axes, as `np.prod`."""
-    return _finish(*_begin(x, axis, keepdims, out, stream, device), _programs.product)
+    return _reduction("prod", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -119,10 +169,7 @@ def mean(
     device: str | None = None,
 ) -> Array:
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
-    call, rows = _begin(x, axis, keepdims, out, stream, device)
-    if not rows.length:
-        warn("Mean of empty slice", RuntimeWarning)
-    return _finish(call, rows, _programs.average, rows.length)
+    return _reduction("mean", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -137,17 +184,7 @@ def var(
     device: str | None = None,
 ) -> Array:
     """The sum of squared deviations from the mean, divided by `count - ddof`, as `np.var`."""
-    call, rows = _begin(x, axis, keepdims, out, stream, device)
-    divisor = builtins.max(rows.length - float(real_number("ddof", ddof)), 0)
-    if not divisor:
-        warn("Degrees of freedom <= 0 for slice", RuntimeWarning)
-    return _finish(call, rows, _programs.variance, rows.length, divisor)
-
-
-def _extreme(name: str, build: Build, call: Call, rows: Rows) -> Array:
-    if not rows.length:
-        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
-    return _finish(call, rows, build)
+    return _reduction("var", x, out, stream, device, (axis, keepdims, ddof))
 
 
 @replayable
@@ -161,7 +198,7 @@ def max(
     device: str | None = None,
 ) -> Array:
     """The largest value over the given axes, as `np.max`: NaN if there is one."""
-    return _extreme("maximum", _programs.largest, *_begin(x, axis, keepdims, out, stream, device))
+    return _reduction("max", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -175,13 +212,7 @@ def min(
     device: str | None = None,
 ) -> Array:
     """The smallest value over the given axes, as `np.min`: NaN if there is one."""
-    return _extreme("minimum", _programs.smallest, *_begin(x, axis, keepdims, out, stream, device))
-
-
-def _index(op: str, call: Call, rows: Rows) -> Array:
-    if not rows.length:
-        raise ValueError(f"attempt to get {op} of an empty sequence")
-    return _finish(call, rows, _INDEX_OF[op, rows.length >= 2**31])
+    return _reduction("min", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -198,7 +229,7 @@ def argmax(
 
     Over several axes it is the index among them, flattened in C order.
     """
-    return _index("argmax", *_begin(x, axis, keepdims, out, stream, device))
+    return _reduction("argmax", x, out, stream, device, (axis, keepdims))
 
 
 @replayable
@@ -212,7 +243,7 @@ def argmin(
     device: str | None = None,
 ) -> Array:
     """The index of the first smallest value, or of the first NaN. See `argmax`."""
-    return _index("argmin", *_begin(x, axis, keepdims, out, stream, device))
+    return _reduction("argmin", x, out, stream, device, (axis, keepdims))
 
 
 @replayable

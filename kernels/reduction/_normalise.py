@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._expr import Program
-from kernels._operands import Call
+from kernels._operands import Call, repeats
 from kernels.reduction import _programs, _rows
 from kernels.reduction._arguments import (
     Rows,
@@ -34,16 +33,37 @@ class _Outline(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _finish(call: Call, rows: Rows, program: Program, dtype: np.dtype, inputs: list[Any]) -> Array:
+def _rescale(
+    recipe: Callable[..., tuple[Any, ...]],
+    build: Callable[..., Any],
+    option: Any,
+    out: Array,
+    stream: Any,
+    device: Any,
+    *inputs: Array,
+) -> Array:
+    """`recipe` gives the rows, the program, its result's dtype and the scalars that follow x."""
+    signature = repeats.signature(build, (option,), stream, device, out, *inputs)
+    if (result := repeats.run(signature, out, *inputs)) is not None:
+        return result
+    call = Call(out, stream, device, **dict(zip(("x", "weight", "bias"), inputs, strict=False)))
+    rows, program, dtype, scalars = recipe(build, option, *call.inputs)
+
+    def operands(x: Array, *parameters: Array) -> list[Any]:
+        return [x, *scalars, *[array for array in parameters if array is not None]]
+
+    def repeat(y: Array, *inputs: Array) -> None:
+        bound(operands(*inputs), (y,))
+
     y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
-    _rows.run(program, inputs, [y], rows.axes, call.stream)
+    bound = _rows.run(program, operands(*call.inputs), [y], rows.axes, call.stream)
+    repeats.remember(signature, (out, *inputs), (y, *call.inputs), repeat, rows.order)
     return call.finish()
 
 
-def _exponential(call: Call, axis: Axes, build: Callable[..., Any]) -> Array:
-    (x,) = call.inputs
+def _exponential(build: Callable[..., Any], axis: Axes, x: Array) -> tuple[Any, ...]:
     dtype_name("x", x.dtype)
-    return _finish(call, rows_of(x, axis, "whole"), *program_of(build, x.dtype), call.inputs)
+    return rows_of(x, axis, "whole"), *program_of(build, x.dtype), ()
 
 
 @replayable
@@ -54,7 +74,7 @@ def softmax(
 
     Elements masked with -inf give 0, and a row of nothing else gives NaN. Integers give float64.
     """
-    return _exponential(Call(out, stream, device, x=x), axis, _programs.softmax)
+    return _rescale(_exponential, _programs.softmax, axis, out, stream, device, x)
 
 
 @replayable
@@ -62,7 +82,7 @@ def log_softmax(
     x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
 ) -> Array:
     """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
-    return _exponential(Call(out, stream, device, x=x), axis, _programs.log_softmax)
+    return _rescale(_exponential, _programs.log_softmax, axis, out, stream, device, x)
 
 
 def norm_rows(x: Array, eps: float, *parameters: Array) -> Rows:
@@ -94,11 +114,9 @@ def _norm_recipe(build: Callable[..., Any], eps: float, *layouts: Any) -> tuple[
     return rows, *program_of(build, *dtypes), scalars
 
 
-def _norm(call: Call, eps: float, build: Callable[..., Any]) -> Array:
-    layouts = [None if a is None else (a.dtype, a.ndim, a.shape, a.strides) for a in call.inputs]
-    rows, program, dtype, scalars = _norm_recipe(build, real_number("eps", eps), *layouts)
-    x, *parameters = [array for array in call.inputs if array is not None]
-    return _finish(call, rows, program, dtype, [x, *scalars, *parameters])
+def _norm(build: Callable[..., Any], eps: float, *inputs: Array) -> tuple[Any, ...]:
+    layouts = [None if a is None else (a.dtype, a.ndim, a.shape, a.strides) for a in inputs]
+    return _norm_recipe(build, real_number("eps", eps), *layouts)
 
 
 @replayable
@@ -116,8 +134,7 @@ def layer_norm(
 
     If `weight` or `bias` has several axes, over that many. The result has the dtype of `x`.
     """
-    call = Call(out, stream, device, x=x, weight=weight, bias=bias)
-    return _norm(call, eps, _programs.layer_norm)
+    return _rescale(_norm, _programs.layer_norm, eps, out, stream, device, x, weight, bias)
 
 
 @replayable
@@ -131,4 +148,4 @@ def rms_norm(
     device: str | None = None,
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
-    return _norm(Call(out, stream, device, x=x, weight=weight), eps, _programs.rms_norm)
+    return _rescale(_norm, _programs.rms_norm, eps, out, stream, device, x, weight)

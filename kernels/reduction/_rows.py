@@ -147,7 +147,7 @@ def run(
     axes: Shape | None,
     stream: Any = 0,
     operator: Any = None,
-) -> None:
+) -> Bound:
     """Run a row program, tuned, on arrays as `Call.inputs` gives them: all host or all device.
 
     `inputs` broadcast against each other. One that is a NumPy scalar is passed by value, so
@@ -155,6 +155,8 @@ def run(
     make a row; None suits a purely elementwise program. An output has the broadcast shape, or one
     element for each row, with `axes` of size one or left out. Outputs may be strided, but must not
     overlap inputs or each other. `operator` is the jitted function that the combiner "operator"
-    stands for.
+    stands for. Returns what `bind` does.
     """
-    bind(program, inputs, outputs, axes, operator)(inputs, outputs, stream)
+    bound = bind(program, inputs, outputs, axes, operator)
+    bound(inputs, outputs, stream)
+    return bound

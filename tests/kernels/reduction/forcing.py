@@ -11,6 +11,7 @@ import pytest
 
 import kernels
 from kernels._cpu import team
+from kernels._operands import repeats
 from kernels.reduction import _rows
 from tests.kernels.helpers import (
     ARCHITECTURES,
@@ -40,7 +41,10 @@ def under_every_choice(function, device, *args, only=None, **options):
                 poison(output)
             found[n].launch()
 
-        with mock.patch.multiple(_rows, run=run, team=partial(team, 2)):
+        with (
+            mock.patch.multiple(_rows, run=run, team=partial(team, 2)),
+            mock.patch.object(repeats, "_known", {}),
+        ):
             result = function(*args, device=device, **options)
         yield choices[number], fetch(result)
         if number + 1 == len(choices):
