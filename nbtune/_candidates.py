@@ -69,10 +69,11 @@ class Candidate:
                     f"{source} has {name!r}, a launch option, but {self.title} is not a @cuda.jit "
                     f"kernel. Put @cuda.jit below @autotune, or give it a parameter {name!r}"
                 )
-            raise ValueError(
-                f"{source} has {name!r}, which is not a parameter of {self.title}"
-                f"{advice(name, valid + list(LAUNCH_OPTIONS) * self.target.is_kernel)}"
-            )
+            problem = f"{source} has {name!r}, which is not a parameter of {self.title}"
+            hint = advice(name, valid + list(LAUNCH_OPTIONS) * self.target.is_kernel)
+            if name in getattr(getattr(self.target.function, "__code__", None), "co_names", ()):
+                hint += f". It reads {name} as a global; add {name} to its parameters"
+            raise ValueError(problem + hint)
         required = [n for n in names if n in valid and self._parameters[n].default is _P.empty]
         for config in () if is_space else self.configs:
             for name in required:

@@ -49,6 +49,9 @@ class Explanation:
 
 
 def explain(tuned: Tuned, call: Call) -> Explanation:
+    at = call.geometry
+    if at.grid is at.tasks is None and not any(c.options.grid for c in tuned._candidates):
+        call = dataclasses.replace(call, geometry=at._replace(tasks=1))  # No key holds the grid.
     contest = Contest(tuned, call)
     address, settings = contest.address, contest.settings
     record = (

@@ -196,24 +196,27 @@ def _watch_growth(contest: Contest) -> None:
 
 
 def _check_block(tuned: Tuned, call: Call) -> None:
-    """`kernel[(x, y)]` is a grid of two dimensions to Triton, and a grid and a block to Python."""
-    at = call.geometry
-    if not all(isinstance(part, numbers.Integral) for part in at[:2]) or "block" in tuned._state:
+    """Point out a block in `kernel[grid, block]` that replaces those of the configs.
+
+    It may be left from before the kernel was tuned, or be half of `kernel[(x, y)]`, which is a
+    grid of two dimensions to Triton.
+    """
+    at, name = call.geometry, tuned.__name__
+    if not at.fixed_block or "block" in tuned._state:
         return
     unlaunched, blocks = dataclasses.replace(call, geometry=Geometry()), []
     for entry in itertools.islice(tuned._entries(), 1000):
         has_own = entry.candidate.options.block or "block" in entry.config
-        if has_own and entry.is_legal(unlaunched):
+        if has_own and entry.is_legal(call) and entry.is_legal(unlaunched):
             block = entry.option("block", meta := entry.bind(unlaunched)[0])
             blocks.append(block(meta) if callable(block) else block)
-    if blocks and at.block not in blocks:
-        advice = f"For a grid of two dimensions, write {tuned.__name__}[({at.grid}, {at.block}),]"
+    if all(geometry.dim3("block", own) == geometry.dim3("block", at.block) for own in blocks):
+        return
+    advice = f"To tune the block, launch it as {name}[lambda meta: grid] or {name}.forall(n)"
+    if all(isinstance(part, numbers.Integral) for part in at[:2]) and at.block not in blocks:
+        comma = f"For a grid of two dimensions, write {name}[({at.grid}, {at.block}),]"
         if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
-            raise ValueError(
-                f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block]. {advice}"
-            )
-        tuned._state["block"] = True
-        warn(
-            f"{tuned.__name__}[{at.grid}, {at.block}] means [grid, block], so every config runs "
-            f"with a block of {at.block} instead of its own. {advice}."
-        )
+            raise ValueError(f"{name}[{at.grid}, {at.block}] means [grid, block]. {comma}")
+        advice += f". {comma}"
+    tuned._state["block"] = True
+    warn(f"Every config of {name} runs with a block of {at.block} instead of its own. {advice}.")

@@ -106,6 +106,10 @@ class Tuned:
             names = dict.fromkeys([*call.arguments, *self._model.tuned_names])
             error.add_note(f"In {self.__name__}, meta has: {', '.join(names)}")
             raise
+        except AttributeError as error:
+            if isinstance(error.obj, dict) and error.name in error.obj:
+                error.add_note(f'meta is a dict: write meta["{error.name}"]')
+            raise
         if len(self._plans) >= _MOST_PLANS:
             self._forget()
         if plan.prepare(call) is None:
@@ -175,6 +179,11 @@ class Tuned:
 
     def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Placed:
         """Launch one thread for each of `ntasks`, in blocks of the config's size."""
+        if isinstance(ntasks, tuple | list):
+            raise TypeError(
+                f"forall needs one count, not {ntasks}; for more dimensions, launch it as "
+                f"{self.__name__}[lambda meta: grid](...)"
+            )
         if not callable(ntasks) and ntasks < 0:
             raise ValueError(f"forall needs a count of 0 or more, not {ntasks}")
         return Placed(self, Geometry(None, tpb or None, stream, sharedmem or None, ntasks))

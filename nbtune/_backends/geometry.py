@@ -27,7 +27,7 @@ def resolve(name: str, meta: Meta, asked: Geometry, entry: Entry) -> tuple[Dim3,
         block = FORALL_BLOCK
     if "block" not in entry.candidate.signature.parameters:  # An argument of the caller's.
         meta["block"] = block
-    threads = _dim3("block", block)
+    threads = dim3("block", block)
     if asked.tasks is not None:
         grid = cdiv(_first(meta, asked.tasks, None), threads[0] * threads[1] * threads[2])
     elif (grid := _first(meta, asked.grid, entry.option("grid", meta))) is None:
@@ -36,7 +36,7 @@ def resolve(name: str, meta: Meta, asked: Geometry, entry: Entry) -> tuple[Dim3,
             f"or {name}.forall(n)(...)"
         )
     return (
-        _dim3("grid", grid),
+        dim3("grid", grid),
         threads,
         operator.index(_first(meta, asked.sharedmem, entry.option("sharedmem", meta)) or 0),
     )
@@ -47,7 +47,7 @@ def _first(meta: Meta, asked: Any, fallback: Any) -> Any:
     return value(meta) if callable(value) else value
 
 
-def _dim3(label: str, value: Any) -> Dim3:
+def dim3(label: str, value: Any) -> Dim3:
     if type(value) is int and value >= 0:
         return value, 1, 1
     try:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import pickle
+import warnings
 
 import numba
 import numpy as np
@@ -80,17 +81,17 @@ def test_a_caller_who_passes_a_config_value_is_told_to_leave_it_out():
 
 def test_every_launch_form_runs_once():
     saxpy, stream, x = make_saxpy(space(ITEMS=[1], block=[64, 128])), cuda.stream(), ramp()
-    with_grid = make_saxpy(grid=saxpy_grid)
+    with_grid, unblocked = make_saxpy(grid=saxpy_grid), make_saxpy(space(ITEMS=[1, 2]))
     forms = [
         with_grid,
         with_grid[saxpy_grid],
         saxpy[5],
         saxpy[(5,),],
         saxpy[saxpy_grid],
-        saxpy[5, 64],
+        unblocked[5, 64],
         saxpy[5, lambda meta: meta["block"]],
         saxpy[saxpy_grid, None, stream],
-        saxpy[5, 64, stream, 16],
+        unblocked[5, 64, stream, 16],
         saxpy.forall(300),
         saxpy.forall(300, stream=stream),
     ]
@@ -118,6 +119,33 @@ def test_a_grid_that_python_reads_as_grid_and_block_is_pointed_out():
         make_saxpy([{"ITEMS": 1, "block": (8, 8)}])[3, 4](1.0, x, x, 300)
     with pytest.warns(nbtune.TuningWarning, match="block of 100 instead of its own"):
         make_saxpy([{"ITEMS": 1, "block": 64}])[3, 100](1.0, x, x, 300)
+
+
+@pytest.mark.parametrize("block", [64, (64, 1)])
+def test_a_launch_line_that_keeps_its_old_block_is_pointed_out(block):
+    x, y = cuda.to_device(ramp()), cuda.to_device(ramp())
+    with warnings.catch_warnings(action="error", category=nbtune.TuningWarning):
+        make_saxpy(space(ITEMS=[1, 2], block=[64]))[5, block](1.0, x, y, 300)
+    with pytest.warns(nbtune.TuningWarning, match=r"instead of its own.*saxpy\.forall"):
+        make_saxpy(space(ITEMS=[1], block=[64, 128]))[5, block](1.0, x, y, 300)
+    np.testing.assert_array_equal(y.copy_to_host(), 3 * ramp())
+
+
+@pytest.mark.parametrize("configs", [space(ITEMS=[1, 2], block=[64]), space(ITEMS=[1, 2])])
+def test_explain_needs_no_grid(configs):
+    saxpy, x = make_saxpy(configs), cuda.to_device(ramp())
+    saxpy.forall(300)(1.0, x, x, 300)
+    assert saxpy.explain(1.0, x, x, 300).config == saxpy.best_config
+
+
+def test_slips_in_a_ported_kernel_get_their_fix():
+    x = cuda.to_device(ramp())
+    with pytest.raises(TypeError, match="forall needs one count"):
+        make_saxpy().forall((10, 10))
+    with pytest.raises(AttributeError, match=r'write meta\["block"\]'):
+        make_saxpy(grid=lambda meta: 300 // meta.block)(1.0, x, x, 300)
+    with pytest.raises(ValueError, match="add TILE to its parameters"):
+        autotune(space(TILE=[8]))(cuda.jit(lambda x: x[TILE]))  # noqa: F821
 
 
 def test_an_empty_grid_launches_and_stores_nothing():
