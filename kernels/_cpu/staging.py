@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import errors, types
 from numba.core.registry import cpu_target
+from numba.core.target_extension import target_override
 from numba.core.typing.templates import AbstractTemplate, fold_arguments, infer_global
 from numba.extending import lower_builtin
 
@@ -37,7 +38,10 @@ def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
     draft = ir.Function(ir.Module(), signature, "draft")
     into = ir.IRBuilder(draft.append_basic_block())
     try:
-        return _emit(function, context, into, kinds, draft.args)[0]
+        # CUDA kernels get here too. If the CPU's context loads its registries while the target is
+        # CUDA, Numba drops the CPU's overloads for good, and `np.empty` no longer compiles.
+        with target_override("cpu"):
+            return _emit(function, context, into, kinds, draft.args)[0]
     except (TypeError, ValueError, IndexError) as error:
         frame = inspect.trace(0)[-1]
         raise errors.TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error

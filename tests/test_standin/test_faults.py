@@ -272,7 +272,7 @@ def test_a_trap_faults():
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("dp4a.u32.u32 %r0, %t, %t, %t;", "the instruction dp4a"),
+        ("fns.b32 %r0, %t, %t, %t;", "the instruction fns"),
         ("prmt.b32.f4e %r0, %t, %t, %t;", "the modifier .f4e"),
         ("mov.u32 %r0, %smid;", "%smid"),
         ("bar.sync 1, 32;", "a barrier for part of a block"),

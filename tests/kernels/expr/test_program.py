@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,3 +100,14 @@ def test_apply_checks_dtypes_and_ignores_surplus_arguments():
     assert kernel(np.float32(-2)) == 0
     with pytest.raises(TypingError, match=r"takes \('float32',\), not \(float64,\)"):
         kernel(-2.0)
+
+
+def test_the_cpu_still_compiles_after_a_process_has_begun_with_cuda():
+    script = """
+import numpy as np, numba
+from kernels._expr import epilogue
+from tests.kernels.expr.running import run
+run(epilogue(np.float32, activation="relu"), [np.ones(4, np.float32)], "cuda")
+assert numba.njit(lambda n: np.empty(n).size)(3) == 3
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True)
