@@ -35,11 +35,14 @@ def entry({parameters}):
     {describe}
     nb_key_ = {token}, nb_gpu_ and nb_device_(), {key}
     nb_plan_ = nb_lookup_(nb_key_)
-    if nb_plan_ is not None and nb_plan_.direct is not None and not nb_converted_:
-        if nb_plan_.allows is None or nb_plan_.allows({{{arguments} **nb_plan_.values}}):
+    if nb_plan_ is not None and not nb_converted_ and (nb_direct_ := nb_plan_.direct) is not None:
+        if (nb_allows_ := nb_plan_.allows) is not None:
+            nb_meta_ = nb_plan_.meta.copy()
+            {fill}
+        if nb_allows_ is None or nb_allows_(nb_meta_):
             nb_tuned_._last = nb_plan_.first
             try:
-                return nb_plan_.direct({operands})
+                return nb_direct_({operands})
             except nb_error_ as nb_caught_:
                 if not nb_declining_(nb_caught_):
                     raise
@@ -58,7 +61,7 @@ _DESCRIBE = """
         nb_form{i}_ = {name}.flags.num
         nb_rank{i}_ = {name}.ndim
         {of_array}
-    elif nb_kind{i}_ in nb_scalars_{fits}:
+    elif {name} < nb_unsigned_ if nb_kind{i}_ is nb_int_ else nb_kind{i}_ in nb_scalars_:
         nb_form{i}_ = nb_rank{i}_ = None
         {of_scalar}
     else:
@@ -68,6 +71,19 @@ _DESCRIBE = """
         nb_rank{i}_ = None
         {of_other}
 """
+
+
+class _Buckets(dict[Any, Any]):
+    """`bucketed` for one argument, remembered. `lru_cache` takes 0.15 us longer."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __missing__(self, value: Any) -> Any:
+        if len(self) >= 4096:
+            self.clear()
+        self[value] = rounded = bucketed(value, self._name)
+        return rounded
 
 
 def _current_device() -> int:
@@ -107,12 +123,12 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
         "declining": is_declining,
         "type": type,
         "int": int,
+        "unsigned": 2**63,  # Numba types integers from here on as such.
         "ndarray": np.ndarray,
         "scalars": SCALAR_TYPES,
         "adopt": adopt,
         "value": _key_value,
         "constant": constant_key,
-        "bucketed": functools.lru_cache(maxsize=4096)(bucketed),
         "call_type": Call,
         "geometry": Geometry,
         "nowhere": NOWHERE,
@@ -124,7 +140,7 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
         if name in tuned._constexprs:
             key.append(f"nb_constant_({name})")
         if name in tuned._typed or name in keyed:
-            describe.append(_describe(i, name, name in keyed, tuned._needs_gpu))
+            describe.append(_describe(i, name, name in keyed))
             key.append(f"nb_kind{i}_, nb_form{i}_, nb_rank{i}_")
     if any(map(callable, parts)):
         describe.append(f"\n    nb_meta_ = {{{arguments}}}")
@@ -132,7 +148,8 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
         if callable(part):
             key.append(f"nb_value_(nb_parts_[{index}](nb_meta_), 'function')")
         elif isinstance(part, Bucket):
-            key.append(f"nb_bucketed_(nb_value{names.index(part.name)}_, {part.name!r})")
+            scope[f"buckets{index}"] = _Buckets(part.name)
+            key.append(f"nb_buckets{index}_[nb_value{names.index(part.name)}_]")
         else:
             key.append(f"nb_value{names.index(part)}_")
     if tuned._is_kernel:
@@ -149,6 +166,7 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
         describe="".join(describe),
         key=", ".join(key),
         arguments=arguments,
+        fill="; ".join(f"nb_meta_[{name!r}] = {name}" for name in names),
         operands=", ".join(name for name in names if name not in tuned._constexprs),
         stream="stream" if adds_stream or tuned._takes_stream else "nb_none_",
     )
@@ -195,29 +213,20 @@ def _direct(tuned: Tuned, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
     direct = (
         None if entry.candidate.caller else entry.build(call).direct(tuple(names[i] for i in kept))
     )
-    leading = kept == list(range(len(kept)))
-    return (
-        direct,
-        entry,
-        operator.itemgetter(
-            *(
-                [slice(len(kept))]
-                if leading
-                else kept
-                if len(kept) > 1
-                else [slice(kept[0], kept[0] + 1)]
-            )
-        ),
-    )
+    if not kept or kept == list(range(kept[0], kept[-1] + 1)):
+        return (
+            direct,
+            entry,
+            operator.itemgetter(slice(kept[0], kept[-1] + 1) if kept else slice(0)),
+        )
+    return direct, entry, operator.itemgetter(*kept)
 
 
-def _describe(i: int, name: str, keyed: bool, needs_gpu: bool) -> str:
+def _describe(i: int, name: str, keyed: bool) -> str:
     value = f"nb_value{i}_ = " if keyed else "pass  # "
     return _DESCRIBE.format(
         i=i,
         name=name,
-        # Numba types an integer from 2**63 as unsigned, and a CUDA launch is not typed again.
-        fits=f" and (nb_kind{i}_ is not nb_int_ or {name} < {2**63})" if needs_gpu else "",
         of_array=f"{value}{name}.shape",
         of_scalar=f"{value}{name}",
         of_other=f"{value}nb_value_(nb_converted_.get({name!r}, {name}), {name!r})",

@@ -18,7 +18,7 @@ class Plan:
     """Launches the first of its entries that is legal for a call and that the device accepts.
 
     Where one plain function call is the whole launch of the first entry, `direct` is that
-    function, to be used if `allows` is None or says so of the arguments and `values`.
+    function, to be used if `allows` is None or says so of `meta` with the arguments filled in.
     """
 
     lasting = True  # Whether later calls with the same key may use it.
@@ -28,7 +28,8 @@ class Plan:
         self.builds: dict[Any, Compiled] = {}
         self.direct: Callable[..., Any] | None = None
         self.allows: Callable[[Meta], Any] | None = None
-        self.first, self.values = entries[0], entries[0].values
+        self.first = entries[0]
+        self.meta = self.first.values | dict.fromkeys(tuned.__signature__.parameters)
 
     def prepare(self, call: Call) -> tuple[Entry, Launch] | None:
         for entry in self.entries:
@@ -63,4 +64,5 @@ class Plan:
         elif conditions:
             self.allows = conditions[0]
         names = self.tuned.__signature__.parameters
-        self.direct = compiled.direct(tuple(n for n in names if n not in self.tuned._constexprs))
+        passed = tuple(name for name in names if name not in self.tuned._constexprs)
+        self.direct = compiled.unchecked(passed)

@@ -39,7 +39,7 @@ class Tuned:
     """What `autotune` returns. Call it, or launch it with `[grid]` or `forall`."""
 
     # As a slot, each kernel has its own `__call__`, which saves 0.2 us over forwarding to one.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_last")
     __call__: Callable[..., Any]
     __name__: str
     __qualname__: str

@@ -41,6 +41,10 @@ class Compiled(abc.ABC):
         """A function that takes just these arguments in order and is the whole launch, if any."""
         return None
 
+    def unchecked(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        """As `direct`, for a caller that has found the key of the call that compiled this."""
+        return self.direct(names)
+
     def resources(self) -> dict[str, int]:
         """Registers and memory that the code uses."""
         return {}

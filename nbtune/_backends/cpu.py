@@ -107,3 +107,16 @@ class _CompiledFunction(Compiled):
 
     def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
         return self._dispatcher if names == self._names and not self._starred else None
+
+    def unchecked(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        # The dispatcher spends 0.17 us on types. A key tells those of arrays and numbers apart,
+        # but not, say, the integers in a tuple.
+        code, *others = self._dispatcher.overloads.values()
+        plain = numba.types.Array | numba.types.Number | numba.types.Boolean
+        if (
+            self.direct(names)
+            and not others
+            and all(isinstance(t, plain) for t in code.signature.args)
+        ):
+            return code.entry_point
+        return self.direct(names)

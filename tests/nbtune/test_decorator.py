@@ -229,6 +229,19 @@ def test_heuristics_fill_constants_at_every_call():
         assert [kernel(ramp(n)) for n in (4, 5, 6)] == [2, -2, 2]
 
 
+def test_warm_calls_of_many_types_never_reach_each_others_code():
+    def weigh(x, n, SCALE):
+        return x.ravel()[1] * SCALE, n * 0.5
+
+    tuned = autotune(space(SCALE=[3]), key=[])(njit(weigh))
+    x = np.arange(12.0)
+    arrays = [x, x[::2], x.reshape(3, 4).T, x.view("i8"), x.astype("f4"), np.broadcast_to(x, 12)]
+    calls = [(array, 7) for array in arrays]
+    calls += [(x, n) for n in (2**63 + 2, -7, 7.5, True, np.uint8(7))]
+    for arguments in calls * 2:
+        assert tuned(*arguments) == weigh(*arguments, 3)
+
+
 def test_specialize_folds_without_a_race():
     @nbtune.specialize
     @cuda.jit
