@@ -109,7 +109,11 @@ def _prune_rows(configs: list[Config], meta: Meta) -> list[Config]:
         loads = form.rows.slots(rows) * vectors
         return count * (max(rows * vectors, PIPELINE) * form.rows.size + loads)
 
-    return _plausible({config: cost(config) for config in configs}, 1.25)
+    tiles = _plausible({c: cost(c) for c in configs if not c["STREAM"]}, 1.25)
+    if prod(meta["sizes"][4:8]) * meta["out"].itemsize < LARGE_BYTES:
+        return tiles
+    streaming = [c for tile in tiles for c in configs if dict(c) == {**tile, "STREAM": True}]
+    return tiles[:1] + streaming if streaming else tiles
 
 
 def shapes(meta: Meta) -> Ints:
@@ -132,7 +136,10 @@ STRATEGIES = (
     ),
     Strategy(
         njit(row_vectors, nogil=True, error_model="numpy"),
-        [Config(ROWS=rows, VECTORS=vectors) for rows, vectors in ROW_TILES],
+        [
+            *(Config(ROWS=r, VECTORS=v, STREAM=False) for r, v in ROW_TILES),
+            *(Config(ROWS=r, VECTORS=v, STREAM=True) for r, v in ROW_TILES if r > 1),
+        ],
         _row_obstacle,
         _prune_rows,
     ),

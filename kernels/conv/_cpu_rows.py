@@ -24,8 +24,16 @@ from kernels.conv._cpu_common import (
     even_parts,
     task_count,
 )
+from kernels.conv._cpu_outbox import (
+    LONGEST_RUN,
+    begin_run,
+    close_outbox,
+    redirect,
+    reserve_outbox,
+    send,
+)
 from kernels.conv._form import Form
-from nbtune import constexpr
+from nbtune import cdiv, constexpr
 
 BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
 BUFFER_BYTES = 256 << 10  # what it may reserve of the stack
@@ -45,6 +53,7 @@ class RowTile:
     form: Form
     rows: int
     vectors: int
+    stream: bool = False
 
     @property
     def lanes(self) -> int:
@@ -53,6 +62,11 @@ class RowTile:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def lines(self) -> int:
+        """The cache lines that its outputs fill."""
+        return cdiv(self.rows * self.columns * self.form.dtype.itemsize, simd.CACHE_LINE)
 
     @cached_property
     def shared_strips(self) -> bool:
@@ -104,8 +118,8 @@ class RowTile:
 
 @staged
 @lru_cache(maxsize=1024)
-def row_tile(form: Form, rows: int, vectors: int) -> RowTile:
-    return RowTile(form, rows, vectors)
+def row_tile(form: Form, rows: int, vectors: int, stream: bool = False) -> RowTile:
+    return RowTile(form, rows, vectors, stream)
 
 
 @staged
@@ -264,7 +278,7 @@ def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahe
     rows, columns = tile.form.rows, tile.form.columns
     slots, outputs = rows.slots(tile.rows), tile.rows * tile.columns
     requests = []
-    wanted = (outputs * min(rows.stride * columns.stride, 4), outputs)
+    wanted = (outputs * min(rows.stride * columns.stride, 4), 0 if tile.stream else outputs)
     for place, count, write in zip(ahead, wanted, (False, True), strict=True):
         line = simd.CACHE_LINE // place.dtype.itemsize
         lines = -(-count // (line * columns.size))
@@ -312,6 +326,13 @@ def _write(
         each(lambda line, at, vector: simd.store(line, at, vector, columns - at))
 
 
+@staged
+def _can_stream(tile: RowTile, out: Images, rows: Value) -> Value:
+    """Whether this many rows of a plane are one run of memory that fits the outbox."""
+    fits = rows * out.shape[2] * out.start.bits.itemsize <= LONGEST_RUN
+    return fits & (out.steps[1] == out.shape[2]) & tile.stream
+
+
 def row_vectors(
     team: Array,
     x: Array,
@@ -323,6 +344,7 @@ def row_vectors(
     FORM: constexpr,
     ROWS: constexpr,
     VECTORS: constexpr,
+    STREAM: constexpr,
 ) -> None:
     def task(
         index: int,
@@ -334,7 +356,7 @@ def row_vectors(
         plan: Any,
         shares: Any,
     ) -> None:
-        tile, (bands, tasks) = row_tile(FORM, ROWS, VECTORS), shares
+        tile, (bands, tasks) = row_tile(FORM, ROWS, VECTORS, STREAM), shares
         axis = tile.form.rows
         buffer, weights = _scratch(tile)
         x_steps, steps = x.steps, out.steps
@@ -345,7 +367,10 @@ def row_vectors(
         out_pace = tile.rows * steps[1] // per_row
         x_ahead, out_ahead = x.start, out.start
         zeroed = 0
-        for number in range(bands * index // tasks, bands * (index + 1) // tasks):
+        outbox, streams = reserve_outbox(), _can_stream(tile, out, lead)
+        group = plan[0] * plan[2] if streams else 1  # the bands of one run stay together
+        groups = bands // group
+        for number in range(groups * index // tasks * group, groups * (index + 1) // tasks * group):
             band = _band(tile, number, plan, out.shape)
             inputs = _pack(tile, buffer, band, x, padding, band.rows <= zeroed)
             zeroed = max(zeroed, band.rows) if plan[2] == 1 else 0
@@ -360,6 +385,11 @@ def row_vectors(
                     + ((band.row + lead) * axis.stride + axis.reach) * x_steps[1]
                 )
                 out_ahead = outputs + lead * steps[1]
+                if STREAM and streams:
+                    count = min(lead, out.shape[1] - band.row) * out.shape[2]
+                    outbox = begin_run(outbox, outputs, count)
+            if STREAM:
+                outputs = redirect(outbox, outputs)
             down = steps[1] * axis.spacing
             for row in range(0, band.rows, tile.rows):
                 for column in range(0, band.columns, tile.columns):
@@ -369,6 +399,10 @@ def row_vectors(
                     _write(tile, sums, target, down, band.rows - row, band.columns - column)
                     x_ahead += x_pace
                     out_ahead += out_pace
+                    if STREAM:
+                        outbox = send(outbox, tile.lines)
+        if STREAM:
+            close_outbox(outbox, out.start)
 
     images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
     plan = _plan(row_tile(FORM, ROWS, VECTORS), outputs.shape)

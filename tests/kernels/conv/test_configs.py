@@ -52,6 +52,30 @@ def test_cpu_config(select, layout):
         assert np.isnan(room[..., used:]).all()
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"dilation": (3, 1)},
+        pytest.param({"dtype": np.float16, "stride": (2, 2), "padding": (1, 1)}, marks=sweep),
+        pytest.param({"dtype": np.float64, "multiplier": 2}, marks=sweep),
+    ],
+)
+def test_streamed_rows_reach_their_own_places_and_no_others(form):
+    def streaming(choices):
+        return [c for c in choices if c.config.get("STREAM")][:1]
+
+    # Runs shorter than a line, several to a plane, several bands across, and too long to stream.
+    for shape in (3, 5, 1, 3), (2, 9, 7, 7), (1, 6, 150, 131), (1, 3, 29, 700), (1, 2, 9, 9000):
+        case = Case(shape, layout="NCHW", **form)
+        like = case.output("cpu")
+        for before, gap in (0, 0), (3, 0), (13, 5):
+            plane = like[0, 0].size
+            room = poisoned((*like.shape[:2], before + plane + gap), like.dtype)
+            out = room[..., before : before + plane].reshape(like.shape)
+            check(case, "cpu", streaming, out=out)
+            assert np.isnan(room).sum() == room.size - out.size
+
+
 @pytest.mark.parametrize(("select", "layout"), list(configs(_cuda)))
 def test_cuda_config(select, layout):
     for shape in shapes_of_one_form((104, 208, 440)):
