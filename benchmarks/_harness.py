@@ -38,6 +38,9 @@ WARM_UP_S = 0.01  # cores that have slept run at half speed for about 5 ms
 LONGEST_SETTLE_S = 0.5
 FLUSH_BYTES = 256 << 20
 
+# Huge pages for PyTorch's results, as NumPy's and ours have. Page faults would dwarf the work.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -322,8 +325,11 @@ def _plot(title: str, tables: dict[str, list[dict[str, Any]]], path: Path) -> No
     for name, rows in tables.items():
         timed = [c for c in _columns(rows) if any(isinstance(row.get(c), Timing) for row in rows)]
         if timed:
-            panels[name] = rows, timed
-    heights = [1 + 0.15 * len(rows) * (len(timed) + 1) for rows, timed in panels.values()] or [1]
+            panels[name] = (
+                [r for r in rows if any(isinstance(r.get(c), Timing) for c in timed)],
+                timed,
+            )
+    heights = [1 + 0.08 * len(rows) * (len(timed) + 1) for rows, timed in panels.values()] or [1]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     figure.suptitle(title)
     grid = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]

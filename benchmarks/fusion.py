@@ -6,7 +6,6 @@ The arrays are larger than the caches, and every contender allocates its result.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -131,8 +130,6 @@ def _check(case: Case, arrays: list[np.ndarray], calls: dict[str, Callable[[], A
 
 
 def main() -> None:
-    # Huge pages for PyTorch's results, as NumPy's and ours have. Page faults would dwarf the work.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     import numexpr
     import torch
 
