@@ -206,7 +206,9 @@ def list_vectors(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, out
         channel, own = _inwards(tile, start, out), simd.maximum(start, 0)
         skip, count = own - channel, simd.minimum(start + tile.line, out.shape[3]) - own
         first, last = skip // tile.lanes, (skip + count - 1) // tile.lanes
-        whole = (start == channel) & (strip.columns == tile.columns)
+        # Streaming takes whole lines. Otherwise it is enough that no vector is cut.
+        uncut = start == channel if tile.stream else (skip | count) % tile.lanes == 0
+        whole = uncut & (strip.columns == tile.columns)
         # Of a line that is not aligned, the start came with the line before.
         end = (own + count - 1) // tile.form.multiplier - strip.x_channel
 
