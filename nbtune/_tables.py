@@ -76,10 +76,6 @@ def race_rows(record: Record) -> list[Row]:
     return [{name: row[name] for name in used} for row in rows]
 
 
-def race_table(record: Record) -> Any:
-    return rich_table(race_rows(record))
-
-
 def rich_table(rows: Sequence[Row]) -> Any:
     from rich.table import Table
     from rich.text import Text
