@@ -31,8 +31,31 @@ class Label:
     def of(cls, value: Any) -> Label:
         if isinstance(value, Label):
             return value
+        if isinstance(value, enum.Enum):
+            return cls(f"{type(value).__name__}.{value.name}")
         name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
         return cls(name or str(value))
+
+
+class _Keys(tuple[Any, ...]):
+    """A dict's keys or a named tuple's fields, with the types that `==` would overlook.
+
+    A state keeps no types, so a plain tuple matches any.
+    """
+
+    kinds: Any
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, other) is True and self.kinds == getattr(
+            other, "kinds", self.kinds
+        )
+
+
+def _keys(keys: Iterable[Any], kinds: Any) -> _Keys:
+    result = _Keys(keys)
+    result.kinds = kinds
+    return result
 
 
 def is_array(value: Any) -> bool:
@@ -76,17 +99,18 @@ class Arguments:
             return "value", value
         if kind is dict:
             items = [self._take(f"{name}[{key!r}]", item) for key, item in value.items()]
-            return "dict", tuple(value), *items
+            return "dict", _keys(value, [*map(type, value)]), *items
         if kind is tuple or kind is list or is_named_tuple(value):
             items = [self._take(f"{name}[{i}]", item) for i, item in enumerate(value)]
-            return "list" if kind is list else "tuple", getattr(value, "_fields", ()), *items
+            fields = () if kind is tuple or kind is list else _keys(value._fields, kind)
+            return "list" if kind is list else "tuple", fields, *items
         if is_array(value):
             self.arrays[name] = value
             array = frameworks.take(name, value)
             return "array", array.shape, array.dtype
         is_function = callable(value) and isinstance(value, Hashable)
         if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | Label):
-            return "object", value
+            return "object", value, kind  # Members of two enums of integers may be equal.
         raise TypeError(
             f"{name} has type {kind.__name__}, but a fused function takes arrays, real numbers, "
             f"strings, None, dtypes, enums, functions, and tuples, lists and dicts of them"
@@ -135,8 +159,15 @@ def portable(form: Form) -> Form:
     if tag == "object":
         return tag, Label.of(rest[0])
     if tag in CONTAINERS:
-        return tag, rest[0], *map(portable, rest[1:])
+        return tag, tuple(rest[0]), *map(portable, rest[1:])
     return form
+
+
+def functions_in(form: Form) -> list[Any]:
+    """The functions in one argument."""
+    if form[0] in CONTAINERS:
+        return [function for item in form[2:] for function in functions_in(item)]
+    return [form[1]] if form[0] == "object" and callable(form[1]) else []
 
 
 def serves(ours: Form, theirs: Form) -> bool:

@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from kernels.fusion import _ufuncs, _views
 from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node
+from kernels.fusion._graph import BINARY_OPERATORS, Node
 
 _PASSED_THROUGH = ("shape", "dtype", "ndim", "size")
 # Methods that mean the same as NumPy's function of that name.
@@ -28,11 +28,30 @@ def _needs_data(what: str, fix: str) -> Callable[..., Any]:
     return refuse
 
 
-class Traced(NDArrayOperatorsMixin):
-    """An array of which only the shape and dtype are known. Work on it is added to `trace`."""
+def _in_place(name: str) -> Callable[..., Any]:
+    def operate(self: Traced, other: Any) -> Any:
+        if self.ndim or self.is_scalar is False:
+            return getattr(NDArrayOperatorsMixin, name)(self, other)
+        if self.is_scalar is None:
+            raise untraceable("work in place on this 0-d value", "write `y = y + 1` for `y += 1`")
+        return NotImplemented  # A scalar cannot change, so Python makes a new one.
 
-    def __init__(self, trace: Any, node: Node) -> None:
-        self.trace, self.node = trace, node
+    return operate
+
+
+class Traced(NDArrayOperatorsMixin):
+    """An array of which only the shape and dtype are known. Work on it is added to `trace`.
+
+    Without axes, `is_scalar` says whether NumPy would have a scalar here, or None if that depends.
+    """
+
+    def __init__(self, trace: Any, node: Node, is_scalar: bool | None) -> None:
+        self.trace, self.node, self.is_scalar = trace, node, is_scalar
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("trace", "node", "is_scalar"):
+            raise untraceable(f"assignment to ndarray.{name}", "make a new array, as reshape does")
+        super().__setattr__(name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -81,7 +100,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.trace.call("flatten", _views.flatten, (self, *args), options)
 
     def astype(self, dtype: Any, **options: Any) -> Any:
-        return self.trace.call("astype", _ufuncs.astype, (self, dtype), options)
+        return self.trace.call("astype", _ufuncs.astype, (self, dtype), options, self.is_scalar)
 
     def __pow__(self, exponent: Any) -> Any:
         is_square = self.dtype.kind == "b" and isinstance(exponent, int) and exponent == 2
@@ -89,7 +108,8 @@ class Traced(NDArrayOperatorsMixin):
         return np.square(self) if is_square and self.ndim else np.power(self, exponent)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.trace.call("indexing", _views.index, (self, key), {})
+        is_view = any(item is ... for item in (key if type(key) is tuple else (key,)))
+        return self.trace.call("indexing", _views.index, (self, key), {}, not is_view)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_mask = getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape
@@ -122,3 +142,7 @@ class Traced(NDArrayOperatorsMixin):
         f"leave it out, or {_OUTSIDE}",
     )
     __contains__ = _needs_data("the operator `in`", "use (x == value).any()")
+
+
+for _name in BINARY_OPERATORS:
+    setattr(Traced, f"__i{_name}__", _in_place(f"__i{_name}__"))

@@ -9,14 +9,15 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from kernels._tracing import TRACE
-from kernels.fusion._arguments import Arguments, Form, Parameters
+from kernels.fusion._arguments import Arguments, Form, Parameters, functions_in
 from kernels.fusion._graph import Node
+from kernels.fusion._outside import Outside
 from kernels.fusion._plan import Plan
 from kernels.fusion._tracer import trace
 
@@ -51,7 +52,7 @@ class Fused:
         self._function, self._name = function, getattr(function, "__name__", "function")
         self._parameters = Parameters(_signature(function))
         self._plans: dict[Form, tuple[Plan, ...]] = {}
-        self._outside = _Outside(function)
+        self._outside = Outside()
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,18 +68,21 @@ class Fused:
 
     def _find(self, given: Arguments) -> tuple[Plan, Any]:
         if self._outside.has_changed():
-            self._plans = {}
+            with self._lock:
+                self._plans = {}
         for plan in self._plans.get(given.form, ()):
             if not isinstance(scalars := plan._calculate(given.numbers), Node):
                 return plan, scalars
         signature = self._parameters.signature
         plan = Plan(self._name, signature, given.form, trace(self._function, signature, given))
-        self._outside.has_changed()  # What the function itself changed is no reason to trace again.
         with self._lock:
             older = self._plans.pop(given.form, ())
             self._plans[given.form] = plan, *older[: _MOST_VARIANTS - 1]
             if len(self._plans) > _MOST_FORMS:
                 del self._plans[next(iter(self._plans))]
+            # Seen after the trace, since what the function itself changed is no reason for another.
+            passed = [each for form in self._plans for own in form for each in functions_in(own)]
+            self._outside = Outside([self._function, *passed])
         return plan, plan._calculate(given.numbers)
 
     def __get__(self, instance: Any, owner: Any = None) -> Fused:
@@ -121,39 +125,3 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         with contextlib.suppress(ValueError):  # Some built-in functions do not tell.
             return inspect.signature(function)
     return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return set(code.co_names).union(*inner)
-
-
-class _Outside:
-    """Watches the globals, closure variables and attributes of `self` that a function names.
-
-    Plans hold their values as constants, so they are out of date once one is bound anew.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        plain = inspect.unwrap(getattr(function, "__func__", function))
-        code = getattr(plain, "__code__", None)
-        self._names = sorted(_names(code)) if code else []
-        self._scopes = [getattr(plain, "__globals__", {})]
-        if hasattr(getattr(function, "__self__", None), "__dict__"):
-            self._scopes.append(vars(function.__self__))  # type: ignore[attr-defined]
-        self._cells = getattr(plain, "__closure__", None) or ()
-        self._seen: list[Any] = []
-
-    def has_changed(self) -> bool:
-        now: list[Any] = []
-        for scope in self._scopes:
-            now += map(scope.get, self._names)
-        for cell in self._cells:
-            try:
-                now.append(cell.cell_contents)
-            except ValueError:  # not bound yet
-                now.append(None)
-        if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
-            return False
-        self._seen = now
-        return True

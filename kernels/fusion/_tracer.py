@@ -27,6 +27,11 @@ from kernels.reduction._arguments import dtype_name
 
 _NUMPY = _ufuncs.FUNCTIONS | _views.FUNCTIONS | _reductions.FUNCTIONS | _products.FUNCTIONS
 _LIBRARY = _reductions.LIBRARY | _products.LIBRARY
+# Whether a result without axes is a scalar or an array. For the rest, that depends on the input.
+_GIVES_SCALARS: dict[Any, bool] = {
+    **dict.fromkeys([*_reductions.FUNCTIONS, *_products.FUNCTIONS, np.clip, np.round], True),
+    **dict.fromkeys([np.zeros_like, np.ones_like, np.full_like, np.where], False),
+}
 # Functions that look at no data.
 _OF_TYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
 
@@ -64,10 +69,10 @@ class Trace:
         self._alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self._captured: list[tuple[np.ndarray, int]] = []
 
-    def wrap(self, value: Any) -> Any:
+    def wrap(self, value: Any, is_scalar: bool | None = False) -> Any:
         if not isinstance(value, Node):
             return value
-        traced = Traced(self, value)
+        traced = Traced(self, value, is_scalar)
         self._alive[id(traced)] = traced
         return traced
 
@@ -92,13 +97,20 @@ class Trace:
                 "make a new array for each use",
             )
 
-    def call(self, name: str, build: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self,
+        name: str,
+        build: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        is_scalar: bool | None = None,
+    ) -> Any:
         args, kwargs = mapped((args, kwargs), self.unwrap)
         try:
             inspect.signature(build).bind(*args, **kwargs)
         except TypeError as error:
             raise untraceable(f"this call of {name}", f"under tracing it {error}") from None
-        return mapped(build(*args, **kwargs), self.wrap)
+        return mapped(build(*args, **kwargs), partial(self.wrap, is_scalar=is_scalar))
 
     def _for_real(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.numbers_escaped |= any(type(leaf) is Number for leaf in leaves((args, kwargs)))
@@ -117,14 +129,14 @@ class Trace:
         if unknown := [option for option in options if option not in supported[method]]:
             raise untraceable(f"{name} with {unknown[0]}=", "leave that out, or use np.where")
         if method == "reduce":
-            result = self.call(name, partial(_reductions.reduce_ufunc, ufunc), inputs, options)
+            result = self.call(
+                name, partial(_reductions.reduce_ufunc, ufunc), inputs, options, True
+            )
         elif ufunc is np.matmul:
-            result = self.call(name, _products.product, inputs, options)
+            result = self.call(name, _products.product, inputs, options, True)
         else:
-            result = self.call(name, _ufuncs.call, (ufunc, list(inputs)), options)
+            result = self.call(name, _ufuncs.call, (ufunc, list(inputs)), options, True)
         [target] = targets
-        if type(target) is Traced and not target.ndim and target.node.root.kind not in GIVEN:
-            return result  # NumPy has a scalar here, and `total += x` makes a new one.
         return result if target is None else self.overwrite(target, result)
 
     def call_numpy(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -140,7 +152,7 @@ class Trace:
         target = kwargs.pop("out", None)
         if target is not None and not _has_arrays(args, kwargs):
             raise untraceable(f"{name} of plain arrays with out=", "use its result instead")
-        result = self.call(name, _NUMPY[function], args, kwargs)
+        result = self.call(name, _NUMPY[function], args, kwargs, _GIVES_SCALARS.get(function))
         return result if target is None else self.overwrite(target, result)
 
     def call_library(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,7 +163,7 @@ class Trace:
         for option in ("out", "stream", "device"):
             if kwargs.pop(option, None) is not None:
                 raise untraceable(f"{name} with {option}=", "pass that to the fused function")
-        return self.call(name, _LIBRARY[function.__name__], args, kwargs)
+        return self.call(name, _LIBRARY[function.__name__], args, kwargs, True)
 
     def overwrite(self, target: Any, result: Traced) -> Traced:
         """Work in place, which is only a new name for `result` if nothing else could see it."""
