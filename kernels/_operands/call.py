@@ -19,6 +19,7 @@ from kernels._operands.views import (
     is_readable,
     memory_order,
     overlaps,
+    silenced,
 )
 
 _DEVICES = ("auto", "cuda", "cpu")
@@ -84,6 +85,7 @@ class Call:
         return other
 
     def _admit(self, array: Array) -> Array:
+        array = silenced(array)
         if not is_readable(array):
             array = self.copy(array, array.dtype.newbyteorder("="), memory_order(array))
         if self.cuda and isinstance(array, np.ndarray):

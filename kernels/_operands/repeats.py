@@ -36,6 +36,8 @@ def signature(
         return None
     parts = [options, operation, current_settings().device if device is None else device]
     parts += map(type, options)
+    if type(options[0]) is tuple:  # axes, of which (1,) is right and (1.0,) is not
+        parts += map(type, options[0])
     for array in arrays:
         if type(array) is ndarray:
             parts += array.shape, array.strides, array.dtype, array.flags.num

@@ -249,11 +249,20 @@ def is_readable(array: Array) -> bool:
 
 def is_plain(array: np.ndarray) -> bool:
     """A quick test for the usual NumPy array, which `is_readable` and holds numbers."""
+    flags = array.flags
     return (
         array.dtype in _PLAIN_DTYPES
-        and array.flags.aligned
-        and (array.flags.forc or _has_plain_layout(array.strides, array.dtype))
+        and flags.aligned
+        and flags.num >= 0
+        and (flags.forc or _has_plain_layout(array.strides, array.dtype))
     )
+
+
+def silenced(array: Array) -> Array:
+    """A read-only view of what `np.broadcast_arrays` made, which warns when asked if it is one."""
+    if isinstance(array, np.ndarray) and array.flags.num < 0:  # NumPy marks it in the sign bit.
+        (array := array.view()).flags.writeable = False
+    return array
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable
 from functools import lru_cache
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,10 @@ def _jit(op: Callable[..., Any]) -> Any:
         return _jit(lambda a, b: op(a, b))
     code, scope = function.__code__, function.__globals__
     captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    outside = captured, function.__defaults__, tuple(scope.get(name) for name in code.co_names)
-    key = code, _token(outside)
+    outside = [*captured, *map(scope.get, code.co_names)]
+    for module in [value for value in outside if isinstance(value, ModuleType)]:
+        outside += map(vars(module).get, code.co_names)
+    key = code, _token((function.__defaults__, *outside))
     if (jitted := _jitted.get(key)) is None:
         cells = tuple(map(CellType, captured))
         frozen = FunctionType(code, dict(scope), function.__name__, function.__defaults__, cells)

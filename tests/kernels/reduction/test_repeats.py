@@ -80,3 +80,18 @@ def test_a_call_that_needs_a_copy_or_a_warning_gets_it_every_time():
             kernels.var(x, 1, ddof=40)
         with pytest.warns(RuntimeWarning, match="empty slice"):
             kernels.mean(x[:0], 0)
+
+
+@pytest.mark.parametrize("axis", [(True,), (1.0,), np.array([0, 1])])
+def test_a_wrong_axis_is_refused_after_a_right_one_that_equals_it(axis):
+    x = np.ones((3, 4), np.float32)
+    kernels.sum(x, (1,), device="cpu")
+    with pytest.raises(TypeError, match="axis must be"):
+        kernels.sum(x, axis, device="cpu")
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_what_broadcast_arrays_made_is_read_without_a_warning():
+    x, _ = np.broadcast_arrays(random(5)[None], np.ones((5, 5)))
+    for _ in range(2):
+        assert_close(kernels.sum(x, 0, device="cpu"), 5.0 * x[0].astype(float), rtol=1e-6)

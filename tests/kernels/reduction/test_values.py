@@ -2,6 +2,7 @@
 
 import math
 import operator
+import types
 import warnings
 
 import ml_dtypes
@@ -249,6 +250,13 @@ def test_an_operator_sees_the_values_that_it_captures_now():
     for modulus in (7, 11, 7):
         result = kernels.reduce(x, lambda a, b: (a + b) % modulus, 0, device="cpu")  # noqa: B023
         assert result == x.sum() % modulus
+
+
+def test_an_operator_sees_a_modules_values_as_they_are_now():
+    x, options = np.arange(100), types.ModuleType("options")
+    for options.modulus in (7, 11):
+        result = kernels.reduce(x, lambda a, b: (a + b) % options.modulus, 0, device="cpu")
+        assert result == x.sum() % options.modulus
 
 
 @both_devices
