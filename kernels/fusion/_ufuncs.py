@@ -22,6 +22,11 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
     return where(a == b, a + math.log(2), operate("maximum", a, b) + gap)
 
 
+def _power_by_argument(base: Expr, exponent: Expr) -> Expr:
+    """NumPy takes a scalar exponent of a half as `sqrt`, which is not `pow` at -inf and -0."""
+    return where(exponent == 0.5, operate("sqrt", base), operate("power", base, exponent))
+
+
 # Ufuncs that the table lacks, from arguments that NumPy's rules have already converted.
 _COMPOSED: dict[str, Callable[..., Expr]] = {
     "conjugate": lambda x: x,
@@ -65,7 +70,10 @@ def call(ufunc: np.ufunc, inputs: list[Any], dtype: Any = None) -> Any:
     else:
         dtypes = table.resolve(name, kinds)[:-1]
     build: Callable[..., Expr] = _COMPOSED.get(name, partial(operate, name))
-    if dtype is not None or name in _COMPOSED:
+    by_argument = name == "power" and type(operands[1]) is Number and is_float(dtypes[1])
+    if by_argument:
+        build = _power_by_argument
+    if dtype is not None or name in _COMPOSED or by_argument:
         build = _converting(build, dtypes)
     return elementwise(name, build, operands, _passed_as(name, operands, kinds, dtypes))
 

@@ -315,3 +315,13 @@ def test_configs_that_round_differently_are_not_called_wrong(device, recwarn):
     expected = x / x.sum(1, float)[:, None] * 2**40
     assert_close(shares(x, device=device).astype(float), expected, rtol=1e-6, atol=1)
     assert not [each for each in recwarn if issubclass(each.category, nbtune.TuningWarning)]
+
+
+@both_devices
+def test_an_exponent_of_a_half_is_a_square_root_even_when_it_is_an_argument(untuned, device):
+    x = np.array([-np.inf, -1, -0.0, 0, 4, np.inf, np.nan], np.float32)
+    fused = kernels.fuse(lambda x, exponent: 1 / x**exponent)
+    for exponent in (0.5, 1.5, -0.5, 2.0):
+        with np.errstate(all="ignore"):
+            expected = 1 / x**exponent
+        assert_same(fused(place(x, device), exponent, device=device), expected, exponent)
