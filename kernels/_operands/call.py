@@ -19,6 +19,7 @@ from kernels._operands.views import (
     is_readable,
     memory_order,
     overlaps,
+    overlaps_itself,
     silenced,
 )
 
@@ -156,8 +157,11 @@ class Call:
             raise TypeError(f"out must have the result's dtype {dtype}, not {out.dtype}")
         if not frameworks.is_writable(self._owner, out):
             raise ValueError("out is read-only; pass a writable array")
-        if 0 in out.strides and 0 not in shape and _is_broadcast(out):
-            raise ValueError("out is broadcast, so its elements overlap; pass a real array")
+        if overlaps_itself(shape, out.strides, dtype.itemsize):
+            raise ValueError(
+                f"out's elements overlap each other, at strides {out.strides}; "
+                "pass an array that is not broadcast or windowed"
+            )
         for name, array in self._given.items():
             if array is not None and overlaps(array, out):
                 if may_overlap:
@@ -193,10 +197,6 @@ def _take_out(out: Any) -> Array:
     array = frameworks.take("out", out)
     frameworks.note_writing(out)
     return array
-
-
-def _is_broadcast(array: Array) -> bool:
-    return any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
 
 
 def _runs_on_cuda(device: Any, on_device: str | None, stream: Any) -> bool:

@@ -237,6 +237,21 @@ def overlaps(a: Array, b: Array) -> bool:
         return True
 
 
+@lru_cache(maxsize=1024)
+def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether two elements of a layout share a byte, as in a broadcast or a sliding window."""
+    if 0 in shape:
+        return False
+    slowest_first = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    part = as_strided(np.empty(1, f"V{itemsize}"), shape, strides).transpose(slowest_first)
+    # Two elements first differ along some axis. Shifted alike, one of them has index 0 up to there.
+    while part.ndim:
+        if overlaps(part[:1], part[1:]):
+            return True
+        part = part[0, ...]
+    return False
+
+
 def is_readable(array: Array) -> bool:
     """Whether kernels can index the array: native, aligned, and with no negative stride."""
     dtype = array.dtype

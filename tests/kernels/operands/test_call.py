@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nbtune
-from kernels._operands import Call, address, backend
+from kernels._operands import Call, address, backend, view
 from kernels._operands.views import device_view, is_readable
 from tests.kernels.helpers import both_devices, fetch, place, poisoned
 
@@ -152,7 +152,8 @@ def test_a_wrong_out_is_refused(device):
         r"shape \(3, 4\), not \(4, 3\)": place(X.T.copy(), device),
         "dtype float32, not float64": place(X.astype(float), device),
         "out overlaps x": x,
-        "out is broadcast": place(np.ndarray((3, 4), "f4", X.copy(), 0, (0, 4)), device),
+        r"overlap.*\(0, 4\)": place(np.ndarray((3, 4), "f4", X.copy(), 0, (0, 4)), device),
+        r"overlap.*\(4, 4\)": view(place(X.copy(), device), (3, 4), (1, 1)),
         "out must be an array, not list": X.tolist(),
     }
     other = place(X.copy(), device)

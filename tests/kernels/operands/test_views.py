@@ -18,6 +18,7 @@ from kernels._operands import (
     view,
     workspace,
 )
+from kernels._operands.views import overlaps_itself
 from tests.kernels.helpers import both_devices, fetch, place
 
 BASE = np.arange(2 * 6 * 4, dtype=np.float32).reshape(2, 6, 4)
@@ -82,3 +83,21 @@ def test_workspace_is_reused_on_one_stream_only():
     assert not overlaps(first, second)
     assert address(workspace(0, *requests)[0]) == address(first)
     assert not overlaps(workspace(cuda.stream(), *requests)[0], first)
+
+
+def test_a_layout_overlaps_itself_exactly_when_a_byte_comes_twice():
+    draw, answers = np.random.default_rng(0), set()
+    for _ in range(1000):
+        rank, itemsize = draw.integers(0, 4), int(draw.choice([1, 4]))
+        shape, strides = draw.integers(0, 5, rank).tolist(), draw.integers(-30, 31, rank).tolist()
+        starts = sorted(np.dot(index, strides) for index in np.ndindex(*shape))
+        expected = bool((np.diff(starts) < itemsize).any())
+        assert overlaps_itself(tuple(shape), tuple(strides), itemsize) == expected, (shape, strides)
+        answers.add(expected)
+    assert answers == {False, True}
+
+
+def test_large_slices_do_not_overlap_themselves():
+    part = np.broadcast_to(np.float32(0), (9973, 211, 307, 401))
+    assert overlaps_itself(part.shape, part.strides, 4)
+    assert not overlaps_itself(part.shape, (12, -(10**6), 10**12, 10**9), 4)
