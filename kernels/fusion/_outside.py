@@ -7,8 +7,10 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+
+from kernels._names import names_in
 
 Reader = Callable[[], Any]
 
@@ -26,11 +28,6 @@ class Outside:
 
     def has_changed(self) -> bool:
         return not all(map(operator.is_, map(operator.call, self._readers), self._seen))
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return set(code.co_names).union(*inner)
 
 
 def _contents(cell: CellType) -> Any:
@@ -53,7 +50,7 @@ def _readers(function: Any, bound: list[Any], visited: set[Any]) -> Iterator[Rea
         yield from _readers(call, [*bound, function], visited)
     elif isinstance(function, FunctionType) and (key := (function, *map(id, bound))) not in visited:
         visited.add(key)
-        names, scope = _names(function.__code__), function.__globals__
+        names, scope = names_in(function.__code__), function.__globals__
         variables: list[Reader] = [partial(scope.get, name) for name in names if name in scope]
         variables += [partial(_contents, cell) for cell in function.__closure__ or ()]
         yield from variables

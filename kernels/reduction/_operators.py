@@ -14,6 +14,7 @@ from numba import njit
 
 from kernels._expr import HALVES, Program, constant, dtype_of, is_float, reduce, variable
 from kernels._expr.table import COMBINERS, OPERATOR
+from kernels._names import names_in
 
 # Python's functions that mean the same as an operation of the table, which is vectorised.
 _SYNONYMS: dict[Any, str] = {
@@ -49,9 +50,10 @@ def _jit(op: Callable[..., Any]) -> Any:
         return _jit(lambda a, b: op(a, b))
     code, scope = function.__code__, function.__globals__
     captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    outside = [*captured, *map(scope.get, code.co_names)]
+    names = names_in(code)
+    outside = [*captured, *map(scope.get, names)]
     for module in [value for value in outside if isinstance(value, ModuleType)]:
-        outside += map(vars(module).get, code.co_names)
+        outside += map(vars(module).get, names)
     key = code, _token((function.__defaults__, *outside))
     if (jitted := _jitted.get(key)) is None:
         cells = tuple(map(CellType, captured))

@@ -259,6 +259,19 @@ def test_an_operator_sees_a_modules_values_as_they_are_now():
         assert result == x.sum() % options.modulus
 
 
+def test_an_operator_sees_what_a_function_inside_it_reads_now():
+    x, options = np.arange(100), types.ModuleType("options")
+
+    def op(a, b):
+        def wrapped(total):
+            return total % options.modulus
+
+        return wrapped(a + b)
+
+    for options.modulus in (7, 11):
+        assert kernels.reduce(x, op, 0, device="cpu") == x.sum() % options.modulus
+
+
 @both_devices
 def test_results_repeat_bit_for_bit(device):
     x = random(300_000)
