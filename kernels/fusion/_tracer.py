@@ -128,14 +128,14 @@ class Trace:
             raise untraceable(name, "call it outside the fused function")
         if unknown := [option for option in options if option not in supported[method]]:
             raise untraceable(f"{name} with {unknown[0]}=", "leave that out, or use np.where")
+        build: Callable[..., Any]
         if method == "reduce":
-            result = self.call(
-                name, partial(_reductions.reduce_ufunc, ufunc), inputs, options, True
-            )
+            build, args = partial(_reductions.reduce_ufunc, ufunc), inputs
         elif ufunc is np.matmul:
-            result = self.call(name, _products.product, inputs, options, True)
+            build, args = _products.product, inputs
         else:
-            result = self.call(name, _ufuncs.call, (ufunc, list(inputs)), options, True)
+            build, args = _ufuncs.call, (ufunc, list(inputs))
+        result = self.call(name, build, args, options, is_scalar=True)
         [target] = targets
         return result if target is None else self.overwrite(target, result)
 
@@ -163,7 +163,7 @@ class Trace:
         for option in ("out", "stream", "device"):
             if kwargs.pop(option, None) is not None:
                 raise untraceable(f"{name} with {option}=", "pass that to the fused function")
-        return self.call(name, _LIBRARY[function.__name__], args, kwargs, True)
+        return self.call(name, _LIBRARY[function.__name__], args, kwargs, is_scalar=True)
 
     def overwrite(self, target: Any, result: Traced) -> Traced:
         """Work in place, which is only a new name for `result` if nothing else could see it."""

@@ -69,11 +69,11 @@ def call(ufunc: np.ufunc, inputs: list[Any], dtype: Any = None) -> Any:
         dtypes = [d.name for d in ufunc.resolve_dtypes((*given, None), signature=signature)[:-1]]
     else:
         dtypes = table.resolve(name, kinds)[:-1]
-    build: Callable[..., Expr] = _COMPOSED.get(name, partial(operate, name))
-    by_argument = name == "power" and type(operands[1]) is Number and is_float(dtypes[1])
-    if by_argument:
-        build = _power_by_argument
-    if dtype is not None or name in _COMPOSED or by_argument:
+    composed = _COMPOSED.get(name)
+    if name == "power" and type(operands[1]) is Number and is_float(dtypes[1]):
+        composed = _power_by_argument
+    build: Callable[..., Expr] = composed or partial(operate, name)
+    if dtype is not None or composed:
         build = _converting(build, dtypes)
     return elementwise(name, build, operands, _passed_as(name, operands, kinds, dtypes))
 
