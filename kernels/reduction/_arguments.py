@@ -29,6 +29,8 @@ class Rows(NamedTuple):
 
 
 def _index(axis: Any) -> int:
+    if type(axis) is int:
+        return axis
     if isinstance(axis, bool | np.bool_) or not hasattr(axis, "__index__") or np.ndim(axis):
         raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}")
     return operator.index(axis)
