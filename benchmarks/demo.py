@@ -14,8 +14,8 @@ import kernels
 import nbtune
 from benchmarks.depthwise import CATALOGUE
 from nbtune import autotune, cdiv, space
-from nbtune._cache.records import Record
 from nbtune._race.contest import load
+from nbtune._store.records import Record
 from nbtune._tables import as_text, race_rows
 
 

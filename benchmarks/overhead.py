@@ -21,7 +21,7 @@ from numba import njit
 
 import nbtune
 from benchmarks._harness import Report, device_of, parser
-from nbtune._cache.store import Store
+from nbtune._store.store import Store
 
 
 def microseconds(calls: Mapping[str, Callable[[], Any]], repeats: int, rounds: int) -> list[float]:

@@ -8,13 +8,13 @@ CPU. The result is the same kind of array as the first input.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kernels._tracing import traceable
+from ._tracing import traceable
 
 if TYPE_CHECKING:
-    from kernels.conv import depthwise
-    from kernels.fusion import Plan, fuse
-    from kernels.gemm import matmul
-    from kernels.reduction import (
+    from .conv import depthwise
+    from .fusion import Plan, fuse
+    from .gemm import matmul
+    from .reduction import (
         argmax,
         argmin,
         layer_norm,

@@ -10,7 +10,6 @@ from . import _numpy_compat
 
 if TYPE_CHECKING:
     from ._arrays import as_array, stream_of
-    from ._cache.store import clear
     from ._config import Config, space
     from ._decorators import OperationSet, autotune, heuristics, specialize
     from ._driver import cuda_extra
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from ._keys import bucket, cdiv, constexpr
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
+    from ._store.store import clear
     from ._tuned import Tuned
     from ._workloads.batches import Batch, Builder, Runner
     from ._workloads.replay import replayable
@@ -71,7 +71,7 @@ __all__ = [
 
 _HOMES = {
     "_arrays": "as_array stream_of",
-    "_cache.store": "clear",
+    "_store.store": "clear",
     "_config": "Config space",
     "_decorators": "OperationSet autotune heuristics specialize",
     "_driver": "cuda_extra",

@@ -9,13 +9,13 @@ from typing import Any
 
 from ._backends import Compiled, Launch, target_for
 from ._backends.base import MAX_REGISTERS
-from ._cache.records import Result
 from ._call import Call, Meta, adopt
 from ._config import LAUNCH_OPTIONS, Config, Space, stored_form
 from ._errors import Illegal, Refused
 from ._keys import constant_key, is_constexpr
-from ._naming import frozen
 from ._options import Function, Options, advice
+from ._source.naming import frozen
+from ._store.records import Result
 
 _P = inspect.Parameter
 STARRED = (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)

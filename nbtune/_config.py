@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, overload
 
-from ._naming import canonical, frozen, plain
+from ._source.naming import canonical, frozen, plain
 
 LAUNCH_OPTIONS = ("block", "sharedmem", "max_registers")
 

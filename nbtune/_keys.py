@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._naming import frozen
+from ._source.naming import frozen
 
 if TYPE_CHECKING:
     constexpr = Any

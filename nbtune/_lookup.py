@@ -11,18 +11,18 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._backends import geometry
-from ._cache import files, folder
-from ._cache.nearness import nearest_first
-from ._cache.records import Record
-from ._cache.store import TROUBLE, Store
 from ._call import Call, Geometry
 from ._candidates import Entry
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
-from ._naming import canonical, spelled
 from ._plans import Plan
 from ._race.contest import Contest, log
 from ._race.race import is_finished, race
 from ._race.runs import failure
+from ._source.naming import canonical, spelled
+from ._store import files, folder
+from ._store.nearness import nearest_first
+from ._store.records import Record
+from ._store.store import TROUBLE, Store
 
 if TYPE_CHECKING:
     from ._tuned import Tuned

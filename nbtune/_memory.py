@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._cache.records import Record
+    from ._store.records import Record
     from ._tuned import Tuned
 
 kernels: weakref.WeakSet[Tuned] = weakref.WeakSet()
@@ -22,7 +22,7 @@ def forget_plans() -> None:
 
 def forget(pattern: str | None = None) -> None:
     """Drop the winners of the kernels that match, so that their next call asks the cache."""
-    from ._cache.store import matches
+    from ._store.store import matches
 
     for kernel in list(kernels):
         if pattern is None or matches(kernel.__name__, pattern):

@@ -7,7 +7,6 @@ import threading
 from typing import Any
 
 from ._backends import Launch, device_for
-from ._cache.records import Record, Result
 from ._call import Call
 from ._candidates import Entry
 from ._errors import TuningError, is_declining
@@ -16,6 +15,7 @@ from ._race.contest import Contest
 from ._race.proposals import Proposals
 from ._race.runs import failure, is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
+from ._store.records import Record, Result
 
 ROUNDS = 5
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ._config import Config, Space, stored_form
 from ._keys import Bucket, KeyPart
-from ._naming import canonical
+from ._source.naming import canonical
 
 Function = Callable[..., Any]
 

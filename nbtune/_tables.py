@@ -7,8 +7,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from ._cache.records import Record
-from ._naming import spelled
+from ._source.naming import spelled
+from ._store.records import Record
 
 Row = dict[str, str]
 _MOST_SKIPPED = 3  # More configs than this that were never tried share one row.

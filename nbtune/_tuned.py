@@ -19,9 +19,9 @@ from ._options import Options
 from ._signatures import check_names, fit, is_starred, model_of
 
 if TYPE_CHECKING:
-    from ._cache.records import Result
     from ._explanation import Explanation
     from ._plans import Plan
+    from ._store.records import Result
 
 _MOST_PLANS = 1 << 16  # Past this many keys in memory, all are read from the cache again.
 
@@ -148,7 +148,7 @@ class Tuned:
 
     @functools.cached_property
     def _checksum(self) -> str:
-        from ._checksum import checksum
+        from ._source.checksum import checksum
 
         return checksum(self, compiled=False)[:32]
 

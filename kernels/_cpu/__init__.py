@@ -20,8 +20,8 @@ or from `@staged` functions. Vectors have the usual operators in both.
     double(team(), as_storage(x), as_storage(out))
 """
 
-from kernels._cpu.half import HALF, as_storage
-from kernels._cpu.memory import (
+from .half import HALF, as_storage
+from .memory import (
     CACHE_LINE,
     address,
     aligned_empty,
@@ -39,14 +39,14 @@ from kernels._cpu.memory import (
     store_first,
     store_streaming,
 )
-from kernels._cpu.numba_types import compile_time
-from kernels._cpu.parallel import parallel_for
-from kernels._cpu.pointers import Pointer
-from kernels._cpu.pool import team
-from kernels._cpu.staging import loop, staged, when
-from kernels._cpu.target import REGISTERS, VECTOR_BYTES, lanes_of
-from kernels._cpu.values import Value, lanewise
-from kernels._cpu.vectors import (
+from .numba_types import compile_time
+from .parallel import parallel_for
+from .pointers import Pointer
+from .pool import team
+from .staging import loop, staged, when
+from .target import REGISTERS, VECTOR_BYTES, lanes_of
+from .values import Value, lanewise
+from .vectors import (
     bitcast,
     broadcast,
     cast,

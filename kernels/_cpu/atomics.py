@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu.pointers import BYTE_POINTER, Pointer
-from kernels._cpu.staging import staged
-from kernels._cpu.target import ARM, X86
-from kernels._cpu.values import I32, Value, as_value, builder, call
+from .pointers import BYTE_POINTER, Pointer
+from .staging import staged
+from .target import ARM, X86
+from .values import I32, Value, as_value, builder, call
 
 WORD = ir.IntType(64)
 # void task(index, thread, arguments)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernels._cpu.target import CONVERTS_HALF
-from kernels._cpu.values import Value, builder, convert, llvm_type, unify
+from .target import CONVERTS_HALF
+from .values import Value, builder, convert, llvm_type, unify
 
 # Numba cannot take a float16 array. This union is float16 to NumPy, so the tuner compares outputs
 # as numbers, and a record of one uint16 to Numba.

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu.pointers import BYTE_POINTER, Pointer
-from kernels._cpu.staging import staged, when
-from kernels._cpu.target import VECTOR_BYTES, X86
-from kernels._cpu.values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
-from kernels._cpu.vectors import iota, maximum, minimum, shuffle, where
+from .pointers import BYTE_POINTER, Pointer
+from .staging import staged, when
+from .target import VECTOR_BYTES, X86
+from .values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
+from .vectors import iota, maximum, minimum, shuffle, where
 
 CACHE_LINE = 64
 

@@ -14,8 +14,8 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model, typeof_impl
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from kernels._cpu.pointers import BYTE_POINTER, Pointer
-from kernels._cpu.values import Value, as_value, builder, llvm_type
+from .pointers import BYTE_POINTER, Pointer
+from .values import Value, as_value, builder, llvm_type
 
 Class = TypeVar("Class", bound=type)
 

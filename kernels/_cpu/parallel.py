@@ -8,11 +8,11 @@ from llvmlite import ir
 from numba.core import cgutils, compiler, errors, types
 from numba.extending import intrinsic
 
-from kernels._cpu.atomics import TASK, WORD
-from kernels._cpu.numba_types import PointerType
-from kernels._cpu.pointers import Pointer
-from kernels._cpu.pool import dispatch
-from kernels._cpu.values import emitting
+from .atomics import TASK, WORD
+from .numba_types import PointerType
+from .pointers import Pointer
+from .pool import dispatch
+from .values import emitting
 
 
 def _compile_task(context: Any, function: Any, kinds: tuple[Any, ...]) -> Any:

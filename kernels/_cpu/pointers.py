@@ -8,8 +8,8 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from kernels._cpu.half import HALF, narrow, widen
-from kernels._cpu.values import BOOL, Value, as_value, builder, convert, llvm_type
+from .half import HALF, narrow, widen
+from .values import BOOL, Value, as_value, builder, convert, llvm_type
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 

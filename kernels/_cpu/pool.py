@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from numba import config, njit
 
-from kernels._cpu.atomics import acquire, exchange, fetch_add, pause, read, release, run_task
-from kernels._cpu.memory import address, aligned_empty, pointer
 from nbtune import specialize
+
+from .atomics import acquire, exchange, fetch_add, pause, read, release, run_task
+from .memory import address, aligned_empty, pointer
 
 Words = Any
 

@@ -17,9 +17,9 @@ from numba.core.target_extension import target_override
 from numba.core.typing.templates import AbstractTemplate, fold_arguments, infer_global
 from numba.extending import lower_builtin
 
-from kernels._cpu.numba_types import PointerType, VectorType, unwrap, wrap
-from kernels._cpu.pointers import Pointer
-from kernels._cpu.values import Value, as_value, builder, emitting
+from .numba_types import PointerType, VectorType, unwrap, wrap
+from .pointers import Pointer
+from .values import Value, as_value, builder, emitting
 
 
 def _emit(function: Any, context: Any, into: Any, kinds: Any, values: Any) -> tuple[Any, Any]:

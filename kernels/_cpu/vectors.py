@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu.half import reinterpret
-from kernels._cpu.staging import staged
-from kernels._cpu.values import (
+from .half import reinterpret
+from .staging import staged
+from .values import (
     BOOL,
     I32,
     Value,

@@ -9,8 +9,8 @@ as a `constexpr`, and `apply` it there, to scalars or to SIMD vectors, on the CP
     out[i] = apply(PROGRAM, total, bias[i])      # in the kernel
 """
 
-from kernels._expr.activations import ACTIVATIONS, activate, conversion, epilogue
-from kernels._expr.graph import (
+from .activations import ACTIVATIONS, activate, conversion, epilogue
+from .graph import (
     Expr,
     constant,
     erf,
@@ -22,9 +22,9 @@ from kernels._expr.graph import (
     variable,
     where,
 )
-from kernels._expr.lowering import apply, emit, evaluate
-from kernels._expr.program import Program
-from kernels._expr.table import ARITY, HALVES, REDUCTIONS, dtype_of, is_float
+from .lowering import apply, emit, evaluate
+from .program import Program
+from .table import ARITY, HALVES, REDUCTIONS, dtype_of, is_float
 
 __all__ = [
     "ACTIVATIONS",

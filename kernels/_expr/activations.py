@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from kernels._expr.graph import Expr, erf, fma, operate, variable, where
-from kernels._expr.program import Program
-from kernels._expr.table import is_float
+from .graph import Expr, erf, fma, operate, variable, where
+from .program import Program
+from .table import is_float
 
 
 def _relu(x: Expr) -> Expr:

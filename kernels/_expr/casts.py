@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu import Value, bitcast, cast, half, where
-from kernels._cpu.values import builder, llvm_type
-from kernels._expr.functions import each_lane, function, on_cuda
-from kernels._expr.table import HALVES, is_float
+from .._cpu import Value, bitcast, cast, half, where
+from .._cpu.values import builder, llvm_type
+from .functions import each_lane, function, on_cuda
+from .table import HALVES, is_float
 
 
 def register_dtype(name: str) -> np.dtype:

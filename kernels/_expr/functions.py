@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from kernels._cpu import Value, bitcast, cast, fma, lanewise, where
-from kernels._cpu.target import FEATURES
-from kernels._cpu.values import I32, builder, call, llvm_type, permute
+from .._cpu import Value, bitcast, cast, fma, lanewise, where
+from .._cpu.target import FEATURES
+from .._cpu.values import I32, builder, call, llvm_type, permute
 
 # fmt: off
 # By itemsize, lowest power first. (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from kernels._expr import table
-from kernels._expr.table import dtype_of, is_float, name_of
+from . import table
+from .table import dtype_of, is_float, name_of
 
 
 class Expr(NDArrayOperatorsMixin):

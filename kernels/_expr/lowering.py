@@ -11,14 +11,14 @@ from numba.core import cgutils, errors, types
 from numba.extending import intrinsic
 from numba.np.numpy_support import from_dtype
 
-from kernels._cpu import Value
-from kernels._cpu.numba_types import VectorType
-from kernels._cpu.values import as_value, emitting, spread
-from kernels._expr import casts
-from kernels._expr.functions import each_lane, on_cuda
-from kernels._expr.operations import OPERATIONS
-from kernels._expr.program import Program, ProgramType, Step
-from kernels._expr.table import ARITY, HALVES, is_float
+from .._cpu import Value
+from .._cpu.numba_types import VectorType
+from .._cpu.values import as_value, emitting, spread
+from . import casts
+from .functions import each_lane, on_cuda
+from .operations import OPERATIONS
+from .program import Program, ProgramType, Step
+from .table import ARITY, HALVES, is_float
 
 
 def _compute(step: Step, args: list[Value]) -> Value:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels._cpu import Value, bitcast, cast, fma, loop, maximum, minimum, where
-from kernels._expr.functions import function
-from kernels._expr.table import ARITY, COMPARISONS
+from .._cpu import Value, bitcast, cast, fma, loop, maximum, minimum, where
+from .functions import function
+from .table import ARITY, COMPARISONS
 
 
 def _negative(x: Value) -> Value:

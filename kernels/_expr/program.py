@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from numba.extending import models, register_model
 
-from kernels._cpu.numba_types import ConstantType
-from kernels._expr import table
-from kernels._expr.graph import Expr, constant
+from .._cpu.numba_types import ConstantType
+from . import table
+from .graph import Expr, constant
 
 _SYMBOLS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"},

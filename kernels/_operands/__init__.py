@@ -9,9 +9,9 @@
 The view functions take both kinds of array, and never copy.
 """
 
-from kernels._operands.call import Call
-from kernels._operands.memory import empty, workspace
-from kernels._operands.views import (
+from .call import Call
+from .memory import empty, workspace
+from .views import (
     address,
     alignment,
     bits,

@@ -7,7 +7,8 @@ from functools import cache
 from importlib.util import find_spec
 
 import nbtune
-from kernels._operands.caller import warn
+
+from .caller import warn
 
 
 @cache

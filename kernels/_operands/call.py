@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 import nbtune
-from kernels._operands import backend, frameworks
-from kernels._operands.memory import device_empty, empty
-from kernels._operands.views import (
+
+from . import backend, frameworks
+from .memory import device_empty, empty
+from .views import (
     Array,
     is_contiguous,
     is_plain,
@@ -28,7 +29,7 @@ _DEVICES = ("auto", "cuda", "cpu")
 
 @cache
 def _gpu() -> Any:
-    from kernels._operands import device
+    from . import device
 
     return device
 

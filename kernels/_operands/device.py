@@ -9,10 +9,11 @@ import numpy as np
 from numba import cuda
 
 import nbtune
-from kernels._expr import apply, conversion
-from kernels._operands import frameworks
-from kernels._operands.memory import device_empty, empty, handle_of
-from kernels._operands.views import (
+
+from .._expr import apply, conversion
+from . import frameworks
+from .memory import device_empty, empty, handle_of
+from .views import (
     Array,
     Shape,
     address,

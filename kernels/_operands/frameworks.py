@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import nbtune
-from kernels._operands.views import Array, Shape, dense_strides
+
+from .views import Array, Shape, dense_strides
 
 _DLPACK_HOST = 1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernels._operands.views import Array, Shape, address, dense_strides, device_view
+from .views import Array, Shape, address, dense_strides, device_view
 
 _BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64

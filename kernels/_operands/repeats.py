@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 from numpy import may_share_memory, ndarray
 
-from kernels._operands.memory import empty
-from kernels._operands.views import Array, Shape
 from nbtune import current_settings
+
+from .memory import empty
+from .views import Array, Shape
 
 Signature = tuple[Any, ...] | None
 

@@ -1,5 +1,5 @@
 """Depthwise convolution. See docs/depthwise.md."""
 
-from kernels.conv._depthwise import depthwise
+from ._depthwise import depthwise
 
 __all__ = ["depthwise"]

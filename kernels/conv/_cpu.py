@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from kernels._cpu import CACHE_LINE, REGISTERS, as_storage, lanes_of, team
-from kernels._operands import Call, flat
-from kernels._operands.views import flattener
-from kernels.conv._cpu_channels import channel_vectors
-from kernels.conv._cpu_common import Array, Ints
-from kernels.conv._cpu_rows import row_tile, row_vectors
-from kernels.conv._cpu_strips import PixelTile
-from kernels.conv._form import Form
-from kernels.conv._problem import Problem
-from kernels.conv._strategy import Meta, Strategy
 from nbtune import Config, OperationSet, cdiv
+
+from .._cpu import CACHE_LINE, REGISTERS, as_storage, lanes_of, team
+from .._operands import Call, flat
+from .._operands.views import flattener
+from ._cpu_channels import channel_vectors
+from ._cpu_common import Array, Ints
+from ._cpu_rows import row_tile, row_vectors
+from ._cpu_strips import PixelTile
+from ._form import Form
+from ._problem import Problem
+from ._strategy import Meta, Strategy
 
 LARGE_BYTES = 8 << 20  # a smaller output is better left in the caches for the next layer
 L1_BYTES = 32 << 10

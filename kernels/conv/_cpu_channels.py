@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, parallel_for, staged
-from kernels.conv._cpu_common import (
+from nbtune import cdiv, constexpr
+
+from .. import _cpu as simd
+from .._cpu import Pointer, Value, load, parallel_for, staged
+from ._cpu_common import (
     Array,
     Filters,
     Images,
@@ -25,7 +27,7 @@ from kernels.conv._cpu_common import (
     describe_arrays,
     task_count,
 )
-from kernels.conv._cpu_strips import (
+from ._cpu_strips import (
     PixelTile,
     Scratch,
     Strip,
@@ -37,7 +39,6 @@ from kernels.conv._cpu_strips import (
     plan_strips,
     reserve_scratch,
 )
-from nbtune import cdiv, constexpr
 
 PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code

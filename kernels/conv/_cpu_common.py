@@ -11,10 +11,10 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-from kernels import _cpu as simd
-from kernels import _expr
-from kernels._cpu import Pointer, Value, staged
-from kernels.conv._form import Axis, Form
+from .. import _cpu as simd
+from .. import _expr
+from .._cpu import Pointer, Value, staged
+from ._form import Axis, Form
 
 Array = Any
 Ints = tuple[int, ...]

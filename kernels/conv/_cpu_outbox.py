@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels import _cpu as simd
-from kernels._cpu import CACHE_LINE, VECTOR_BYTES, Pointer, Value, staged
+from .. import _cpu as simd
+from .._cpu import CACHE_LINE, VECTOR_BYTES, Pointer, Value, staged
 
 LONGEST_RUN = 64 << 10  # bytes
 _HALF = LONGEST_RUN + CACHE_LINE

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, parallel_for, staged
-from kernels.conv._cpu_common import (
+from nbtune import cdiv, constexpr
+
+from .. import _cpu as simd
+from .._cpu import Pointer, Value, load, parallel_for, staged
+from ._cpu_common import (
     Array,
     Filters,
     Images,
@@ -24,7 +26,7 @@ from kernels.conv._cpu_common import (
     even_parts,
     task_count,
 )
-from kernels.conv._cpu_outbox import (
+from ._cpu_outbox import (
     LONGEST_RUN,
     begin_run,
     close_outbox,
@@ -32,8 +34,7 @@ from kernels.conv._cpu_outbox import (
     reserve_outbox,
     send,
 )
-from kernels.conv._form import Form
-from nbtune import cdiv, constexpr
+from ._form import Form
 
 BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
 BUFFER_BYTES = 256 << 10  # what it may reserve of the stack

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels import _cpu as simd
-from kernels._cpu import Value, staged
-from kernels.conv._cpu_common import Images, digits, even_parts
-from kernels.conv._form import Form
 from nbtune import cdiv
+
+from .. import _cpu as simd
+from .._cpu import Value, staged
+from ._cpu_common import Images, digits, even_parts
+from ._form import Form
 
 TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from kernels._operands import Call, alignment, flat
-from kernels.conv._cuda_common import Array, Ints
-from kernels.conv._cuda_registers import GROUP_CHANNELS, channel_tiles, one_output, row_tiles
-from kernels.conv._cuda_shared import RUN, BlockTile, shared_tiles
-from kernels.conv._form import Axis, Form
-from kernels.conv._problem import Problem
-from kernels.conv._strategy import Meta, Strategy
 from nbtune import Config, OperationSet, cdiv
+
+from .._operands import Call, alignment, flat
+from ._cuda_common import Array, Ints
+from ._cuda_registers import GROUP_CHANNELS, channel_tiles, one_output, row_tiles
+from ._cuda_shared import RUN, BlockTile, shared_tiles
+from ._form import Axis, Form
+from ._problem import Problem
+from ._strategy import Meta, Strategy
 
 VECTOR_BYTES = 16
 WARP = 32

@@ -13,11 +13,11 @@ from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
-from kernels import _expr
-from kernels.primitives import unroll
-from kernels.primitives._index import index_type
-from kernels.primitives._llvm import I64, ptx
-from kernels.primitives._memory import shared_address
+from .. import _expr
+from ..primitives import unroll
+from ..primitives._index import index_type
+from ..primitives._llvm import I64, ptx
+from ..primitives._memory import shared_address
 
 Array = Any
 Pointer = Any

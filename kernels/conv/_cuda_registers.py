@@ -10,21 +10,9 @@ from typing import Any
 
 from numba import cuda
 
-from kernels.conv._cuda_common import (
-    Array,
-    Index,
-    Ints,
-    Pointer,
-    activate,
-    advance,
-    as_indices,
-    inside,
-    load_afresh,
-    repeat,
-    split,
-    thread_number,
-)
-from kernels.primitives import (
+from nbtune import constexpr
+
+from ..primitives import (
     convert,
     fma,
     index,
@@ -38,7 +26,20 @@ from kernels.primitives import (
     store,
     unroll,
 )
-from nbtune import constexpr
+from ._cuda_common import (
+    Array,
+    Index,
+    Ints,
+    Pointer,
+    activate,
+    advance,
+    as_indices,
+    inside,
+    load_afresh,
+    repeat,
+    split,
+    thread_number,
+)
 
 GROUP_CHANNELS = 64  # the most channels that a block of `channel_tiles` takes
 

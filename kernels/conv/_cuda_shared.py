@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from numba import cuda
 
-from kernels.conv._cuda_common import Array, Ints, activate, advance, as_indices, inside, split
-from kernels.conv._form import Form
-from kernels.primitives import (
+from nbtune import cdiv, constexpr
+
+from ..primitives import (
     fma,
     index,
     index_range,
@@ -23,7 +23,8 @@ from kernels.primitives import (
     store,
     unroll,
 )
-from nbtune import cdiv, constexpr
+from ._cuda_common import Array, Ints, activate, advance, as_indices, inside, split
+from ._form import Form
 
 RUN = 4  # adjacent outputs of a thread
 

@@ -6,10 +6,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from kernels import _expr
-from kernels._operands import Call
-from kernels.conv._problem import check_dtypes, describe, pair
 from nbtune import replayable
+
+from .. import _expr
+from .._operands import Call
+from ._problem import check_dtypes, describe, pair
 
 Array = Any
 Option = int | tuple[int, int] | list[int]

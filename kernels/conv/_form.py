@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import Program
+from .._expr import Program
 
 Integer = Any  # Python's, or one that a kernel knows only at run time
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kernels import _expr
-from kernels.conv._form import Axis, Form
+from .. import _expr
+from ._form import Axis, Form
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]

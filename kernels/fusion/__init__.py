@@ -5,7 +5,7 @@
 them to the row, matmul and depthwise kernels. `_state` stores a graph as JSON.
 """
 
-from kernels.fusion._fuse import fuse
-from kernels.fusion._plan import Plan
+from ._fuse import fuse
+from ._plan import Plan
 
 __all__ = ["Plan", "fuse"]

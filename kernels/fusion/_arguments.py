@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels._operands import frameworks
-from kernels.fusion._graph import is_number
-from kernels.fusion._trees import is_named_tuple, mapped
+from .._operands import frameworks
+from ._graph import is_number
+from ._trees import is_named_tuple, mapped
 
 Form = tuple[Any, ...]
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from kernels.fusion import _ufuncs, _views
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import BINARY_OPERATORS, Node
+from . import _ufuncs, _views
+from ._errors import untraceable
+from ._graph import BINARY_OPERATORS, Node
 
 _PASSED_THROUGH = ("shape", "dtype", "ndim", "size")
 # Methods that mean the same as NumPy's function of that name.

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import Expr, Program, dtype_of, variable
-from kernels._expr.table import name_of
-from kernels._operands import frameworks
-from kernels._tracing import TRACE
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node, is_number, make
-from kernels.fusion._numbers import Number, concrete, is_scalar, node_of, value_of
-from kernels.fusion._trees import leaves
-from kernels.reduction._arguments import Rows
+from .._expr import Expr, Program, dtype_of, variable
+from .._expr.table import name_of
+from .._operands import frameworks
+from .._tracing import TRACE
+from ..reduction._arguments import Rows
+from ._errors import untraceable
+from ._graph import Node, is_number, make
+from ._numbers import Number, concrete, is_scalar, node_of, value_of
+from ._trees import leaves
 
 Kind = Any  # a dtype's name, or `int` or `float` for a Python number, which widens nothing
 

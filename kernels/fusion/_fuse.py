@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from kernels._tracing import TRACE
-from kernels.fusion._arguments import Arguments, Form, Parameters, functions_in
-from kernels.fusion._graph import Node
-from kernels.fusion._outside import Outside
-from kernels.fusion._plan import Plan
-from kernels.fusion._tracer import trace
+from .._tracing import TRACE
+from ._arguments import Arguments, Form, Parameters, functions_in
+from ._graph import Node
+from ._outside import Outside
+from ._plan import Plan
+from ._tracer import trace
 
 _MOST_FORMS = 256
 _MOST_VARIANTS = 16  # of one form, which differ in the values of numbers that the function looks at

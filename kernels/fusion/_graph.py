@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import ARITY, Program, dtype_of
-from kernels._expr.table import name_of
-from kernels._operands import frameworks
-from kernels._operands.views import Shape, dense_strides
-from kernels.conv._problem import Problem, check_dtypes, describe
-from kernels.gemm._plan import result_shape
-from kernels.reduction._arguments import rows_of
+from .._expr import ARITY, Program, dtype_of
+from .._expr.table import name_of
+from .._operands import frameworks
+from .._operands.views import Shape, dense_strides
+from ..conv._problem import Problem, check_dtypes, describe
+from ..gemm._plan import result_shape
+from ..reduction._arguments import rows_of
 
 # Numbers live on the host, and a "scalar" is one of them as a kernel receives it. A "guard" is a
 # number whose value the function looked at while it was traced.

@@ -14,7 +14,7 @@ from graphlib import TopologicalSorter
 from itertools import combinations
 from typing import Any
 
-from kernels.fusion._graph import PRODUCTS, ROWS, Node, convolution
+from ._graph import PRODUCTS, ROWS, Node, convolution
 
 # CUDA allows a kernel 4 KiB of parameters, and an array with its strides takes about 80 bytes.
 MOST_ARRAYS = 32

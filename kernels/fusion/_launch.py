@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._cpu import team
-from kernels._expr import REDUCTIONS, Program, dtype_of, variable
-from kernels._operands.views import Array, Shape, is_contiguous
-from kernels.conv import _depthwise
-from kernels.fusion._memory import temporaries
-from kernels.fusion._steps import Kernel
-from kernels.gemm._product import bind_product
-from kernels.reduction import _rows
-from kernels.reduction._problem import power_of_two
-from kernels.reduction._stages import COSTLY
 from nbtune import OperationSet
+
+from .._cpu import team
+from .._expr import REDUCTIONS, Program, dtype_of, variable
+from .._operands.views import Array, Shape, is_contiguous
+from ..conv import _depthwise
+from ..gemm._product import bind_product
+from ..reduction import _rows
+from ..reduction._problem import power_of_two
+from ..reduction._stages import COSTLY
+from ._memory import temporaries
+from ._steps import Kernel
 
 Arrays = Sequence[Array]
 # A launch takes inputs, outputs and a stream. It may return a quicker way to do the same again on

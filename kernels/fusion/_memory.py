@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from kernels._operands import empty, workspace
-from kernels._operands.views import Array, Shape, dense_strides, device_view
+from .._operands import empty, workspace
+from .._operands.views import Array, Shape, dense_strides, device_view
 
 ALIGNMENT = 256
 LARGEST_KEPT = 64 << 20  # bytes, on the host: larger blocks go back to the system after each call

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels.fusion import _graph
-from kernels.fusion._graph import ARITHMETIC, Node, is_number, make
-from kernels.fusion._trees import mapped
+from . import _graph
+from ._graph import ARITHMETIC, Node, is_number, make
+from ._trees import mapped
 
 
 class Number:

@@ -10,7 +10,7 @@ from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from kernels._names import names_in
+from .._names import names_in
 
 Reader = Callable[[], Any]
 

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 import nbtune
-from kernels._operands import Call, frameworks, overlaps
-from kernels.fusion import _state
-from kernels.fusion._arguments import Arguments, Form, Parameters, is_array, serves, spelled
-from kernels.fusion._graph import ON_HOST, Node, ancestors
-from kernels.fusion._grouping import Grouping
-from kernels.fusion._launch import check_for_cpu, launcher
-from kernels.fusion._numbers import Calculator
-from kernels.fusion._schedule import Schedule
-from kernels.fusion._steps import Step, step_of
-from kernels.fusion._tracer import Graph
-from kernels.fusion._trees import leaves, mapped
+
+from .._operands import Call, frameworks, overlaps
+from . import _state
+from ._arguments import Arguments, Form, Parameters, is_array, serves, spelled
+from ._graph import ON_HOST, Node, ancestors
+from ._grouping import Grouping
+from ._launch import check_for_cpu, launcher
+from ._numbers import Calculator
+from ._schedule import Schedule
+from ._steps import Step, step_of
+from ._tracer import Graph
+from ._trees import leaves, mapped
 
 _MOST_SCHEDULES = 32
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import Program, variable
-from kernels.conv._problem import pair
-from kernels.fusion import _ufuncs, _views
-from kernels.fusion._building import array, kind_of, operand, scalar
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node, make
-from kernels.fusion._numbers import concrete, is_scalar
-from kernels.gemm._matmul import _PRECISIONS, _epilogue
+from .._expr import Program, variable
+from ..conv._problem import pair
+from ..gemm._matmul import _PRECISIONS, _epilogue
+from . import _ufuncs, _views
+from ._building import array, kind_of, operand, scalar
+from ._errors import untraceable
+from ._graph import Node, make
+from ._numbers import concrete, is_scalar
 
 
 def product(a: Any, b: Any) -> Node:

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import Expr, is_float, operate, reduce
-from kernels._expr.table import COMBINERS
-from kernels.fusion._building import array, reduction, scalar
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node
-from kernels.fusion._numbers import concrete
-from kernels.reduction import _programs
-from kernels.reduction._arguments import Rows, real_number, rows_of, working_type
-from kernels.reduction._normalise import norm_rows
-from kernels.reduction._operators import program_for
+from .._expr import Expr, is_float, operate, reduce
+from .._expr.table import COMBINERS
+from ..reduction import _programs
+from ..reduction._arguments import Rows, real_number, rows_of, working_type
+from ..reduction._normalise import norm_rows
+from ..reduction._operators import program_for
+from ._building import array, reduction, scalar
+from ._errors import untraceable
+from ._graph import Node
+from ._numbers import concrete
 
 Build = Callable[..., Expr]
 

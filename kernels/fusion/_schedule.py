@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._cpu import team
-from kernels._operands import Call, view
-from kernels._operands.views import (
+from .._cpu import team
+from .._operands import Call, view
+from .._operands.views import (
     Shape,
     dense_strides,
     element_strides,
     order_of,
     reshaped_strides,
 )
-from kernels.fusion import _memory
-from kernels.fusion._graph import VIEWS, Node
-from kernels.fusion._launch import Arrays, Launch, Repeat
-from kernels.fusion._steps import Kernel, Operand
+from . import _memory
+from ._graph import VIEWS, Node
+from ._launch import Arrays, Launch, Repeat
+from ._steps import Kernel, Operand
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ def _copy(inputs: Arrays, outputs: Arrays, stream: Any) -> None:
     if isinstance(outputs[0], np.ndarray):
         np.copyto(outputs[0], inputs[0])
     else:
-        from kernels._operands.device import copy
+        from .._operands.device import copy
 
         copy(inputs[0], outputs[0], stream)
 

@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kernels._expr import Program, dtype_of
-from kernels._expr.table import DTYPES, is_float
-from kernels._operands import Call, frameworks
-from kernels.fusion._arguments import CONTAINERS, Arguments, Form, Label, is_array, portable
-from kernels.fusion._graph import RULES, Node, is_number, make
-from kernels.fusion._tracer import Graph
-from kernels.fusion._trees import leaves
+from .._expr import Program, dtype_of
+from .._expr.table import DTYPES, is_float
+from .._operands import Call, frameworks
+from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, portable
+from ._graph import RULES, Node, is_number, make
+from ._tracer import Graph
+from ._trees import leaves
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def _on_host(array: Any) -> np.ndarray:
     array = frameworks.take("a captured array", array)
     if isinstance(array, np.ndarray):
         return array
-    from kernels._operands.device import download
+    from .._operands.device import download
 
     call = Call(None, None, None, array=array)
     return download(call.contiguous(call.inputs[0]), call.stream)

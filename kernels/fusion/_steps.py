@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernels._expr import Expr, Program, activate, variable
-from kernels._operands.views import Shape
-from kernels.fusion._graph import Node, convolution
-from kernels.fusion._grouping import Group, Loops, depthwise_bias, size_of
+from .._expr import Expr, Program, activate, variable
+from .._operands.views import Shape
+from ._graph import Node, convolution
+from ._grouping import Group, Loops, depthwise_bias, size_of
 
 
 class Operand(NamedTuple):

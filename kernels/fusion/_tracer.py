@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernels._expr import dtype_of
-from kernels._operands import frameworks
-from kernels._tracing import TRACE
-from kernels.fusion import _products, _reductions, _ufuncs, _views
-from kernels.fusion._arguments import Arguments, is_array
-from kernels.fusion._array import Traced
-from kernels.fusion._building import cast
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import GIVEN, Node, ancestors, is_number, make, share_duplicates
-from kernels.fusion._numbers import Number, concrete
-from kernels.fusion._trees import leaves, mapped
-from kernels.reduction._arguments import dtype_name
+from .._expr import dtype_of
+from .._operands import frameworks
+from .._tracing import TRACE
+from ..reduction._arguments import dtype_name
+from . import _products, _reductions, _ufuncs, _views
+from ._arguments import Arguments, is_array
+from ._array import Traced
+from ._building import cast
+from ._errors import untraceable
+from ._graph import GIVEN, Node, ancestors, is_number, make, share_duplicates
+from ._numbers import Number, concrete
+from ._trees import leaves, mapped
 
 _NUMPY = _ufuncs.FUNCTIONS | _views.FUNCTIONS | _reductions.FUNCTIONS | _products.FUNCTIONS
 _LIBRARY = _reductions.LIBRARY | _products.LIBRARY

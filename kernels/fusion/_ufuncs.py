@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import ARITY, Expr, constant, dtype_of, erf, is_float, operate, table, where
-from kernels.fusion._building import Kind, array, cast, elementwise, kind_of, operand, scalar
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node, make
-from kernels.fusion._numbers import Number, concrete, is_scalar, value_of
+from .._expr import ARITY, Expr, constant, dtype_of, erf, is_float, operate, table, where
+from ._building import Kind, array, cast, elementwise, kind_of, operand, scalar
+from ._errors import untraceable
+from ._graph import Node, make
+from ._numbers import Number, concrete, is_scalar, value_of
 
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kernels.fusion._building import array
-from kernels.fusion._errors import untraceable
-from kernels.fusion._graph import Node, make
-from kernels.fusion._numbers import concrete
-from kernels.fusion._ufuncs import copy
+from ._building import array
+from ._errors import untraceable
+from ._graph import Node, make
+from ._numbers import concrete
+from ._ufuncs import copy
 
 
 def phantom(x: Node) -> np.ndarray:

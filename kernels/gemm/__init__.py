@@ -1,5 +1,5 @@
 """Matrix products, with an elementwise epilogue fused in."""
 
-from kernels.gemm._matmul import matmul
+from ._matmul import matmul
 
 __all__ = ["matmul"]

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from kernels._cpu import REGISTERS, VECTOR_BYTES, as_storage, team
-from kernels._operands import flat
-from kernels._operands.views import flattener
-from kernels.gemm._cpu_kernel import blocked
-from kernels.gemm._cpu_tiling import FEW_ROWS
-from kernels.gemm._form import tolerance
-from kernels.gemm._plan import Layout, Plan, by_value
 from nbtune import Config, autotune, bucket
+
+from .._cpu import REGISTERS, VECTOR_BYTES, as_storage, team
+from .._operands import flat
+from .._operands.views import flattener
+from ._cpu_kernel import blocked
+from ._cpu_tiling import FEW_ROWS
+from ._form import tolerance
+from ._plan import Layout, Plan, by_value
 
 Array = Any
 Meta = Mapping[str, Any]

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, parallel_for, staged
-from kernels.gemm._cpu_methods import METHODS, Block
-from kernels.gemm._cpu_packing import cdiv, matrices
-from kernels.gemm._cpu_tiling import Cut, Tiling
-from kernels.gemm._form import Form
 from nbtune import constexpr
+
+from .. import _cpu as simd
+from .._cpu import Pointer, Value, parallel_for, staged
+from ._cpu_methods import METHODS, Block
+from ._cpu_packing import cdiv, matrices
+from ._cpu_tiling import Cut, Tiling
+from ._form import Form
 
 Array = Any
 

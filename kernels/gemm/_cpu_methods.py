@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, loop, store, when
-from kernels.gemm._cpu_packing import Matrix, cdiv, pack_panels, pack_rows, pack_strip, prefetch_row
-from kernels.gemm._cpu_tiles import add_scaled_rows, dot_products, finish, outer_products, short
-from kernels.gemm._cpu_tiling import Tiling
+from .. import _cpu as simd
+from .._cpu import Pointer, Value, loop, store, when
+from ._cpu_packing import Matrix, cdiv, pack_panels, pack_rows, pack_strip, prefetch_row
+from ._cpu_tiles import add_scaled_rows, dot_products, finish, outer_products, short
+from ._cpu_tiling import Tiling
 
 Body = Callable[[Value, Value], None]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import nbtune
-from kernels import _cpu as simd
-from kernels._cpu import Pointer, Value, load, loop, store
+
+from .. import _cpu as simd
+from .._cpu import Pointer, Value, load, loop, store
 
 cdiv: Any = nbtune.cdiv  # it takes run-time values too
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kernels import _cpu as simd
-from kernels import _expr
-from kernels._cpu import Pointer, Value, cast, fma, load, loop, store, when
-from kernels.gemm._cpu_packing import Matrix, cdiv
-from kernels.gemm._form import Form
+from .. import _cpu as simd
+from .. import _expr
+from .._cpu import Pointer, Value, cast, fma, load, loop, store, when
+from ._cpu_packing import Matrix, cdiv
+from ._form import Form
 
 Tile = list[list[Value]]
 

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kernels import _cpu as simd
-from kernels._cpu import CACHE_LINE, Value, compile_time, loop
-from kernels.gemm._cpu_packing import cdiv
-from kernels.gemm._form import Form
+from .. import _cpu as simd
+from .._cpu import CACHE_LINE, Value, compile_time, loop
+from ._cpu_packing import cdiv
+from ._form import Form
 
 TALLEST_BLOCK = 1024  # rows: packing B again for each block then costs about 1%
 FEW_ROWS = 128  # the tallest block of the methods that do not pack B

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from kernels._expr import conversion
-from kernels._operands import flat, workspace
-from kernels.gemm._cuda_common import RUN, WARP, Array, Ints
-from kernels.gemm._cuda_narrow import VECTOR_THREADS, add_parts, matrix_vector
-from kernels.gemm._cuda_tensor import tensor
-from kernels.gemm._cuda_tiled import tiled
-from kernels.gemm._form import Form, form_of, tolerance
-from kernels.gemm._plan import Plan, by_value
 from nbtune import Config, OperationSet, autotune, bucket, cdiv, constexpr, specialize
+
+from .._expr import conversion
+from .._operands import flat, workspace
+from ._cuda_common import RUN, WARP, Array, Ints
+from ._cuda_narrow import VECTOR_THREADS, add_parts, matrix_vector
+from ._cuda_tensor import tensor
+from ._cuda_tiled import tiled
+from ._form import Form, form_of, tolerance
+from ._plan import Plan, by_value
 
 Meta = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 from numba import cuda, types
 from numba.cuda.extending import overload
 
-from kernels import _expr
-from kernels.primitives import index, is_aligned, load, pointer, store, unroll
+from .. import _expr
+from ..primitives import index, is_aligned, load, pointer, store, unroll
 
 Array = Any
 Pointer = Any

@@ -4,17 +4,9 @@ from typing import Any
 
 from numba import cuda
 
-from kernels.gemm._cuda_common import (
-    RUN,
-    Array,
-    Ints,
-    depth_of_block,
-    finish,
-    offset,
-    read_run,
-    tile_of_block,
-)
-from kernels.primitives import (
+from nbtune import constexpr
+
+from ..primitives import (
     fma,
     index,
     index_range,
@@ -25,7 +17,16 @@ from kernels.primitives import (
     store,
     unroll,
 )
-from nbtune import constexpr
+from ._cuda_common import (
+    RUN,
+    Array,
+    Ints,
+    depth_of_block,
+    finish,
+    offset,
+    read_run,
+    tile_of_block,
+)
 
 VECTOR_THREADS = 256
 

@@ -9,20 +9,9 @@ from typing import Any
 
 from numba import cuda, float32, uint32
 
-from kernels.gemm._cuda_common import (
-    RUN,
-    WARP,
-    Array,
-    Index,
-    Ints,
-    Pointer,
-    depth_of_block,
-    device,
-    finish,
-    offset,
-    tile_of_block,
-)
-from kernels.primitives import (
+from nbtune import constexpr
+
+from ..primitives import (
     commit_copies,
     copy_async,
     index,
@@ -38,7 +27,19 @@ from kernels.primitives import (
     unroll,
     wait_copies,
 )
-from nbtune import constexpr
+from ._cuda_common import (
+    RUN,
+    WARP,
+    Array,
+    Index,
+    Ints,
+    Pointer,
+    depth_of_block,
+    device,
+    finish,
+    offset,
+    tile_of_block,
+)
 
 CHUNK_BYTES = 16
 STEP_BYTES = 32  # the depth of one mma

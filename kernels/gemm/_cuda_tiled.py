@@ -9,7 +9,20 @@ from typing import Any
 
 from numba import cuda
 
-from kernels.gemm._cuda_common import (
+from nbtune import constexpr
+
+from ..primitives import (
+    fma,
+    index,
+    index_range,
+    load,
+    pointer,
+    registers,
+    shared,
+    store,
+    unroll,
+)
+from ._cuda_common import (
     RUN,
     WARP,
     Array,
@@ -23,18 +36,6 @@ from kernels.gemm._cuda_common import (
     read_run,
     tile_of_block,
 )
-from kernels.primitives import (
-    fma,
-    index,
-    index_range,
-    load,
-    pointer,
-    registers,
-    shared,
-    store,
-    unroll,
-)
-from nbtune import constexpr
 
 LANES_DOWN, LANES_ACROSS = 4, 8
 PAD = 4  # shifts each row of a shared tile by four banks, for the stores that transpose

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kernels._cpu import compile_time
-from kernels._expr import Program
+from .._cpu import compile_time
+from .._expr import Program
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from kernels import _expr
-from kernels._operands import Call, repeats
-from kernels.gemm._plan import Ints, computed_in, result_shape
-from kernels.gemm._product import Launch, bind_product
 from nbtune import replayable
+
+from .. import _expr
+from .._operands import Call, repeats
+from ._plan import Ints, computed_in, result_shape
+from ._product import Launch, bind_product
 
 _PRECISIONS = ("ieee", "tf32")
 

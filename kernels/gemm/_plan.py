@@ -10,8 +10,8 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from kernels._expr import HALVES, Program, is_float, variable
-from kernels.gemm._form import Access, Form, form_of
+from .._expr import HALVES, Program, is_float, variable
+from ._form import Access, Form, form_of
 
 Ints = tuple[int, ...]
 Layout = tuple[Ints, Ints, np.dtype]  # shape, strides in bytes, dtype

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._expr import Program
-from kernels._operands import alignment
-from kernels.gemm._plan import VECTOR_BYTES, Layout, plan_of
+from .._expr import Program
+from .._operands import alignment
+from ._plan import VECTOR_BYTES, Layout, plan_of
 
 Array = Any
 

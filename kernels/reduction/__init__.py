@@ -4,8 +4,8 @@
 `_cpu` or `_cuda`, where strategies race; both kernels are built on `_skeleton`.
 """
 
-from kernels.reduction._functions import argmax, argmin, max, mean, min, prod, reduce, sum, var
-from kernels.reduction._normalise import layer_norm, log_softmax, rms_norm, softmax
+from ._functions import argmax, argmin, max, mean, min, prod, reduce, sum, var
+from ._normalise import layer_norm, log_softmax, rms_norm, softmax
 
 __all__ = [
     "argmax",

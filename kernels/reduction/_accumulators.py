@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from kernels._cpu import Value, bitcast, cast, where
-from kernels._cpu.values import as_value, spread
-from kernels._expr.functions import lanes_from, on_cuda
-from kernels._expr.operations import OPERATIONS
-from kernels._expr.table import OPERATOR
-from kernels.reduction._stages import EXTREMES, Reduction
+from .._cpu import Value, bitcast, cast, where
+from .._cpu.values import as_value, spread
+from .._expr.functions import lanes_from, on_cuda
+from .._expr.operations import OPERATIONS
+from .._expr.table import OPERATOR
+from ._stages import EXTREMES, Reduction
 
 State = list[Value]
 Operator = Callable[[Value, Value], Value]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._expr import Expr, Program, dtype_of, variable
-from kernels._expr.table import DTYPES
-from kernels._operands.views import order_of
-from kernels.reduction._programs import working_dtype
+from .._expr import Expr, Program, dtype_of, variable
+from .._expr.table import DTYPES
+from .._operands.views import order_of
+from ._programs import working_dtype
 
 Shape = tuple[int, ...]
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernels._cpu import VECTOR_BYTES
-from kernels._expr.casts import register_dtype
-from kernels.reduction._cpu_kernel import Tiling, kernel
-from kernels.reduction._problem import Problem, power_of_two
-from kernels.reduction._schedule import Launch, Scratch, Task, has_float_sum, plan_task, split
 from nbtune import OperationSet, autotune, cdiv, space
+
+from .._cpu import VECTOR_BYTES
+from .._expr.casts import register_dtype
+from ._cpu_kernel import Tiling, kernel
+from ._problem import Problem, power_of_two
+from ._schedule import Launch, Scratch, Task, has_float_sum, plan_task, split
 
 Array = Any
 Meta = Mapping[str, Any]

@@ -10,7 +10,8 @@ import numpy as np
 from numba import njit
 
 import nbtune
-from kernels._cpu import (
+
+from .._cpu import (
     CACHE_LINE,
     Pointer,
     Value,
@@ -25,12 +26,12 @@ from kernels._cpu import (
     store,
     when,
 )
-from kernels._cpu.values import spread
-from kernels._expr import evaluate
-from kernels._expr.casts import boundary_dtype
-from kernels.reduction._accumulators import State
-from kernels.reduction._schedule import Plan
-from kernels.reduction._skeleton import (
+from .._cpu.values import spread
+from .._expr import evaluate
+from .._expr.casts import boundary_dtype
+from ._accumulators import State
+from ._schedule import Plan
+from ._skeleton import (
     Cursor,
     Skeleton,
     advance,
@@ -39,7 +40,7 @@ from kernels.reduction._skeleton import (
     locate,
     statement,
 )
-from kernels.reduction._stages import Stage
+from ._stages import Stage
 
 Array = Any
 

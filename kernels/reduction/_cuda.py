@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from kernels._operands import workspace
-from kernels.reduction._cuda_kernel import LARGEST_BLOCK, WARP, WIDEST_ACCESS, Tiling, kernel
-from kernels.reduction._problem import Axis, Problem, power_of_two
-from kernels.reduction._schedule import Launch, Scratch, Task, plan_task, split
 from nbtune import OperationSet, autotune, cdiv, space
+
+from .._operands import workspace
+from ._cuda_kernel import LARGEST_BLOCK, WARP, WIDEST_ACCESS, Tiling, kernel
+from ._problem import Axis, Problem, power_of_two
+from ._schedule import Launch, Scratch, Task, plan_task, split
 
 Array = Any
 Meta = Mapping[str, Any]

@@ -10,13 +10,14 @@ from llvmlite import ir
 from numba import cuda
 
 import nbtune
-from kernels._cpu import Pointer, Value, cast, loop, minimum, when, where
-from kernels._cpu.values import as_value, builder, llvm_type
-from kernels._expr.functions import each_lane, pack
-from kernels.primitives import shared, shuffle_xor
-from kernels.reduction._accumulators import Accumulator, State
-from kernels.reduction._skeleton import Cursor, Skeleton, advance, divide, locate, statement
-from kernels.reduction._stages import Stage
+
+from .._cpu import Pointer, Value, cast, loop, minimum, when, where
+from .._cpu.values import as_value, builder, llvm_type
+from .._expr.functions import each_lane, pack
+from ..primitives import shared, shuffle_xor
+from ._accumulators import Accumulator, State
+from ._skeleton import Cursor, Skeleton, advance, divide, locate, statement
+from ._stages import Stage
 
 Array = Any
 

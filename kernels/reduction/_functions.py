@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from kernels._expr import Expr, Program, dtype_of
-from kernels._operands import Call, repeats
-from kernels._operands.caller import warn
-from kernels._operands.views import components
-from kernels.reduction import _programs, _rows
-from kernels.reduction._arguments import (
+from nbtune import replayable
+
+from .._expr import Expr, Program, dtype_of
+from .._operands import Call, repeats
+from .._operands.caller import warn
+from .._operands.views import components
+from . import _programs, _rows
+from ._arguments import (
     Rows,
     dtype_name,
     program_of,
@@ -22,8 +24,7 @@ from kernels.reduction._arguments import (
     rows_of,
     working_type,
 )
-from kernels.reduction._operators import program_for
-from nbtune import replayable
+from ._operators import program_for
 
 Array = Any
 Axes = int | Sequence[int] | None

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._operands import Call, repeats
-from kernels.reduction import _programs, _rows
-from kernels.reduction._arguments import (
+from nbtune import replayable
+
+from .._operands import Call, repeats
+from . import _programs, _rows
+from ._arguments import (
     Rows,
     dtype_name,
     program_of,
@@ -18,7 +20,6 @@ from kernels.reduction._arguments import (
     rows_of,
     working_type,
 )
-from nbtune import replayable
 
 Array = Any
 Axes = int | Sequence[int] | None

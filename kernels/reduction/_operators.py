@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from kernels._expr import HALVES, Program, constant, dtype_of, is_float, reduce, variable
-from kernels._expr.table import COMBINERS, OPERATOR
-from kernels._names import names_in
+from .._expr import HALVES, Program, constant, dtype_of, is_float, reduce, variable
+from .._expr.table import COMBINERS, OPERATOR
+from .._names import names_in
 
 # Python's functions that mean the same as an operation of the table, which is vectorised.
 _SYNONYMS: dict[Any, str] = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kernels._expr import Program, dtype_of
-from kernels.reduction._stages import Stages, stages_of
+from .._expr import Program, dtype_of
+from ._stages import Stages, stages_of
 
 Shape = tuple[int, ...]
 

@@ -22,11 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from kernels._cpu import team
-from kernels._expr import Program
-from kernels._operands import alignment, bits
-from kernels._operands.views import flattener
-from kernels.reduction._problem import SCALAR, Layout, Problem, Shape, describe
+from .._cpu import team
+from .._expr import Program
+from .._operands import alignment, bits
+from .._operands.views import flattener
+from ._problem import SCALAR, Layout, Problem, Shape, describe
 
 Array = Any
 
@@ -69,9 +69,9 @@ class Bound:
     def __init__(self, program: Program, operator: Any, axes: Shape | None, *operands: Any) -> None:
         self._cuda, self._count = operands[-1][3] is None, len(program.inputs)
         if self._cuda:
-            from kernels.reduction._cuda import strategies
+            from ._cuda import strategies
         else:
-            from kernels.reduction._cpu import strategies
+            from ._cpu import strategies
         self.strategies, self._shortcut = strategies, strategies.shortcut()
         layouts = _layouts(program, axes, [operand[:3] for operand in operands])
         self._is_empty = not any(all(layout.shape) for layout in layouts[self._count :])

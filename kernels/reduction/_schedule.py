@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels._cpu.numba_types import ConstantType
-from kernels._expr import Expr, Program, dtype_of, reduce, variable
-from kernels.reduction._accumulators import is_float_sum
-from kernels.reduction._problem import Axis, Problem
-from kernels.reduction._stages import EXTREMES, Graph, worst
+from .._cpu.numba_types import ConstantType
+from .._expr import Expr, Program, dtype_of, reduce, variable
+from ._accumulators import is_float_sum
+from ._problem import Axis, Problem
+from ._stages import EXTREMES, Graph, worst
 
 SCRATCH_ALIGNMENT = 16
 _PLAIN_BATCHES = 4  # A thread adds up to this many batches without tracking the rounding error.

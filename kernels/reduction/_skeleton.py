@@ -13,15 +13,15 @@ from numba.core import types
 from numba.extending import intrinsic
 from numba.np.numpy_support import from_dtype
 
-from kernels._cpu import Pointer, Value, cast, iota
-from kernels._cpu.numba_types import unwrap, wrap
-from kernels._cpu.values import builder, emitting, spread
-from kernels._expr import evaluate
-from kernels._expr.functions import each_lane
-from kernels.reduction._accumulators import Accumulator, State
-from kernels.reduction._problem import Axis
-from kernels.reduction._schedule import Plan
-from kernels.reduction._stages import Stage, stages_of
+from .._cpu import Pointer, Value, cast, iota
+from .._cpu.numba_types import unwrap, wrap
+from .._cpu.values import builder, emitting, spread
+from .._expr import evaluate
+from .._expr.functions import each_lane
+from ._accumulators import Accumulator, State
+from ._problem import Axis
+from ._schedule import Plan
+from ._stages import Stage, stages_of
 
 # For each operand, a Pointer to its current element, or the Value of a scalar.
 Cursor = list[Any]

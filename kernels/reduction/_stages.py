@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernels._expr import REDUCTIONS, Expr, Program, constant, is_float, variable
+from .._expr import REDUCTIONS, Expr, Program, constant, is_float, variable
 
 EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
 

@@ -12,8 +12,8 @@ from numba.core import caching, compiler, serialize
 from numba.extending import register_jitable
 
 from .._arrays import DeviceView, is_numba_array
-from .._cache import code
 from .._keys import cdiv
+from .._store import code
 from . import access
 from .base import Access, Compiled, Launch
 from .jitted import Jitted, getter

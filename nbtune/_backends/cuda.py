@@ -9,9 +9,9 @@ from typing import Any
 from cuda.bindings import driver as bindings
 
 from .._arrays import DeviceView, layout
-from .._cache import code
 from .._call import Meta
 from .._keys import cdiv
+from .._store import code
 from . import access
 from .base import MAX_REGISTERS, Compiled
 from .geometry import Dim3

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 import numba
 
 from .. import __version__
-from .._checksum import Fingerprint, jit_options
 from .._errors import TuningError
-from .._folding import fold
+from .._source.checksum import Fingerprint, jit_options
+from .._source.folding import fold
 from .base import Compiled, Target
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._errors import Refused
-from .._folding import fold
+from .._source.folding import fold
 from . import geometry
 from .base import Compiled, Launch, Target
 

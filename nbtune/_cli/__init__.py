@@ -12,10 +12,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from .._cache import database
-from .._cache.records import FormatError
 from .._errors import TuningError
 from .._settings import current_settings, settings
+from .._store import database
+from .._store.records import FormatError
 from .arguments import parse
 from .output import Mistake, complain
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from .._cache import files
-from .._cache.history import History, in_reading_order, latest
-from .._cache.records import Record
-from .._naming import spelled
 from .._settings import current_settings
+from .._source.naming import spelled
+from .._store import files
+from .._store.history import History, in_reading_order, latest
+from .._store.records import Record
 from .._tables import Row, duration, race_rows, race_title
 from .output import Mistake, complain, count, print_json, print_table, say, when
 from .selection import cache, matching, nothing_found

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import __version__
-from .._cache import database, files, folder
-from .._cache.store import TROUBLE, Store
 from .._driver import Driver, find_driver
 from .._settings import current_settings
+from .._store import database, files, folder
+from .._store.store import TROUBLE, Store
 from .output import count, print_json, say
 
 _PROBE_SECONDS = 180

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._cache.records import Record
-from .._cache.store import Store, matches
 from .._settings import current_settings
+from .._store.records import Record
+from .._store.store import Store, matches
 
 
 def cache() -> Store:

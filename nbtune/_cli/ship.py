@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from argparse import Namespace
 
-from .._cache import files
-from .._cache.history import History, latest
+from .._store import files
+from .._store.history import History, latest
 from .output import Mistake, count, print_json, say
 from .selection import cache, matching, nothing_found
 

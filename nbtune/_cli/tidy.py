@@ -7,9 +7,9 @@ import math
 import time
 from argparse import Namespace
 
-from .._cache import folder
-from .._cache.history import History
-from .._cache.records import Record
+from .._store import folder
+from .._store.history import History
+from .._store.records import Record
 from .output import count, print_json, print_table, say
 from .selection import cache, matching, nothing_found
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import nbtune
 
-from .._cache import files
+from .._store import files
 from .output import Mistake, complain, count, print_json
 
 _TUNE_OPTIONS = ["max_trials_global", "max_trials_per_task", "num_trials_per_iter", "max_seconds"]

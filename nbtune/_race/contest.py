@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _memory
 from .._backends import device_for
-from .._cache import folder, locks
-from .._cache.records import PER_CALL, Address, Record, Result
-from .._cache.store import TROUBLE, Store
 from .._call import Call, type_name
 from .._candidates import Entry
-from .._checksum import checksum
 from .._errors import CheckWarning, TuningError, warn
 from .._keys import Bucket, bucketed, key_value
-from .._naming import frozen, plain, spelled
 from .._pickling import SCRIPT
 from .._settings import Settings, current_settings
+from .._source.checksum import checksum
+from .._source.naming import frozen, plain, spelled
+from .._store import folder, locks
+from .._store.records import PER_CALL, Address, Record, Result
+from .._store.store import TROUBLE, Store
 from .._tables import as_text, race_rows, race_title
 from .runs import failure
 

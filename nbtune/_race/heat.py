@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._backends import Compiled, Device
-from .._cache import locks
-from .._cache.records import Record, Result
 from .._call import Call
 from .._candidates import Entry
 from .._errors import Illegal, TuningError
 from .._settings import current_settings
+from .._store import locks
+from .._store.records import Record, Result
 from .contest import Contest
 from .progress import Progress
 from .runs import Runner, failure, is_refusal, users_timer

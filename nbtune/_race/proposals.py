@@ -7,12 +7,12 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .._cache.nearness import nearest_first
-from .._cache.records import Record, Result
-from .._cache.store import TROUBLE, Store
 from .._candidates import Candidate, Entry
 from .._config import Config, Space
 from .._search import strategy_class
+from .._store.nearness import nearest_first
+from .._store.records import Record, Result
+from .._store.store import TROUBLE, Store
 from .contest import Contest
 
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from .._cache.locks import Lock
-from .._cache.records import Record, Result
 from .._candidates import Entry
 from .._errors import TuningError, warn
+from .._store.locks import Lock
+from .._store.records import Record, Result
 from .contest import Contest, listed
 from .heat import DeviceFault, challenge
 from .proposals import Proposals

@@ -12,10 +12,10 @@ from typing import Any
 
 from .._backends import Compiled, Device, Launch
 from .._backends.base import watch
-from .._cache.records import Result
 from .._candidates import Entry
 from .._errors import TuningError
 from .._regions import assign
+from .._store.records import Result
 from .scratch import Scratch
 
 # What the driver and the linker say when a launcher's own kernel asks for too much.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checksum import is_opaque
+from .._source.checksum import is_opaque
 
 _CONTAINERS = (list, set, collections.deque)
 

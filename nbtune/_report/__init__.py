@@ -10,7 +10,7 @@ import string
 from collections.abc import Sequence
 
 from .. import __version__
-from .._cache.records import Record
+from .._store.records import Record
 from .content import content
 
 

@@ -7,8 +7,8 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from .._cache.records import Record, Result
-from .._naming import spelled
+from .._source.naming import spelled
+from .._store.records import Record, Result
 
 Slowdowns = dict[str, float]  # For each value of a parameter: its best time over the best value's.
 

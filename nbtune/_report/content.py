@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from .._cache.history import History, in_reading_order
-from .._cache.records import Record, Result
-from .._naming import spelled
+from .._source.naming import spelled
+from .._store.history import History, in_reading_order
+from .._store.records import Record, Result
 from .._tables import duration, printable, rate
 from . import analysis
 

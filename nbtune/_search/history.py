@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._naming import plain
+from .._source.naming import plain
 from .pool import ABSENT, Codes, Pool
 from .process import scores_of
 from .strategy import History

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._cache.records import Result
 from .._config import Config
+from .._store.records import Result
 from . import steps
 from .task import Task
 from .worker import Died

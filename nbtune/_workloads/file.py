@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._cache.files import read_document, write_document
-from .._cache.records import FormatError, fields_of
 from .._call import Geometry
 from .._pickling import SCRIPT, attribute, imported
 from .._settings import override
+from .._store.files import read_document, write_document
+from .._store.records import FormatError, fields_of
 from .._tuned import Tuned
 from .jobs import Job
 from .replay import is_replayable

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from .._cache.records import Record
 from .._candidates import Entry
 from .._pickling import dumps
 from .._race.contest import Contest
+from .._store.records import Record
 from . import steps
 from .jobs import job_for
 from .replay import outermost

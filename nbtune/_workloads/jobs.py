@@ -15,12 +15,12 @@ from .._call import Geometry, Meta, leaves
 from .._candidates import Entry
 from .._errors import Refused, TuningError
 from .._lookup import known_bad, untuned
-from .._naming import canonical, plain, spelled
 from .._plans import Plan
 from .._race.check import is_inexact
 from .._race.contest import Contest
 from .._regions import fetch
 from .._settings import override
+from .._source.naming import canonical, plain, spelled
 from .._tuned import Tuned
 from .layouts import describe, make
 from .replay import Invocation

@@ -12,13 +12,13 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._cache.records import Record, Result
 from .._config import Config
 from .._errors import warn
-from .._naming import spelled
 from .._pickling import dumps
 from .._race.contest import load, save
 from .._settings import Settings
+from .._source.naming import spelled
+from .._store.records import Record, Result
 from .._tuned import Tuned
 from . import steps
 from .batches import Batch, Builder, Runner

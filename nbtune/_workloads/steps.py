@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._cache.records import Record, Result
 from .._candidates import Entry
 from .._config import Config
 from .._race.contest import Contest
 from .._race.heat import DeviceFault, Heat, challenge
 from .._race.proposals import Proposals
 from .._settings import override
+from .._store.records import Record, Result
 from . import worker
 from .jobs import Job, contest_for
 

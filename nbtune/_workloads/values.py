@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import bfloat16, extent
-from .._cache.records import FormatError, fields_of
 from .._pickling import import_path, imported
+from .._store.records import FormatError, fields_of
 from .jobs import Tabulated
 from .layouts import Layout
 

@@ -13,7 +13,7 @@ from numba import cuda
 
 import nbtune
 from nbtune import Config, autotune, cdiv
-from nbtune._cache.store import Store
+from nbtune._store.store import Store
 from tests import standin
 
 ROOT = Path(__file__).parents[2]

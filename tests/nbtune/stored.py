@@ -9,8 +9,8 @@ import sqlite3
 import warnings
 from typing import NamedTuple
 
-from nbtune._cache.records import Address, Record, Result
 from nbtune._cli import main
+from nbtune._store.records import Address, Record, Result
 
 HOSTILE = '\x1b[31m</script><img src=x onerror=alert(1)>[bold]"&\u202e\n'
 

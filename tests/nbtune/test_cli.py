@@ -9,9 +9,9 @@ import time
 import pytest
 
 import nbtune
-from nbtune._cache import files, folder
-from nbtune._cache.store import Store
 from nbtune._cli import browse
+from nbtune._store import files, folder
+from nbtune._store.store import Store
 
 from .stored import HOSTILE, full_disk, make_record, snapshot, sql
 from .stored import nbtune_command as run

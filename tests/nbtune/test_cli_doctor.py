@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from nbtune import _driver
-from nbtune._cache.store import Store
 from nbtune._cli import doctor
 from nbtune._driver import Driver
+from nbtune._store.store import Store
 from tests import standin
 
 from .stored import full_disk, make_record, snapshot, sql

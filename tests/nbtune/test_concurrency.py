@@ -13,7 +13,7 @@ from numba import cuda
 
 import nbtune
 from nbtune import TuningError, autotune, space
-from nbtune._cache import locks
+from nbtune._store import locks
 from tests import standin
 from tests.nbtune.helpers import (
     costed,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from nbtune._cache import files
-from nbtune._cache.records import FormatError, NewerFormat
+from nbtune._store import files
+from nbtune._store.records import FormatError, NewerFormat
 
 from .stored import HOSTILE, full_disk, make_record, ordinary_user, snapshot
 

@@ -13,7 +13,7 @@ import pytest
 from numba import cuda, njit
 
 from nbtune import autotune, cdiv, space
-from nbtune._folding import fold
+from nbtune._source.folding import fold
 
 PAD = 1
 

@@ -9,8 +9,8 @@ from numba import cuda
 
 import nbtune
 from nbtune import CacheWarning, TuningError, autotune, settings, space
-from nbtune._cache.files import write_results
-from nbtune._cache.store import Store
+from nbtune._store.files import write_results
+from nbtune._store.store import Store
 from tests import standin
 from tests.nbtune.helpers import costed, make_saxpy, no_warnings, ramp, records, saxpy_grid
 from tests.nbtune.stored import full_disk

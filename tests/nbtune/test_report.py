@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nbtune._cache.records import Result
-from nbtune._cache.store import Store
 from nbtune._report import analysis, page
 from nbtune._report.content import content
+from nbtune._store.records import Result
+from nbtune._store.store import Store
 
 from .stored import HOSTILE, make_record
 from .stored import nbtune_command as run

@@ -12,7 +12,7 @@ from numba import cuda, njit, typed
 
 import nbtune
 from nbtune import autotune, space
-from nbtune._cache import folder
+from nbtune._store import folder
 from tests import standin
 from tests.nbtune.helpers import costed, no_warnings, ramp, records
 

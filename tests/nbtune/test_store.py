@@ -16,10 +16,10 @@ import diskcache
 import pytest
 
 import nbtune
-from nbtune._cache import database, folder, locks
-from nbtune._cache.history import History
-from nbtune._cache.store import TROUBLE, Store, clear
 from nbtune._errors import CacheWarning
+from nbtune._store import database, folder, locks
+from nbtune._store.history import History
+from nbtune._store.store import TROUBLE, Store, clear
 
 from .stored import HOSTILE, full_disk, make_record, ordinary_user, snapshot, sql
 
@@ -426,8 +426,8 @@ def test_threads_share_one_warning(tmp_path):
 PRELUDE = """
 import os, random, signal, sys, threading, time
 from pathlib import Path
-from nbtune._cache import database
-from nbtune._cache.store import Store
+from nbtune._store import database
+from nbtune._store.store import Store
 from tests.nbtune.stored import make_record
 
 store = Store(Path(sys.argv[1]))

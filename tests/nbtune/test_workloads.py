@@ -11,7 +11,7 @@ from numba import cuda, njit
 
 import nbtune
 from nbtune import Builder, Runner, Scheduler, Workload, autotune, settings, space
-from nbtune._cache.records import FormatError
+from nbtune._store.records import FormatError
 from nbtune._workloads import layouts, values
 from tests import standin
 from tests.nbtune.helpers import by_return_value, costed, make_saxpy, ramp, records, run, saxpy_grid

@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
             return f"dtype({value})"
         if isinstance(value, type) and issubclass(value, numpy.generic):
             return f"np.{value.__name__}"
-    from ._checksum import checksum
+    from .checksum import checksum
 
     name = getattr(value, "__name__", kind.__name__)
     has_words = dataclasses.is_dataclass(kind) and kind.__str__ is not object.__str__

@@ -17,8 +17,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ._bytecode import Op, assemble, decode, parameters, targets, tidy
-from ._keys import cdiv
+from .._keys import cdiv
+from .bytecode import Op, assemble, decode, parameters, targets, tidy
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,

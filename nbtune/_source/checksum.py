@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ._bytecode import Op, decode, parameters
-from ._folding import closure_of
-from ._staleness import is_current
+from .bytecode import Op, decode, parameters
+from .folding import closure_of
+from .staleness import is_current
 
 # Code in these packages is named, not read: the versions of the compilers stand in for it.
 _OPAQUE = frozenset(

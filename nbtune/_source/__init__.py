@@ -1,0 +1,1 @@
+"""What a function is made of: its bytecode, the values folded into it, and its checksum."""
