@@ -14,8 +14,8 @@ import kernels
 import nbtune
 from benchmarks.depthwise import CATALOGUE
 from nbtune import autotune, cdiv, space
-from nbtune._race.contest import load
 from nbtune._store.records import Record
+from nbtune._store.store import load_record
 from nbtune._tables import as_text, race_rows
 
 
@@ -103,7 +103,7 @@ class Lookups(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         address = getattr(record, "address", None)
-        if address and (stored := load(nbtune.current_settings(), address)):
+        if address and (stored := load_record(nbtune.current_settings(), address)):
             self.found.setdefault(address.text, (stored, "race" in getattr(record, "source", "")))
 
 

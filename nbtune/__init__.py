@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from ._keys import bucket, cdiv, constexpr
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
-    from ._store.store import clear
-    from ._tuned import Tuned
+    from ._tuned import Tuned, clear
     from ._workloads.batches import Batch, Builder, Runner
     from ._workloads.replay import replayable
     from ._workloads.report import Report
@@ -71,7 +70,6 @@ __all__ = [
 
 _HOMES = {
     "_arrays": "as_array stream_of",
-    "_store.store": "clear",
     "_config": "Config space",
     "_decorators": "OperationSet autotune heuristics specialize",
     "_driver": "cuda_extra",
@@ -80,7 +78,7 @@ _HOMES = {
     "_keys": "bucket cdiv constexpr",
     "_search": "SearchResult Strategy search",
     "_settings": "current_settings settings",
-    "_tuned": "Tuned",
+    "_tuned": "Tuned clear",
     "_workloads.replay": "replayable",
     "_workloads.schedulers": "Gradient RoundRobin Scheduler",
     "_workloads.task": "Task",

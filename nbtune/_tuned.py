@@ -6,16 +6,18 @@ import dataclasses
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _memory, _pickling
+from . import _pickling
 from ._call import Call, Geometry
 from ._candidates import Candidate, Entry
 from ._config import Config, Space
 from ._dispatch import NOWHERE, entry_for, shortcut_for
 from ._errors import Refused, TuningError
 from ._options import Options
+from ._settings import current_settings
 from ._signatures import check_names, fit, is_starred, model_of
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class Tuned:
         self._epoch = object()  # Another one, whenever plans are forgotten.
         self._last: Entry | None = None
         self.__call__ = self._without_candidates
-        _memory.kernels.add(self)
+        _kernels.add(self)
 
     def _without_candidates(self, *args: Any, **kwargs: Any) -> None:
         raise TuningError(f"{self.__name__} has no candidates; add one with .candidate(function)")
@@ -273,3 +275,31 @@ class Placed:
 
 def _force(entry: Entry, call: Call) -> Any:
     return entry.prepare(call)()
+
+
+_kernels: weakref.WeakSet[Tuned] = weakref.WeakSet()
+
+
+def forget_plans() -> None:
+    """Make every kernel look its winners up again, after they have changed."""
+    for kernel in list(_kernels):
+        kernel._forget()
+
+
+def clear(pattern: str | None = None) -> int:
+    """Remove stored results, so that their kernels tune again, and return how many there were.
+
+    `pattern` is a kernel's name, with `*`, `?` and `[]` as in a shell. Without one, every result
+    goes, and compiled code too. A damaged cache is repaired either way.
+    """
+    from ._store.store import Store, forget_unsaved, matches
+
+    if not isinstance(pattern, str | None):
+        raise TypeError(f'pattern must be a kernel\'s name, as in clear("saxpy"), not {pattern!r}')
+    try:
+        return len(Store(current_settings().cache_dir).clear(pattern))
+    finally:
+        forget_unsaved(pattern)
+        for kernel in list(_kernels):
+            if pattern is None or matches(kernel.__name__, pattern):
+                kernel._forget()

@@ -12,19 +12,18 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import _memory
 from .._backends import device_for
 from .._call import Call, type_name
 from .._candidates import Entry
 from .._errors import CheckWarning, TuningError, warn
 from .._keys import Bucket, bucketed, key_value
 from .._pickling import SCRIPT
-from .._settings import Settings, current_settings
+from .._settings import current_settings
 from .._source.checksum import checksum
 from .._source.naming import frozen, plain, spelled
-from .._store import folder, locks
+from .._store import locks
 from .._store.records import PER_CALL, Address, Record, Result
-from .._store.store import TROUBLE, Store
+from .._store.store import load_record, save_record
 from .._tables import as_text, race_rows, race_title
 from .runs import failure
 
@@ -109,10 +108,10 @@ class Contest:
         return f"{state['options']}-{checksum(tuple(launch))[:8]}"
 
     def stored(self) -> Record | None:
-        return load(self.settings, self.address)
+        return load_record(self.settings, self.address)
 
     def save(self, record: Record) -> None:
-        save(self.settings, record)
+        save_record(self.settings, record)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[locks.Lock]:
@@ -245,29 +244,6 @@ class Contest:
         failures = [r for r in record.results if r.error is not None and not r.removed]
         types = spelled(self.address.types)
         return TuningError(f"no config works for {self.title} ({types}):\n{listed(failures, 200)}")
-
-
-def load(settings: Settings, address: Address) -> Record | None:
-    """The cache's record. Trouble with the cache is a warning and a miss."""
-    root = settings.cache_dir
-    if (record := _memory.unsaved.get((root, address.text))) is not None:
-        return record
-    try:
-        return Store(root).get(address)
-    except TROUBLE as error:
-        folder.report_trouble(root, error)
-        return None
-
-
-def save(settings: Settings, record: Record) -> None:
-    """Store a record. If the cache does not take it, this process still remembers it."""
-    place = settings.cache_dir, record.address.text
-    _memory.unsaved[place] = record
-    try:
-        if Store(settings.cache_dir).put(record):
-            _memory.unsaved.pop(place, None)
-    except TROUBLE as error:
-        folder.report_trouble(settings.cache_dir, error)
 
 
 def listed(failures: Sequence[Result], most: int) -> str:

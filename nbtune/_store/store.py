@@ -12,11 +12,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._settings import current_settings
+from .._settings import Settings
 from . import database, folder
 from .records import Address, FormatError, NewerFormat, Record
 
 TROUBLE = (OSError, sqlite3.Error, FormatError)
+
+_unsaved: dict[tuple[Path, str], Record] = {}  # Records that a cache folder did not take.
 
 
 @dataclasses.dataclass
@@ -173,20 +175,34 @@ class Store:
                 path.unlink()
 
 
-def clear(pattern: str | None = None) -> int:
-    """Remove stored results, so that their kernels tune again, and return how many there were.
-
-    `pattern` is a kernel's name, with `*`, `?` and `[]` as in a shell. Without one, every result
-    goes, and compiled code too. A damaged cache is repaired either way.
-    """
-    from .._memory import forget
-
-    if not isinstance(pattern, str | None):
-        raise TypeError(f'pattern must be a kernel\'s name, as in clear("saxpy"), not {pattern!r}')
+def load_record(settings: Settings, address: Address) -> Record | None:
+    """The cache's record for `address`. Trouble with the cache is a warning and a miss."""
+    root = settings.cache_dir
+    if (record := _unsaved.get((root, address.text))) is not None:
+        return record
     try:
-        return len(Store(current_settings().cache_dir).clear(pattern))
-    finally:
-        forget(pattern)
+        return Store(root).get(address)
+    except TROUBLE as error:
+        folder.report_trouble(root, error)
+        return None
+
+
+def save_record(settings: Settings, record: Record) -> None:
+    """Store a record. If the cache does not take it, this process still remembers it."""
+    place = settings.cache_dir, record.address.text
+    _unsaved[place] = record
+    try:
+        if Store(settings.cache_dir).put(record):
+            _unsaved.pop(place, None)
+    except TROUBLE as error:
+        folder.report_trouble(settings.cache_dir, error)
+
+
+def forget_unsaved(pattern: str | None = None) -> None:
+    """Drop the records that only this process remembers, for the kernels that match."""
+    for place, record in list(_unsaved.items()):
+        if pattern is None or matches(record.address.kernel, pattern):
+            _unsaved.pop(place, None)
 
 
 def matches(kernel: str, pattern: str) -> bool:

@@ -15,10 +15,10 @@ from typing import Any
 from .._config import Config
 from .._errors import warn
 from .._pickling import dumps
-from .._race.contest import load, save
 from .._settings import Settings
 from .._source.naming import spelled
 from .._store.records import Record, Result
+from .._store.store import load_record, save_record
 from .._tuned import Tuned
 from . import steps
 from .batches import Batch, Builder, Runner
@@ -106,7 +106,7 @@ class MachineSite:
                 f"it reads globals that the program sets while it runs. In that case the program "
                 f"will not find these results; pass such values as constexpr arguments."
             )
-        if stored := load(self._campaign.settings, blank.address):
+        if stored := load_record(self._campaign.settings, blank.address):
             record, best = self._call(job, "build", steps.resume, stored)
         address, winner = record.address, record.winner
         tried = [result for result in record.results if result.is_trial and not result.removed]
@@ -226,7 +226,7 @@ class MachineSite:
             standing.configs |= {r.id: c for r, c in zip(batch.results, batch.configs, strict=True)}
             _settle(standing, batch)
             if batch.results:
-                save(self._campaign.settings, record)
+                save_record(self._campaign.settings, record)
             return record
 
     def close(self) -> None:

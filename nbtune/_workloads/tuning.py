@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import _memory
 from .._errors import CheckWarning, TuningError, warn
 from .._options import positive_integer
-from .._race.contest import listed, load, save
+from .._race.contest import listed
 from .._search import strategy_class
 from .._settings import current_settings
+from .._store.store import load_record, save_record
+from .._tuned import forget_plans
 from . import steps
 from .batches import Batch, Builder, Runner
 from .loop import Budget, Outcome, spend
@@ -145,15 +146,15 @@ def _sites(campaign: Campaign, client: Any) -> Any:
         for site in known.values():
             site.close()
         steps.release()
-        _memory.forget_plans()
+        forget_plans()
 
 
 def _conclude(campaign: Campaign) -> None:
     """Mark the tasks that the budget never reached, so that they start no race either."""
     for standing in campaign.standings.values():
         record, task = standing.record, standing.task
-        if record != load(campaign.settings, record.address) and not task.note:
-            save(campaign.settings, record)
+        if record != load_record(campaign.settings, record.address) and not task.note:
+            save_record(campaign.settings, record)
         if wrong := [result for result in record.results if result.stage == "check"]:
             message = (
                 f"{standing.job.title}: these configs gave a wrong output:\n{listed(wrong, 8)}"

@@ -19,7 +19,7 @@ import nbtune
 from nbtune._errors import CacheWarning
 from nbtune._store import database, folder, locks
 from nbtune._store.history import History
-from nbtune._store.store import TROUBLE, Store, clear
+from nbtune._store.store import TROUBLE, Store
 
 from .stored import HOSTILE, full_disk, make_record, ordinary_user, snapshot, sql
 
@@ -386,7 +386,7 @@ def test_public_clear_counts_and_makes_this_process_tune_again(store):
         assert nbtune.clear() == 2
         assert cleared_kernel(1) == 1 and timed
         with pytest.raises(TypeError, match="name"):
-            clear(cleared_kernel)
+            nbtune.clear(cleared_kernel)
 
 
 @pytest.mark.parametrize("trouble", ["garbage", "full disk", "no folder"])
