@@ -10,12 +10,11 @@ from . import _numpy_compat
 
 if TYPE_CHECKING:
     from ._arrays import as_array, stream_of
-    from ._config import Config, space
+    from ._config import Config, bucket, cdiv, constexpr, space
     from ._decorators import OperationSet, autotune, heuristics, specialize
     from ._driver import cuda_extra
     from ._errors import CacheWarning, CheckWarning, KeyGrowthWarning, TuningError, TuningWarning
     from ._explanation import Explanation
-    from ._keys import bucket, cdiv, constexpr
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
     from ._tuned import Tuned, clear
@@ -70,12 +69,11 @@ __all__ = [
 
 _HOMES = {
     "_arrays": "as_array stream_of",
-    "_config": "Config space",
+    "_config": "Config bucket cdiv constexpr space",
     "_decorators": "OperationSet autotune heuristics specialize",
     "_driver": "cuda_extra",
     "_errors": "CacheWarning CheckWarning KeyGrowthWarning TuningError TuningWarning",
     "_explanation": "Explanation",
-    "_keys": "bucket cdiv constexpr",
     "_search": "SearchResult Strategy search",
     "_settings": "current_settings settings",
     "_tuned": "Tuned clear",

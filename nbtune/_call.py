@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._arrays import DeviceView, is_numba_array, layout, view_of
-from ._keys import key_value
+from ._config import key_value
 
 Meta = dict[str, Any]
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, *np.sctypeDict.values()}) - {

@@ -10,11 +10,10 @@ from typing import Any
 from ._backends import Compiled, Launch, target_for
 from ._backends.base import MAX_REGISTERS
 from ._call import Call, Meta, adopt
-from ._config import LAUNCH_OPTIONS, Config, Space, stored_form
+from ._config import LAUNCH_OPTIONS, Config, Space, constant_key, frozen, is_constexpr
 from ._errors import Illegal, Refused
-from ._keys import constant_key, is_constexpr
 from ._options import Function, Options, advice
-from ._source.naming import frozen
+from ._source.naming import find_stored, stored_form
 from ._store.records import Result
 
 _P = inspect.Parameter
@@ -100,7 +99,7 @@ class Candidate:
             return None
         if not isinstance(self.configs, Space):
             return self._listed.get(result.id)
-        config = self.configs.find(result.config)
+        config = find_stored(self.configs, result.config)
         return None if config is None else Entry(self, config)
 
     def own_call(self, call: Call) -> Call:

@@ -1,15 +1,17 @@
-"""Configs, and spaces of them."""
+"""What is tuned and for which calls: configs, spaces of them, and the parts of a key."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import json
 import math
+import numbers
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, overload
-
-from ._source.naming import canonical, frozen, plain
+from typing import TYPE_CHECKING, Any, overload
 
 LAUNCH_OPTIONS = ("block", "sharedmem", "max_registers")
 
@@ -60,6 +62,23 @@ class Config(Mapping[str, Any]):
         return f"Config({', '.join(f'{k}={v!r}' for k, v in self.items())})"
 
 
+def frozen(value: Any, label: str) -> Any:
+    """`value` as a compile-time constant: lists become tuples and signed integers become ints."""
+    if type(value) in (list, tuple):
+        return tuple(frozen(item, label) for item in value)
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.signedinteger | numpy.bool_ | numpy.float64):
+        return value.item()
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"{label} must be hashable, like a number, string or tuple, "
+            f"not a {type(value).__name__}"
+        ) from None
+    return value
+
+
 def _checked(name: str, value: Any) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"config names must be strings, not {name!r}")
@@ -73,11 +92,6 @@ def _checked(name: str, value: Any) -> Any:
     elif name in LAUNCH_OPTIONS and not (type(value) is int and value >= 0):
         raise ValueError(f"{name} must be an integer of 0 or more, not {value!r}")
     return value
-
-
-def stored_form(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config as it stands in a record."""
-    return {name: plain(value) for name, value in config.items()}
 
 
 class Space(Sequence[Config]):
@@ -156,16 +170,8 @@ class Space(Sequence[Config]):
             if self._allows(config := self._at(position)):
                 yield config
 
-    def find(self, stored: Mapping[str, Any]) -> Config | None:
-        """The config of this space that has the given stored form."""
-        if stored.keys() != self.axes.keys():
-            return None
-        values = []
-        for name, axis in self.axes.items():
-            wanted = canonical(stored[name])
-            values += [value for value in axis if canonical(plain(value)) == wanted]
-        if len(values) != len(self.axes):
-            return None
+    def get(self, values: Sequence[Any]) -> Config | None:
+        """The config that has these values of the axes, unless `where` rules it out."""
         config = self._make(values)
         return config if self._allows(config) else None
 
@@ -189,3 +195,106 @@ def space(*, where: Callable[[Config], bool] | None = None, **axes: Iterable[Any
     if not axes:
         raise ValueError("space needs at least one list of values, such as block=[128, 256]")
     return Space(axes, where)
+
+
+if TYPE_CHECKING:
+    constexpr = Any
+else:
+
+    class constexpr:
+        """Annotates a parameter that the caller passes and that is compiled in as a constant.
+
+        Each distinct value compiles and tunes on its own.
+        """
+
+
+def is_constexpr(annotation: Any) -> bool:
+    """Whether `annotation` is `constexpr`, itself or in a string."""
+    if isinstance(annotation, str):
+        return annotation.strip("'\"").rpartition(".")[2] == "constexpr"
+    return annotation is constexpr or constexpr in getattr(annotation, "__metadata__", ())
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    """Divide and round up: the number of blocks of `denominator` that cover `numerator`."""
+    return (numerator + denominator - 1) // denominator
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """A key part that rounds an argument up to a power of two."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"bucket({self.name!r})"
+
+
+KeyPart = str | Bucket | Callable[[Mapping[str, Any]], Any]
+
+
+def bucket(name: str) -> Bucket:
+    """A key part: the argument `name`, or each size of an array, rounded up to a power of two."""
+    if not isinstance(name, str):
+        raise TypeError(f'bucket takes the name of an argument, as in bucket("n"), not {name!r}')
+    return Bucket(name)
+
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
+
+def key_value(value: Any) -> Any:
+    """What `value` adds to a key: a scalar its value, an array its shape."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, tuple | list):
+        return tuple([item if type(item) is int else key_value(item) for item in value])
+    if isinstance(value, dict):
+        return tuple((name, key_value(item)) for name, item in sorted(value.items()))
+    if isinstance(value, numbers.Number) and hasattr(value, "item"):
+        return value.item()
+    shape = getattr(value, "shape", None)
+    if not isinstance(shape, tuple) or isinstance(value, str):
+        return value
+    return bool(value) if type(value).__name__ in ("bool", "bool_") else tuple(shape)
+
+
+def constant_key(value: Any) -> Any:
+    """A hashable stand-in that tells apart constants that compile differently: 1, 1.0, True."""
+    kind = type(value)
+    if kind is int or kind is str:
+        return value
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) is int else constant_key(item) for item in value])
+    if isinstance(value, tuple):
+        return kind, constant_key(tuple(value))
+    if isinstance(value, float) or kind.__hash__ is None:  # -0.0 equals 0.0, and NaN nothing.
+        return kind, repr(frozen(value, "a constexpr argument"))
+    return kind, value
+
+
+def bucketed(value: Any, name: str) -> Any:
+    """`value`, a number or a shape, with each magnitude rounded up to a power of two."""
+    if type(value) is int and value > 0:
+        return 1 << (value - 1).bit_length()
+    if type(value) is tuple:
+        return tuple([bucketed(item, name) for item in value])
+    if not isinstance(value, int | float):
+        raise TypeError(f"bucket({name!r}) needs a number or an array, but {name} is {value!r}")
+    if not value or not math.isfinite(value):
+        return value
+    return bucketed(math.ceil(abs(value)), name) * (1 if value > 0 else -1)
+
+
+def canonical(value: Any) -> str:
+    """One spelling for each JSON value."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def spelled(values: dict[str, Any]) -> str:
+    """A config or a key for people to read: `ITEMS=4 block=256`."""
+    return " ".join(f"{name}={_spelled(value)}" for name, value in values.items())
+
+
+def _spelled(value: Any) -> str:
+    return f"({','.join(map(_spelled, value))})" if isinstance(value, list) else str(value)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 from ._call import Call
 from ._candidates import Candidate, name_of
-from ._keys import KeyPart
+from ._config import KeyPart
 from ._options import Function, Options
 from ._plans import Plan
 from ._signatures import check_names

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._call import SCALAR_TYPES, Call, Geometry, adopt
+from ._config import Bucket, bucketed, constant_key, key_value
 from ._errors import TuningError, is_declining
-from ._keys import Bucket, bucketed, constant_key, key_value
 from ._settings import TOKEN_SCOPE, TOKEN_SOURCE, current_settings, token
 
 if TYPE_CHECKING:

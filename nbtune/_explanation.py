@@ -6,11 +6,10 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from ._call import Call
-from ._config import Config
+from ._config import Config, spelled
 from ._errors import TuningError
 from ._lookup import known_plan, records_of
 from ._race.contest import Contest
-from ._source.naming import spelled
 from ._store import files
 from ._store.records import Record, Result
 from ._tables import as_html, as_text, race_rows

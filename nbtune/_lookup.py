@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from ._backends import geometry
 from ._call import Call, Geometry
 from ._candidates import Entry
+from ._config import canonical, spelled
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
 from ._plans import Plan
 from ._race.contest import Contest, log
 from ._race.race import is_finished, race
 from ._race.runs import failure
-from ._source.naming import canonical, spelled
 from ._store import files, folder
 from ._store.nearness import nearest_first
 from ._store.records import Record

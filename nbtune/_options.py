@@ -8,9 +8,8 @@ import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ._config import Config, Space, stored_form
-from ._keys import Bucket, KeyPart
-from ._source.naming import canonical
+from ._config import Bucket, Config, KeyPart, Space, canonical
+from ._source.naming import stored_form
 
 Function = Callable[..., Any]
 

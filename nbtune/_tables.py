@@ -7,7 +7,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from ._source.naming import spelled
+from ._config import spelled
 from ._store.records import Record
 
 Row = dict[str, str]

@@ -12,7 +12,7 @@ from numba.core import caching, compiler, serialize
 from numba.extending import register_jitable
 
 from .._arrays import DeviceView, is_numba_array
-from .._keys import cdiv
+from .._config import cdiv
 from .._store import code
 from . import access
 from .base import Access, Compiled, Launch

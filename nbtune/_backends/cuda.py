@@ -10,7 +10,7 @@ from cuda.bindings import driver as bindings
 
 from .._arrays import DeviceView, layout
 from .._call import Meta
-from .._keys import cdiv
+from .._config import cdiv
 from .._store import code
 from . import access
 from .base import MAX_REGISTERS, Compiled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-from .._keys import cdiv
+from .._config import cdiv
 
 if TYPE_CHECKING:
     from .._call import Geometry, Meta

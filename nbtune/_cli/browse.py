@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
+from .._config import spelled
 from .._settings import current_settings
-from .._source.naming import spelled
 from .._store import files
 from .._store.history import History, in_reading_order, latest
 from .._store.records import Record

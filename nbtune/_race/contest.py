@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from .._backends import device_for
 from .._call import Call, type_name
 from .._candidates import Entry
+from .._config import Bucket, bucketed, frozen, key_value, spelled
 from .._errors import CheckWarning, TuningError, warn
-from .._keys import Bucket, bucketed, key_value
 from .._pickling import SCRIPT
 from .._settings import current_settings
 from .._source.checksum import checksum
-from .._source.naming import frozen, plain, spelled
+from .._source.naming import plain
 from .._store import locks
 from .._store.records import PER_CALL, Address, Record, Result
 from .._store.store import load_record, save_record

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from .._source.naming import spelled
+from .._config import spelled
 from .._store.records import Record, Result
 
 Slowdowns = dict[str, float]  # For each value of a parameter: its best time over the best value's.

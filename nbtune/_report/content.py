@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from .._source.naming import spelled
+from .._config import spelled
 from .._store.history import History, in_reading_order
 from .._store.records import Record, Result
 from .._tables import duration, printable, rate

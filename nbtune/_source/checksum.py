@@ -26,6 +26,25 @@ _OPAQUE = frozenset(
     {*sys.stdlib_module_names, "nbtune", "numba", "numba_cuda", "numba_cuda_mlir", "llvmlite"}
     | {"numpy", "scipy", "cuda", "cupy", "torch", "triton", "jax", "ml_dtypes"}
 )
+# Stored checksums name each public function by a module, whichever file holds it.
+_HOMES = {
+    "as_array": "nbtune._arrays",
+    "autotune": "nbtune._decorators",
+    "bucket": "nbtune._keys",
+    "cdiv": "nbtune._keys",
+    "clear": "nbtune._cache.store",
+    "cuda_extra": "nbtune._driver",
+    "current_settings": "nbtune._settings",
+    "heuristics": "nbtune._decorators",
+    "record": "nbtune._workloads.workload",
+    "replayable": "nbtune._workloads.replay",
+    "search": "nbtune._search.driver",
+    "settings": "nbtune._settings",
+    "space": "nbtune._config",
+    "specialize": "nbtune._decorators",
+    "stream_of": "nbtune._arrays",
+    "tune": "nbtune._workloads.tuning",
+}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis))
 
 
@@ -135,7 +154,7 @@ class Fingerprint:
         function = dispatcher.py_func
         self._visit(jit_options(dispatcher), compiled=True)
         if is_opaque(function.__module__):
-            self._add(function.__module__, function.__qualname__)
+            self._add(_home(function), function.__qualname__)
             return
         found = references(function)
         self.certain &= is_current(function, found, bool(getattr(dispatcher, "overloads", None)))
@@ -143,7 +162,7 @@ class Fingerprint:
 
     def _visit_function(self, function: FunctionType, compiled: bool) -> None:
         if is_opaque(function.__module__):
-            self._add(function.__module__, function.__qualname__)
+            self._add(_home(function), function.__qualname__)
             return
         found = references(function)
         if compiled and (templates := _registered().get(("templates", function))):
@@ -279,12 +298,18 @@ def _attributes(ops: list[Op], start: int) -> Iterator[str]:
         start += 1
 
 
+def _home(function: FunctionType) -> str:
+    is_ours = function.__module__.startswith("nbtune.")
+    return (is_ours and _HOMES.get(function.__qualname__)) or function.__module__
+
+
 def is_opaque(module: str | None) -> bool:
+    """Whether the code in `module` is named in checksums, and not read."""
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names:  # Unless a user's file goes by the same name.
         path = getattr(sys.modules.get(package), "__file__", None)
         return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))
-    return package in _OPAQUE
+    return package in _OPAQUE and not f"{module}.".startswith("nbtune.kernels.")
 
 
 def _is_numba_value(value: Any) -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .._keys import cdiv
+from .._config import cdiv
 from .bytecode import Op, assemble, decode, parameters, targets, tidy
 
 _OPERATORS: dict[str, Callable[..., Any]] = {

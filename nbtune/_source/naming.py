@@ -4,27 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import json
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-
-def frozen(value: Any, label: str) -> Any:
-    """`value` as a compile-time constant: lists become tuples and signed integers become ints."""
-    if type(value) in (list, tuple):
-        return tuple(frozen(item, label) for item in value)
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.signedinteger | numpy.bool_ | numpy.float64):
-        return value.item()
-    try:
-        hash(value)
-    except TypeError:
-        raise TypeError(
-            f"{label} must be hashable, like a number, string or tuple, "
-            f"not a {type(value).__name__}"
-        ) from None
-    return value
+from .._config import Config, Space, canonical
+from .checksum import checksum
 
 
 def plain(value: Any) -> Any:
@@ -45,8 +31,6 @@ def plain(value: Any) -> Any:
             return f"dtype({value})"
         if isinstance(value, type) and issubclass(value, numpy.generic):
             return f"np.{value.__name__}"
-    from .checksum import checksum
-
     name = getattr(value, "__name__", kind.__name__)
     has_words = dataclasses.is_dataclass(kind) and kind.__str__ is not object.__str__
     if has_words or kind.__name__ == "dtype":
@@ -54,15 +38,17 @@ def plain(value: Any) -> Any:
     return f"{name}#{checksum(value)[:12]}"
 
 
-def canonical(value: Any) -> str:
-    """One spelling for each JSON value."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+def stored_form(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as it stands in a record."""
+    return {name: plain(value) for name, value in config.items()}
 
 
-def spelled(values: dict[str, Any]) -> str:
-    """A config or a key for people to read: `ITEMS=4 block=256`."""
-    return " ".join(f"{name}={_spelled(value)}" for name, value in values.items())
-
-
-def _spelled(value: Any) -> str:
-    return f"({','.join(map(_spelled, value))})" if isinstance(value, list) else str(value)
+def find_stored(space: Space, stored: Mapping[str, Any]) -> Config | None:
+    """The config of `space` that has the given stored form."""
+    if stored.keys() != space.axes.keys():
+        return None
+    values = []
+    for name, axis in space.axes.items():
+        wanted = canonical(stored[name])
+        values += [value for value in axis if canonical(plain(value)) == wanted]
+    return space.get(values) if len(values) == len(space.axes) else None

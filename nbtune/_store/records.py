@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._source.naming import canonical, spelled
+from .._config import canonical, spelled
 
 FORMAT_VERSION = 1
 PER_CALL = ("when", "refused")  # Another call with the same key may fare better.

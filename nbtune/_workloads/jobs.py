@@ -13,6 +13,7 @@ import numpy as np
 from .._backends import geometry
 from .._call import Geometry, Meta, leaves
 from .._candidates import Entry
+from .._config import canonical, spelled
 from .._errors import Refused, TuningError
 from .._lookup import known_bad, untuned
 from .._plans import Plan
@@ -20,7 +21,7 @@ from .._race.check import is_inexact
 from .._race.contest import Contest
 from .._regions import fetch
 from .._settings import override
-from .._source.naming import canonical, plain, spelled
+from .._source.naming import plain
 from .._tuned import Tuned
 from .layouts import describe, make
 from .replay import Invocation

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._config import stored_form
+from .._source.naming import stored_form
 from .._tables import Row, as_html, as_text, duration, rate, rich_table
 from .task import Task
 

@@ -12,11 +12,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._config import Config
+from .._config import Config, spelled
 from .._errors import warn
 from .._pickling import dumps
 from .._settings import Settings
-from .._source.naming import spelled
 from .._store.records import Record, Result
 from .._store.store import load_record, save_record
 from .._tuned import Tuned

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._config import spelled
 from .._errors import warn
 from .._pickling import import_path
 from .._race.contest import Contest
 from .._settings import override
-from .._source.naming import spelled
 from .._tables import as_html, as_text
 from . import file
 from .jobs import Job, Listener, job_for

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nbtune import Config, bucket, cdiv, space
-from nbtune._keys import bucketed
+from nbtune._config import bucketed
 
 
 def test_every_spelling_is_the_same_config():

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from nbtune import Config, TuningError, space
-from nbtune._config import stored_form
 from nbtune._search import Strategy, search, strategy_class
 from nbtune._search.strategy import identity
+from nbtune._source.naming import stored_form
 
 every_strategy = pytest.mark.parametrize("name", ["exhaustive", "random", "model"])
 

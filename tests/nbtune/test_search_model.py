@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from nbtune import Config, space
-from nbtune._config import stored_form
 from nbtune._search import model, process, search
 from nbtune._search.algebra import product, whitener
 from nbtune._search.model import Model
 from nbtune._search.process import Process, scores_of
 from nbtune._search.traits import Traits
+from nbtune._source.naming import stored_form
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 TILES = space(m=SIZES, n=SIZES, k=SIZES, unroll=[1, 2, 3, 4], order=["mn", "nm", "split"])
