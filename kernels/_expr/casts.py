@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from llvmlite import ir
 
-from .._cpu import Value, bitcast, cast, half, where
-from .._cpu.values import builder, llvm_type
+from .._codegen import Value, bitcast, cast, where
+from .._codegen.values import builder, llvm_type, narrow, widen
 from .functions import each_lane, function, on_cuda
 from .table import HALVES, is_float
 
@@ -36,7 +36,7 @@ def decode(value: Value, name: str) -> Value:
         return bitcast(cast(value, np.uint32) << 16, np.float32)
     if name == "float16" and on_cuda():
         return _ptx_convert("cvt.f32.f16", "=f,h", value, np.float32)
-    return half.widen(value) if name == "float16" else value
+    return widen(value) if name == "float16" else value
 
 
 def encode(value: Value, name: str) -> Value:
@@ -47,7 +47,7 @@ def encode(value: Value, name: str) -> Value:
         return cast(where(value != value, 0x7FC0, rounded), np.uint16)
     if name == "float16" and on_cuda():
         return _ptx_convert("cvt.rn.f16.f32", "=h,f", value, np.uint16)
-    return half.narrow(value) if name == "float16" else value
+    return narrow(value) if name == "float16" else value
 
 
 def convert(value: Value, name: str) -> Value:

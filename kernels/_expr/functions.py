@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .._cpu import Value, bitcast, cast, fma, lanewise, where
-from .._cpu.target import FEATURES
-from .._cpu.values import I32, builder, call, llvm_type, permute
+from .._codegen import Value, bitcast, cast, fma, lanewise, where
+from .._codegen.internals import CPU_FEATURES
+from .._codegen.values import I32, builder, call, llvm_type, permute
 
 # fmt: off
 # By itemsize, lowest power first. (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2:
@@ -147,7 +147,7 @@ def _exp_in_range(x: Value, is_normal: bool = True) -> Value:
     n = shifted - shift
     r = fma(n, -_LOG2[size][1], fma(n, -_LOG2[size][0], x))
     mantissa = _polynomial(r, (1.0, 1.0, *_EXP[size]))
-    if "avx512f" in FEATURES and (x.lanes or 1) * size in (64, 128, 256, 512, 1024):
+    if "avx512f" in CPU_FEATURES and (x.lanes or 1) * size in (64, 128, 256, 512, 1024):
         return _scale_avx512(mantissa, n)
     biased = bitcast(shifted, f"u{size}")
     for exponent in [biased] if is_normal else [biased >> 1, biased - (biased >> 1)]:

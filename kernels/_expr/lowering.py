@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, errors, types
+from numba import TypingError, types
 from numba.extending import intrinsic
-from numba.np.numpy_support import from_dtype
 
-from .._cpu import Value
-from .._cpu.numba_types import VectorType
-from .._cpu.values import as_value, emitting, spread
+from .._codegen import Value
+from .._codegen.internals import cgutils, from_dtype
+from .._codegen.staging import VectorType
+from .._codegen.values import as_value, emitting, spread
 from . import casts
 from .functions import each_lane, on_cuda
 from .operations import OPERATIONS
-from .program import Program, ProgramType, Step
+from .program import Instruction, Program, ProgramType
 from .table import ARITY, HALVES, is_float
 
 
-def _compute(step: Step, args: list[Value]) -> Value:
+def _compute(step: Instruction, args: list[Value]) -> Value:
     if step.op == "constant":
         number = float(step.detail) if is_float(step.dtype) else int(step.detail)
         return as_value(number, casts.register_dtype(step.dtype))
@@ -102,12 +102,12 @@ def apply(typing_context: Any, program: Any, *arguments: Any) -> Any:
     bits or as CUDA's own scalars, and leave as uint16 bits.
     """
     if not isinstance(program, ProgramType):
-        raise errors.TypingError(f"apply() takes a Program known at compile time, not {program}")
+        raise TypingError(f"apply() takes a Program known at compile time, not {program}")
     code = program.program
     packed = types.StarArgTuple.from_types(arguments)
     given = list(_leaves(packed))[: len(code.inputs)]
     if len(given) < len(code.inputs) or not all(map(_holds, given, code.inputs)):
-        raise errors.TypingError(f"the program takes {code.inputs}, not {tuple(given)}")
+        raise TypingError(f"the program takes {code.inputs}, not {tuple(given)}")
     lanes = next((kind.lanes for kind in given if isinstance(kind, VectorType)), None)
     dtypes = map(casts.boundary_dtype, code.output_dtypes)
     kinds = [VectorType(dtype, lanes) if lanes else from_dtype(dtype) for dtype in dtypes]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._cpu import Value, bitcast, cast, fma, loop, maximum, minimum, where
+from .._codegen import Value, bitcast, cast, fma, loop, maximum, minimum, where
 from .functions import function
 from .table import ARITY, COMPARISONS
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numba.extending import models, register_model
 
-from .._cpu.numba_types import ConstantType
+from .._codegen.staging import ConstantType
 from . import table
 from .graph import Expr, constant
 
@@ -23,7 +23,7 @@ _SYMBOLS = {
 }
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One operation. `args` number the program's values: its inputs, then its steps."""
 
     op: str
@@ -37,7 +37,7 @@ class Program:
     """Straight-line code from inputs of given dtypes to outputs. `str()` shows it as source."""
 
     inputs: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
     @classmethod
@@ -47,7 +47,7 @@ class Program:
         An input may be any expression: the graph is cut there.
         """
         numbers = {id(expr): number for number, expr in enumerate(inputs)}
-        steps: dict[Step, int] = {}
+        steps: dict[Instruction, int] = {}
         pending = list(reversed(outputs))
         while pending:
             expr = pending.pop()
@@ -58,7 +58,9 @@ class Program:
             if missing := [arg for arg in expr.args if id(arg) not in numbers]:
                 pending += [expr, *reversed(missing)]
                 continue
-            step = Step(expr.op, tuple(numbers[id(a)] for a in expr.args), expr.dtype, expr.detail)
+            step = Instruction(
+                expr.op, tuple(numbers[id(a)] for a in expr.args), expr.dtype, expr.detail
+            )
             numbers[id(expr)] = steps.setdefault(step, len(inputs) + len(steps))
         results = tuple(numbers[id(expr)] for expr in outputs)
         return cls(tuple(expr.dtype for expr in inputs), tuple(steps), results)
@@ -123,7 +125,7 @@ class Program:
     def from_state(cls, state: Any) -> Program:
         """Read what `to_state` gave. Anything but a well-typed program is a ValueError."""
         try:
-            steps = tuple(Step(op, tuple(args), *rest) for op, args, *rest in state["steps"])
+            steps = tuple(Instruction(op, tuple(args), *rest) for op, args, *rest in state["steps"])
             program = cls(tuple(state["inputs"]), steps, tuple(state["outputs"]))
             _check(program)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
@@ -142,7 +144,7 @@ class ProgramType(ConstantType):
 register_model(ProgramType)(models.OpaqueModel)
 
 
-def _source(step: Step, args: list[str]) -> str:
+def _source(step: Instruction, args: list[str]) -> str:
     if step.op in _SYMBOLS:
         return f" {_SYMBOLS[step.op]} ".join(args)
     if step.op == "reduce":
@@ -168,7 +170,7 @@ def _check_references(numbers: tuple[int, ...], count: int) -> None:
             raise ValueError(f"value {number!r} is used before it is defined")
 
 
-def _is_well_typed(step: Step, args: list[str]) -> bool:
+def _is_well_typed(step: Instruction, args: list[str]) -> bool:
     op, _, dtype, detail = step
     if op == "constant":
         number = float(detail) if table.is_float(dtype) else int(detail)

@@ -13,15 +13,15 @@ from numba import njit
 
 from nbtune import Config, OperationSet, cdiv
 
-from .._cpu import CACHE_LINE, REGISTERS, as_storage, lanes_of, team
 from .._operands import Call, flat
 from .._operands.views import flattener
+from .._simd import CACHE_LINE, REGISTERS, as_storage, lanes_of, team
 from ._cpu_channels import channel_vectors
 from ._cpu_common import Array, Ints
 from ._cpu_rows import row_tile, row_vectors
 from ._cpu_strips import PixelTile
-from ._form import Form
-from ._problem import Problem
+from ._problem import ConvProblem
+from ._spec import ConvSpec
 from ._strategy import Meta, Strategy
 
 LARGE_BYTES = 8 << 20  # a smaller output is better left in the caches for the next layer
@@ -52,12 +52,12 @@ def _plausible(costs: dict[Any, float], slack: float) -> list[Any]:
 
 
 def _pixel_tile(meta: Meta) -> PixelTile:
-    return PixelTile(meta["FORM"], meta["COLUMNS"], meta["LINES"], meta["STREAM"])
+    return PixelTile(meta["SPEC"], meta["COLUMNS"], meta["LINES"], meta["STREAM"])
 
 
 def _pixel_obstacle(meta: Meta) -> str | None:
     tile = _pixel_tile(meta)
-    if not tile.form.channels_last:
+    if not tile.spec.channels_last:
         return "needs channels last"
     if (
         tile.nbytes > (L2_BYTES if tile.lines > 1 else STACK_BYTES)
@@ -74,11 +74,11 @@ def _pixel_obstacle(meta: Meta) -> str | None:
 
 def _prune_pixels(configs: list[Config], meta: Meta) -> list[Config]:
     legal = {_pixel_tile({**meta, **config}): config for config in configs}
-    form, shape = meta["FORM"], meta["sizes"][4:8]
+    spec, shape = meta["SPEC"], meta["sizes"][4:8]
 
     def cost(tile: PixelTile) -> float:
-        strips = cdiv(shape[2], tile.columns * form.columns.spacing)
-        return strips * (max(tile.columns, PIPELINE) * form.columns.size + tile.width)
+        strips = cdiv(shape[2], tile.columns * spec.columns.spacing)
+        return strips * (max(tile.columns, PIPELINE) * spec.columns.size + tile.width)
 
     # Shorter runs of channels waste the memory's bandwidth, unless the filter is large.
     compact = any(
@@ -95,20 +95,20 @@ def _prune_pixels(configs: list[Config], meta: Meta) -> list[Config]:
 
 
 def _row_obstacle(meta: Meta) -> str | None:
-    if meta["FORM"].channels_last:
+    if meta["SPEC"].channels_last:
         return "needs channels first"
-    fits = row_tile(meta["FORM"], meta["ROWS"], meta["VECTORS"]).width
+    fits = row_tile(meta["SPEC"], meta["ROWS"], meta["VECTORS"]).width
     return None if fits else "the tile's inputs do not fit its buffer"
 
 
 def _prune_rows(configs: list[Config], meta: Meta) -> list[Config]:
-    form, (height, width) = meta["FORM"], meta["sizes"][5:7]
+    spec, (height, width) = meta["SPEC"], meta["sizes"][5:7]
 
     def cost(config: Config) -> float:
         rows, vectors = config["ROWS"], config["VECTORS"]
-        count = cdiv(height, rows * form.rows.spacing) * cdiv(width, vectors * form.vector)
-        loads = form.rows.slots(rows) * vectors
-        return count * (max(rows * vectors, PIPELINE) * form.rows.size + loads)
+        count = cdiv(height, rows * spec.rows.spacing) * cdiv(width, vectors * spec.vector)
+        loads = spec.rows.slots(rows) * vectors
+        return count * (max(rows * vectors, PIPELINE) * spec.rows.size + loads)
 
     tiles = _plausible({c: cost(c) for c in configs if not c["STREAM"]}, 1.25)
     if prod(meta["sizes"][4:8]) * meta["out"].itemsize < LARGE_BYTES:
@@ -125,7 +125,7 @@ tuned = OperationSet(
     "depthwise_cpu",
     key=["team", shapes, "steps"],
     outputs=["out"],
-    flops=lambda meta: 2 * prod(meta["sizes"][4:8]) * meta["FORM"].taps,
+    flops=lambda meta: 2 * prod(meta["sizes"][4:8]) * meta["SPEC"].taps,
     nbytes=lambda meta: (prod(meta["sizes"][:4]) + prod(meta["sizes"][4:8])) * meta["x"].itemsize,
 )
 STRATEGIES = (
@@ -153,20 +153,20 @@ def _power_of_two_up_to(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 
 
-def _form(problem: Problem) -> Form:
-    """The problem's form, with the widest vectors that its shape can fill."""
-    form = problem.form
-    lanes = lanes_of(form.dtype)
-    if not form.channels_last:
+def _spec(problem: ConvProblem) -> ConvSpec:
+    """The problem's spec, with the widest vectors that its shape can fill."""
+    spec = problem.spec
+    lanes = lanes_of(spec.dtype)
+    if not spec.channels_last:
         narrow = lanes > 8 and problem.out_shape[2] <= lanes // 2
-        return replace(form, vector=lanes // 2 if narrow else lanes)
+        return replace(spec, vector=lanes // 2 if narrow else lanes)
     channels = problem.x_shape[3]
     source = min(lanes, _power_of_two_up_to(channels))
-    outputs = channels * form.multiplier
+    outputs = channels * spec.multiplier
     # A vector of outputs may start in the middle of an input channel's.
-    fed = outputs if source in (channels, lanes) else (source - 1) * form.multiplier + 1
-    line = min(CACHE_LINE // form.dtype.itemsize, _power_of_two_up_to(fed))
-    return replace(form, vector=line, source_vector=source)
+    fed = outputs if source in (channels, lanes) else (source - 1) * spec.multiplier + 1
+    line = min(CACHE_LINE // spec.dtype.itemsize, _power_of_two_up_to(fed))
+    return replace(spec, vector=line, source_vector=source)
 
 
 class _Layout(NamedTuple):
@@ -184,7 +184,7 @@ def _flatten_half(array: Array) -> Array:
 
 @lru_cache(maxsize=1024)
 def _layout(
-    problem: Problem,
+    problem: ConvProblem,
     taps_last: bool,
     strides: tuple[Ints, Ints],
     dtype: np.dtype,
@@ -192,7 +192,7 @@ def _layout(
     *_: Any,
 ) -> _Layout:
     """The last arguments are what else a shortcut must not be shared across."""
-    form, shapes = _form(problem), (problem.x_shape, problem.out_shape)
+    spec, shapes = _spec(problem), (problem.x_shape, problem.out_shape)
     steps: list[int] = []
     flatteners = []
     for shape, given in zip(shapes, strides, strict=True):
@@ -200,18 +200,18 @@ def _layout(
         in_bytes = tuple(step * dtype.itemsize for step in steps[-4:])
         flatten = flattener(cuda=False, dtype=dtype, shape=shape, strides=in_bytes)
         flatteners.append(_flatten_half if dtype.itemsize == 2 else flatten)
-    size, channels = form.columns.size, problem.out_shape[3]
-    steps += (size, 1, form.taps) if taps_last else (size * channels, channels, 1)
+    size, channels = spec.columns.size, problem.out_shape[3]
+    steps += (size, 1, spec.taps) if taps_last else (size * channels, channels, 1)
     sizes = (*problem.x_shape, *problem.out_shape, *problem.padding, int(biased))
-    return _Layout(flatteners[0], flatteners[1], (sizes, tuple(steps), form), tuned.shortcut())
+    return _Layout(flatteners[0], flatteners[1], (sizes, tuple(steps), spec), tuned.shortcut())
 
 
 def launch_of(
-    call: Call, problem: Problem, layout: str, x: Array, w: Array, bias: Array, out: Array
+    call: Call, problem: ConvProblem, layout: str, x: Array, w: Array, bias: Array, out: Array
 ) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """The quickest way to call `tuned`, and its arguments."""
     scattered = x.strides[problem.inner_axis] != x.itemsize
-    if scattered and problem.form.channels_last and problem.x_shape[3] > 1:
+    if scattered and problem.spec.channels_last and problem.x_shape[3] > 1:
         x = call.copy(x, order=problem.order)
     threads, w, biased = team(), w.ravel(), bias is not None
     bias = bias if biased else w

@@ -16,8 +16,8 @@ import numpy as np
 
 from nbtune import cdiv, constexpr
 
-from .. import _cpu as simd
-from .._cpu import Pointer, Value, load, parallel_for, staged
+from .. import _simd as simd
+from .._simd import Pointer, Value, load, parallel_for, staged
 from ._cpu_common import (
     Array,
     Filters,
@@ -28,10 +28,10 @@ from ._cpu_common import (
     task_count,
 )
 from ._cpu_strips import (
+    ChannelVector,
     PixelTile,
-    Scratch,
     Strip,
-    Vector,
+    StripBuffers,
     find_strip,
     list_vectors,
     listed_vector,
@@ -45,9 +45,9 @@ MOST_UNROLLED = 400  # multiply-adds in straight-line code
 
 
 @staged
-def _pack_weights(tile: PixelTile, scratch: Scratch, vectors: Value, filters: Filters) -> None:
+def _pack_weights(tile: PixelTile, scratch: StripBuffers, vectors: Value, filters: Filters) -> None:
     """Lay out each vector's weights, tap after tap, and then its bias."""
-    (down, across, step), size, lanes = filters.steps, tile.form.columns.size, tile.lanes
+    (down, across, step), size, lanes = filters.steps, tile.spec.columns.size, tile.lanes
 
     def pack(v: Value, _: Any) -> None:
         packed, channel = scratch.weights + v * tile.filter, listed_vector(scratch, v).channel
@@ -57,7 +57,7 @@ def _pack_weights(tile: PixelTile, scratch: Scratch, vectors: Value, filters: Fi
                 at = k // size * down + k % size * across + channel * step
                 simd.store(packed, k * lanes, read(at))
 
-            simd.loop(0, tile.form.taps, tap, unroll=tile.form.taps <= 9)
+            simd.loop(0, tile.spec.taps, tap, unroll=tile.spec.taps <= 9)
 
         with simd.when(step == 1):
             copy(lambda at: load(filters.weights, at, lanes))
@@ -65,35 +65,39 @@ def _pack_weights(tile: PixelTile, scratch: Scratch, vectors: Value, filters: Fi
             copy(lambda at: simd.gather(filters.weights, at, step, lanes))
         simd.store(
             packed,
-            tile.form.taps * lanes,
+            tile.spec.taps * lanes,
             load(filters.bias, channel, lanes, filters.biased * lanes),
         )
 
     simd.loop(0, vectors, pack, unroll=False)
 
 
-def _locate(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, slot: Any, n: Any) -> None:
+def _locate(
+    tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, slot: Any, n: Any
+) -> None:
     """Fill row `n` of the table with the addresses of a row of inputs."""
-    row, itemsize = tile.form.rows.offset(slot), x.start.dtype.itemsize
+    row, itemsize = tile.spec.rows.offset(slot), x.start.dtype.itemsize
     start = simd.address(strip.source + row * x.steps[1])
     present = (strip.top + row >= 0) & (strip.top + row < x.shape[1])
     for j in range(0, tile.width, 4):
-        offsets = simd.constant([tile.form.columns.offset(j + i) for i in range(4)], np.int64)
+        offsets = simd.constant([tile.spec.columns.offset(j + i) for i in range(4)], np.int64)
         inside = (offsets + strip.left >= 0) & (offsets + strip.left < x.shape[2])
         places = offsets * (x.steps[2] * itemsize) + start
         entries = simd.where(inside & present, places, simd.address(scratch.zeros))
         simd.store(scratch.table, n * tile.width + j, entries)
 
 
-def _reader(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, vector: Vector) -> Any:
+def _reader(
+    tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, vector: ChannelVector
+) -> Any:
     """A function from an entry of the table to a vector's inputs there."""
-    multiplier = tile.form.multiplier
+    multiplier = tile.spec.multiplier
     skip = vector.channel - (strip.x_channel + vector.source) * multiplier
     feeds = (simd.iota(tile.lanes) + skip) // multiplier
 
     def read(entry: Any) -> Value:
         pixel = simd.at_address(scratch.table[entry], x.start.dtype)
-        inputs = load(pixel, vector.source, tile.form.source_vector)
+        inputs = load(pixel, vector.source, tile.spec.source_vector)
         return inputs if multiplier == 1 else simd.pick(inputs, feeds)
 
     return read
@@ -107,7 +111,7 @@ def _lookahead(row: Any, count: Any, step: Value, here: Pointer, there: Pointer)
 
 
 def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> Pointer:
-    (strip, upcoming), rows = strips, tile.form.rows
+    (strip, upcoming), rows = strips, tile.spec.rows
     step = x.steps[1] * rows.dilation
     ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
     return strip.source + (rows.offset(slot) * x.steps[1] + ahead)
@@ -120,13 +124,15 @@ def _walk(start: Pointer, step: Value, count: int) -> Iterator[Pointer]:
         start += step
 
 
-def _prefetch_inputs(tile: PixelTile, row: Pointer, vector: Vector) -> None:
+def _prefetch_inputs(tile: PixelTile, row: Pointer, vector: ChannelVector) -> None:
     for at in _walk(row + vector.prefetched, vector.pace, tile.share):
         simd.prefetch(at, 0, 2)
 
 
 @staged
-def _fill_ring(tile: PixelTile, strips: Any, scratch: Scratch, vectors: Value, x: Images) -> None:
+def _fill_ring(
+    tile: PixelTile, strips: Any, scratch: StripBuffers, vectors: Value, x: Images
+) -> None:
     """Copy the rows that the first row of outputs expects to find in the ring."""
 
     def row(slot: Value, _: Any) -> None:
@@ -147,7 +153,7 @@ def _fill_ring(tile: PixelTile, strips: Any, scratch: Scratch, vectors: Value, x
 
 def _add_row(tile: PixelTile, sums: list[Value], weights: Pointer, read: Any) -> list[Value]:
     """Add one row of the filter. As many weights as fit stay in registers while the inputs pass."""
-    columns, sums = tile.form.columns, list(sums)
+    columns, sums = tile.spec.columns, list(sums)
     rounds = cdiv(columns.size, simd.REGISTERS - tile.columns - 1)
     for n in range(rounds):
         group = range(columns.size * n // rounds, columns.size * (n + 1) // rounds)
@@ -163,7 +169,7 @@ def _add_row(tile: PixelTile, sums: list[Value], weights: Pointer, read: Any) ->
 
 def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fresh: Any) -> Any:
     """One vector of channels of a row of outputs. `fresh(n)` gives a reader of its new row `n`."""
-    rows, lanes = tile.form.rows, tile.lanes
+    rows, lanes = tile.spec.rows, tile.lanes
 
     def kept_row(ky: Any) -> Pointer:
         return simd.pinned(ring + (row * rows.step + ky) % tile.kept * (tile.width * lanes))
@@ -187,7 +193,7 @@ def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fres
 
         return keep
 
-    sums = [load(weights, tile.form.taps * lanes, lanes)] * tile.columns
+    sums = [load(weights, tile.spec.taps * lanes, lanes)] * tile.columns
     reused = max(tile.kept, rows.step)
     for span, reader in (
         (range(tile.kept), from_ring),
@@ -196,9 +202,9 @@ def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fres
     ):
 
         def add(ky: Any, sums: list[Value], reader: Any = reader) -> list[Value]:
-            return _add_row(tile, sums, weights + ky * (tile.form.columns.size * lanes), reader(ky))
+            return _add_row(tile, sums, weights + ky * (tile.spec.columns.size * lanes), reader(ky))
 
-        if len(span) > 1 and tile.form.taps * tile.columns > MOST_UNROLLED:
+        if len(span) > 1 and tile.spec.taps * tile.columns > MOST_UNROLLED:
             sums = simd.loop(span.start, span.stop, add, sums, unroll=False)
         else:
             for ky in span:
@@ -207,11 +213,11 @@ def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fres
 
 
 def _write(
-    tile: PixelTile, strip: Strip, vector: Vector, sums: Any, held: Pointer, target: Any
+    tile: PixelTile, strip: Strip, vector: ChannelVector, sums: Any, held: Pointer, target: Any
 ) -> None:
     """Store a vector's results. `target` is (its first pixel, their step, where to prefetch)."""
     (start, step, ahead), lanes = target, tile.lanes
-    results = [activate(tile.form, total) for total in sums]
+    results = [activate(tile.spec, total) for total in sums]
 
     with simd.when(vector.direct):
         first = start - (tile.line - lanes) if tile.stream else start
@@ -248,16 +254,16 @@ def _compute_row(
     tile: PixelTile,
     strips: Any,
     row: Value,
-    scratch: Scratch,
+    scratch: StripBuffers,
     vectors: Value,
     x: Images,
     out: Images,
 ) -> None:
     """One row of a strip's outputs. `strips` are this one and the next."""
-    (strip, upcoming), form = strips, tile.form
-    first = row * form.rows.step + tile.kept
-    simd.loop(0, form.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
-    down, across = out.steps[1] * form.rows.spacing, out.steps[2] * form.columns.spacing
+    (strip, upcoming), spec = strips, tile.spec
+    first = row * spec.rows.step + tile.kept
+    simd.loop(0, spec.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
+    down, across = out.steps[1] * spec.rows.spacing, out.steps[2] * spec.columns.spacing
     outputs = strip.target + (row * down - strip.channel)
     ahead = _lookahead(row, strip.rows, down, strip.target, upcoming.target)
 
@@ -286,7 +292,7 @@ def channel_vectors(
     out: Array,
     sizes: Ints,
     steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
     COLUMNS: constexpr,
     LINES: constexpr,
     STREAM: constexpr,
@@ -294,7 +300,7 @@ def channel_vectors(
     def task(
         index: int, thread: int, x: Any, filters: Any, out: Any, padding: Any, plan: Any, tasks: int
     ) -> None:
-        tile = pixel_tile(FORM, COLUMNS, LINES, STREAM)
+        tile = pixel_tile(SPEC, COLUMNS, LINES, STREAM)
         scratch = reserve_scratch(tile, x)
         begin = plan.strips * index // tasks
         upcoming = find_strip(tile, begin, plan, x, out, padding)
@@ -311,6 +317,6 @@ def channel_vectors(
         simd.fence()
 
     images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
-    plan = plan_strips(pixel_tile(FORM, COLUMNS, LINES, STREAM), outputs)
-    tasks = min(plan.strips, task_count(len(team), outputs, FORM.taps))
+    plan = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs)
+    tasks = min(plan.strips, task_count(len(team), outputs, SPEC.taps))
     parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, tasks))

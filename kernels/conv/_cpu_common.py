@@ -11,10 +11,10 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-from .. import _cpu as simd
 from .. import _expr
-from .._cpu import Pointer, Value, staged
-from ._form import Axis, Form
+from .. import _simd as simd
+from .._simd import Pointer, Value, staged
+from ._spec import ConvSpec, FilterAxis
 
 Array = Any
 Ints = tuple[int, ...]
@@ -22,8 +22,8 @@ Ints = tuple[int, ...]
 TASKS_PER_THREAD = 4  # so that a thread that was held up does not hold up the call
 SMALLEST_TASK = 100_000  # multiply-adds: a few microseconds, which is what waking a thread takes
 
-simd.compile_time(Axis)
-simd.compile_time(Form)
+simd.compile_time(FilterAxis)
+simd.compile_time(ConvSpec)
 
 
 class Images(NamedTuple):
@@ -76,5 +76,5 @@ def digits(number: Value, radices: tuple[Value, ...]) -> list[Value]:
     return [*found, number]
 
 
-def activate(form: Form, sums: Value) -> Value:
-    return _expr.evaluate(form.epilogue, [sums])[0]
+def activate(spec: ConvSpec, sums: Value) -> Value:
+    return _expr.evaluate(spec.epilogue, [sums])[0]

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _cpu as simd
-from .._cpu import CACHE_LINE, VECTOR_BYTES, Pointer, Value, staged
+from .. import _simd as simd
+from .._simd import CACHE_LINE, VECTOR_BYTES, Pointer, Value, staged
 
 LONGEST_RUN = 64 << 10  # bytes
 _HALF = LONGEST_RUN + CACHE_LINE
 
 
-class Run(NamedTuple):
+class Transfer(NamedTuple):
     """Bytes that go from one address to another. Both are equally far into a cache line."""
 
     source: Any
@@ -28,14 +28,14 @@ class Run(NamedTuple):
 
 class Outbox(NamedTuple):
     room: Any
-    filling: Run
-    leaving: Run
+    filling: Transfer
+    leaving: Transfer
 
 
 @staged
 def reserve_outbox() -> Outbox:
     room = simd.address(simd.stack(2 * _HALF, np.uint8))
-    return Outbox(room, Run(room, room, 0), Run(room, room, 0))
+    return Outbox(room, Transfer(room, room, 0), Transfer(room, room, 0))
 
 
 @staged
@@ -50,10 +50,10 @@ def send(outbox: Outbox, lines: Any) -> Outbox:
             simd.store_streaming(there, i, simd.load(here, i, VECTOR_BYTES))
 
     simd.loop(0, sent >> CACHE_LINE.bit_length() - 1, line, unroll=False)
-    return outbox._replace(leaving=Run(source + sent, target + sent, size - sent))
+    return outbox._replace(leaving=Transfer(source + sent, target + sent, size - sent))
 
 
-def _trim(run: Run, bits: np.dtype) -> Run:
+def _trim(run: Transfer, bits: np.dtype) -> Transfer:
     """Store the elements that share a line with other runs, and return the rest."""
     source, target = (simd.at_address(at, bits) for at in run[:2])
     head = simd.minimum(-run.target & CACHE_LINE - 1, run.size)
@@ -65,7 +65,7 @@ def _trim(run: Run, bits: np.dtype) -> Run:
 
     for start, stop in (0, head), (head + whole, run.size):
         simd.loop(start // bits.itemsize, stop // bits.itemsize, copy, unroll=False)
-    return Run(run.source + head, run.target + head, whole)
+    return Transfer(run.source + head, run.target + head, whole)
 
 
 @staged
@@ -74,7 +74,7 @@ def begin_run(outbox: Outbox, start: Pointer, count: Any) -> Outbox:
     room, filled, _ = send(outbox, _HALF)
     half = simd.where(filled.source < room + _HALF, room + _HALF, room)
     target = simd.address(start)
-    run = Run(half + (target & CACHE_LINE - 1), target, count * start.bits.itemsize)
+    run = Transfer(half + (target & CACHE_LINE - 1), target, count * start.bits.itemsize)
     simd.prefetch(start, count, 2, True)  # the line that it shares with the next run
     return Outbox(room, run, _trim(filled, start.bits))
 

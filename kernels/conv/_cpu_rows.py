@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from nbtune import cdiv, constexpr
 
-from .. import _cpu as simd
-from .._cpu import Pointer, Value, load, parallel_for, staged
+from .. import _simd as simd
+from .._simd import Pointer, Value, load, parallel_for, staged
 from ._cpu_common import (
     Array,
     Filters,
@@ -34,7 +34,7 @@ from ._cpu_outbox import (
     reserve_outbox,
     send,
 )
-from ._form import Form
+from ._spec import ConvSpec
 
 BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
 BUFFER_BYTES = 256 << 10  # what it may reserve of the stack
@@ -51,14 +51,14 @@ class RowTile:
     outputs are neighbours. Taps share a strip, unless a large stride or dilation parts them.
     """
 
-    form: Form
+    spec: ConvSpec
     rows: int
     vectors: int
     stream: bool = False
 
     @property
     def lanes(self) -> int:
-        return self.form.vector
+        return self.spec.vector
 
     @property
     def columns(self) -> int:
@@ -67,33 +67,33 @@ class RowTile:
     @property
     def lines(self) -> int:
         """The cache lines that its outputs fill."""
-        return cdiv(self.rows * self.columns * self.form.dtype.itemsize, simd.CACHE_LINE)
+        return cdiv(self.rows * self.columns * self.spec.dtype.itemsize, simd.CACHE_LINE)
 
     @cached_property
     def shared_strips(self) -> bool:
-        axis = self.form.columns
+        axis = self.spec.columns
         return axis.stride <= axis.size and axis.reach // axis.stride <= LONGEST_HALO
 
     @cached_property
     def strips(self) -> range:
         """The input column at which each strip starts."""
-        axis = self.form.columns
+        axis = self.spec.columns
         return range(axis.stride) if self.shared_strips else range(0, axis.reach, axis.dilation)
 
     @cached_property
     def halo(self) -> int:
         """How much longer a strip is than the outputs that it feeds."""
-        axis = self.form.columns
+        axis = self.spec.columns
         return (axis.reach - 1) // axis.stride if self.shared_strips else 0
 
     def pitch_for(self, width: int) -> int:
         """A strip's length: an odd number of cache lines, which spreads rows over the cache."""
-        line = simd.CACHE_LINE // self.form.dtype.itemsize
+        line = simd.CACHE_LINE // self.spec.dtype.itemsize
         return (-(-(width + self.halo + self.lanes) // line) | 1) * line
 
     def bytes_for(self, width: int, tiles: int = 1) -> int:
-        strips = self.form.rows.slots(tiles * self.rows) * len(self.strips)
-        return strips * self.pitch_for(width) * self.form.dtype.itemsize
+        strips = self.spec.rows.slots(tiles * self.rows) * len(self.strips)
+        return strips * self.pitch_for(width) * self.spec.dtype.itemsize
 
     @cached_property
     def width(self) -> int:
@@ -119,16 +119,16 @@ class RowTile:
 
 @staged
 @lru_cache(maxsize=1024)
-def row_tile(form: Form, rows: int, vectors: int, stream: bool = False) -> RowTile:
-    return RowTile(form, rows, vectors, stream)
+def row_tile(spec: ConvSpec, rows: int, vectors: int, stream: bool = False) -> RowTile:
+    return RowTile(spec, rows, vectors, stream)
 
 
 @staged
 def _plan(tile: RowTile, shape: tuple[Value, ...]) -> list[Value]:
     """Cut a plane into bands: lattices x down x across of them, each height x width."""
-    rows = tile.form.rows
+    rows = tile.spec.rows
     across, width = even_parts(shape[2], tile.width // tile.columns, tile.columns)
-    row_bytes = (width + tile.halo + tile.lanes) * (len(tile.strips) * tile.form.dtype.itemsize)
+    row_bytes = (width + tile.halo + tile.lanes) * (len(tile.strips) * tile.spec.dtype.itemsize)
     # A band is at least twice its halo, or copying halos would cost more than L1 saves.
     slots = simd.maximum(BAND_BYTES // row_bytes, 2 * rows.size)
     depth = simd.minimum(simd.maximum(slots // (rows.step * tile.rows), 1), tile.depth)
@@ -151,7 +151,7 @@ class Band(NamedTuple):
 @staged
 def _band(tile: RowTile, number: Value, plan: Any, shape: Any) -> Band:
     lattices, down, across, height, width = plan
-    spacing = tile.form.rows.spacing
+    spacing = tile.spec.rows.spacing
     right, lattice, below, channel, image = digits(number, (across, lattices, down, shape[3]))
     row, column = below * height * spacing + lattice, right * width
     rows = simd.minimum(height, (shape[1] - row + spacing - 1) // spacing)
@@ -162,14 +162,14 @@ def _band(tile: RowTile, number: Value, plan: Any, shape: Any) -> Band:
 @staged
 def _scratch(tile: RowTile) -> list[Pointer]:
     buffer = simd.stack(
-        tile.bytes_for(tile.width, tile.depth) // tile.form.dtype.itemsize, tile.form.dtype
+        tile.bytes_for(tile.width, tile.depth) // tile.spec.dtype.itemsize, tile.spec.dtype
     )
-    return [buffer, simd.stack(tile.form.taps + 1, tile.form.dtype)]
+    return [buffer, simd.stack(tile.spec.taps + 1, tile.spec.dtype)]
 
 
 @staged
 def _plane(tile: RowTile, band: Band, x: Images) -> Pointer:
-    return x.start + (band.image * x.steps[0] + band.channel // tile.form.multiplier * x.steps[3])
+    return x.start + (band.image * x.steps[0] + band.channel // tile.spec.multiplier * x.steps[3])
 
 
 @staged
@@ -182,7 +182,7 @@ def _pack(
     band had the same columns, and the vectors that are all padding are in place already.
     """
     shape, (_, down, across, _) = x.shape, x.steps
-    rows, stride, lanes = tile.form.rows, tile.form.columns.stride, tile.lanes
+    rows, stride, lanes = tile.spec.rows, tile.spec.columns.stride, tile.lanes
     plane, top = _plane(tile, band, x), band.row * rows.stride - padding[0]
     shift = (lanes - padding[1] // stride % lanes) % lanes
     left, span = (band.column - shift) * stride - padding[1], lanes * stride
@@ -219,7 +219,7 @@ def _pack(
         simd.loop(0, slots, row, unroll=False)
 
     def zeros(*_: Any) -> Value:
-        return simd.broadcast(0, lanes, tile.form.dtype)
+        return simd.broadcast(0, lanes, tile.spec.dtype)
 
     def adjacent(line: Pointer, first: Value, strip: int, masked: bool = False) -> Value:
         places = [first + (strip - strip % stride + i * lanes) for i in range(stride)]
@@ -261,13 +261,13 @@ def _round_up(count: Value, unit: int) -> Value:
 def _gather_weights(tile: RowTile, weights: Pointer, filters: Filters, channel: Value) -> None:
     """Copy one channel's filter, column by column."""
     w, (down, across, step) = filters.weights, filters.steps
-    size = tile.form.rows.size
+    size = tile.spec.rows.size
 
     def column(kx: Value, _: Any) -> None:
         for ky in range(size):
             weights[kx * size + ky] = w[channel * step + kx * across + ky * down]
 
-    simd.loop(0, tile.form.columns.size, column)
+    simd.loop(0, tile.spec.columns.size, column)
 
 
 @staged
@@ -276,7 +276,7 @@ def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahe
 
     Between multiply-adds it prefetches a tile's worth of memory from each pointer in `ahead`.
     """
-    rows, columns = tile.form.rows, tile.form.columns
+    rows, columns = tile.spec.rows, tile.spec.columns
     slots, outputs = rows.slots(tile.rows), tile.rows * tile.columns
     requests = []
     wanted = (outputs * min(rows.stride * columns.stride, 4), 0 if tile.stream else outputs)
@@ -304,7 +304,7 @@ def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahe
                         sums[i][v] = simd.fma(taps[ky], vector, sums[i][v])
         return sums
 
-    start = simd.full_tile(bias, tile.rows, tile.vectors, tile.lanes, tile.form.dtype)
+    start = simd.full_tile(bias, tile.rows, tile.vectors, tile.lanes, tile.spec.dtype)
     return simd.loop(0, columns.size, add_filter_column, start, unroll=False)
 
 
@@ -313,7 +313,7 @@ def _write(
     tile: RowTile, sums: Any, outputs: Pointer, down: Value, rows: Value, columns: Value
 ) -> None:
     """Store as much of a tile as lies within `rows` and `columns`."""
-    results = [[activate(tile.form, vector) for vector in line] for line in sums]
+    results = [[activate(tile.spec, vector) for vector in line] for line in sums]
 
     def each(put: Any) -> None:
         for i, line in enumerate(results):
@@ -342,7 +342,7 @@ def row_vectors(
     out: Array,
     sizes: Ints,
     steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
     ROWS: constexpr,
     VECTORS: constexpr,
     STREAM: constexpr,
@@ -357,8 +357,8 @@ def row_vectors(
         plan: Any,
         shares: Any,
     ) -> None:
-        tile, (bands, tasks) = row_tile(FORM, ROWS, VECTORS, STREAM), shares
-        axis = tile.form.rows
+        tile, (bands, tasks) = row_tile(SPEC, ROWS, VECTORS, STREAM), shares
+        axis = tile.spec.rows
         buffer, weights = _scratch(tile)
         x_steps, steps = x.steps, out.steps
         # Prefetching runs through memory in order, one range of rows ahead, across planes.
@@ -406,7 +406,7 @@ def row_vectors(
             close_outbox(outbox, out.start)
 
     images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
-    plan = _plan(row_tile(FORM, ROWS, VECTORS), outputs.shape)
+    plan = _plan(row_tile(SPEC, ROWS, VECTORS), outputs.shape)
     bands = outputs.shape[0] * outputs.shape[3] * plan[0] * plan[1] * plan[2]
-    tasks = min(bands, task_count(len(team), outputs, FORM.taps))
+    tasks = min(bands, task_count(len(team), outputs, SPEC.taps))
     parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, (bands, tasks)))

@@ -9,10 +9,10 @@ import numpy as np
 
 from nbtune import cdiv
 
-from .. import _cpu as simd
-from .._cpu import Value, staged
+from .. import _simd as simd
+from .._simd import Value, staged
 from ._cpu_common import Images, digits, even_parts
-from ._form import Form
+from ._spec import ConvSpec
 
 TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
 
@@ -22,7 +22,7 @@ TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a
 class PixelTile:
     """`columns` output pixels of one row, in strips of up to `lines` lines of channels."""
 
-    form: Form
+    spec: ConvSpec
     columns: int
     lines: int
     stream: bool
@@ -30,20 +30,20 @@ class PixelTile:
     @property
     def line(self) -> int:
         """The channels in a line: a cache line's worth, if there are that many."""
-        return self.form.vector
+        return self.spec.vector
 
     @property
     def lanes(self) -> int:
-        return min(self.line, simd.lanes_of(self.form.dtype))
+        return min(self.line, simd.lanes_of(self.spec.dtype))
 
     @property
     def width(self) -> int:
-        return self.form.columns.slots(self.columns)
+        return self.spec.columns.slots(self.columns)
 
     @property
     def kept(self) -> int:
         """The rows of inputs that a row of outputs shares with the next."""
-        return self.form.rows.size - self.form.rows.step
+        return self.spec.rows.size - self.spec.rows.step
 
     @property
     def ring(self) -> int:
@@ -53,7 +53,7 @@ class PixelTile:
     @property
     def filter(self) -> int:
         """The elements of one vector's weights and bias."""
-        return (self.form.taps + 1) * self.lanes
+        return (self.spec.taps + 1) * self.lanes
 
     @property
     def vectors(self) -> int:
@@ -66,15 +66,15 @@ class PixelTile:
 
     @property
     def nbytes(self) -> int:
-        return self.lines * self.vectors * (self.ring + self.filter) * self.form.dtype.itemsize
+        return self.lines * self.vectors * (self.ring + self.filter) * self.spec.dtype.itemsize
 
 
 @staged
-def pixel_tile(form: Form, columns: int, lines: int, stream: bool) -> PixelTile:
-    return PixelTile(form, columns, lines, stream)
+def pixel_tile(spec: ConvSpec, columns: int, lines: int, stream: bool) -> PixelTile:
+    return PixelTile(spec, columns, lines, stream)
 
 
-class Plan(NamedTuple):
+class StripGrid(NamedTuple):
     """How the output is cut into strips."""
 
     lead: Any  # the channels that the first line lacks, so that the others are aligned
@@ -89,15 +89,15 @@ class Plan(NamedTuple):
 
 
 @staged
-def plan_strips(tile: PixelTile, out: Images) -> Plan:
-    rows, columns, (batch, height, width, channels) = tile.form.rows, tile.form.columns, out.shape
+def plan_strips(tile: PixelTile, out: Images) -> StripGrid:
+    rows, columns, (batch, height, width, channels) = tile.spec.rows, tile.spec.columns, out.shape
     lead = simd.address(out.start) // out.start.dtype.itemsize % tile.line if tile.stream else 0
     lines = cdiv(channels + lead, tile.line)
     blocks, across = cdiv(lines, tile.lines), cdiv(width, columns.spacing * tile.columns)
     down, tall = even_parts(cdiv(height, rows.spacing), TALLEST_STRIP, 1)
     lattices = simd.minimum(width, columns.spacing), simd.minimum(height, rows.spacing)
     strips = batch * blocks * across * down * lattices[0] * lattices[1]
-    return Plan(lead, lines, blocks, across, down, tall, *lattices, strips)
+    return StripGrid(lead, lines, blocks, across, down, tall, *lattices, strips)
 
 
 class Strip(NamedTuple):
@@ -119,16 +119,16 @@ def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
 
 def _feeding(tile: PixelTile, channel: Value, x: Images) -> Value:
     """Where to read the inputs of the vector of outputs that starts at `channel`."""
-    if tile.form.multiplier == 1:
+    if tile.spec.multiplier == 1:
         return channel
-    return simd.minimum(channel // tile.form.multiplier, x.shape[3] - tile.form.source_vector)
+    return simd.minimum(channel // tile.spec.multiplier, x.shape[3] - tile.spec.source_vector)
 
 
 @staged
 def find_strip(
-    tile: PixelTile, number: Value, plan: Plan, x: Images, out: Images, pad: Any
+    tile: PixelTile, number: Value, plan: StripGrid, x: Images, out: Images, pad: Any
 ) -> Strip:
-    rows, columns = tile.form.rows, tile.form.columns
+    rows, columns = tile.spec.rows, tile.spec.columns
     radices = plan.blocks, plan.across, plan.lattice_columns, plan.lattice_rows, plan.down
     block, across, column, row, down, image = digits(number, radices)
     row += down * plan.height * rows.spacing
@@ -150,7 +150,7 @@ def find_strip(
     )
 
 
-class Scratch(NamedTuple):
+class StripBuffers(NamedTuple):
     ring: Any
     weights: Any
     vectors: Any
@@ -159,7 +159,7 @@ class Scratch(NamedTuple):
     zeros: Any
 
 
-class Vector(NamedTuple):
+class ChannelVector(NamedTuple):
     """Where one vector of a strip's channels is. Tabulated, it costs each row a few loads."""
 
     channel: Any
@@ -172,32 +172,34 @@ class Vector(NamedTuple):
     count: Any
 
 
-def listed_vector(scratch: Scratch, v: Value) -> Vector:
-    fields = len(Vector._fields)
-    return Vector(*(scratch.vectors[v * fields + i] for i in range(fields)))
+def listed_vector(scratch: StripBuffers, v: Value) -> ChannelVector:
+    fields = len(ChannelVector._fields)
+    return ChannelVector(*(scratch.vectors[v * fields + i] for i in range(fields)))
 
 
 @staged
-def reserve_scratch(tile: PixelTile, x: Images) -> Scratch:
-    vectors, dtype = tile.lines * tile.vectors, tile.form.dtype
+def reserve_scratch(tile: PixelTile, x: Images) -> StripBuffers:
+    vectors, dtype = tile.lines * tile.vectors, tile.spec.dtype
     zeros = simd.stack((tile.lines + 1) * tile.line, x.start.dtype)
     blank = simd.broadcast(0, tile.line, dtype)
     simd.loop(0, tile.lines + 1, lambda n, _: simd.store(zeros, n * tile.line, blank))
-    return Scratch(
+    return StripBuffers(
         simd.stack(vectors * tile.ring, dtype),
         simd.stack(vectors * tile.filter, dtype),
-        simd.stack(vectors * len(Vector._fields), np.int64),
+        simd.stack(vectors * len(ChannelVector._fields), np.int64),
         simd.stack((tile.columns + 1) * tile.line, dtype),
-        simd.stack(tile.form.rows.step * tile.width + 4, np.int64),
+        simd.stack(tile.spec.rows.step * tile.width + 4, np.int64),
         zeros,
     )
 
 
 @staged
-def list_vectors(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, out: Images) -> Value:
+def list_vectors(
+    tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, out: Images
+) -> Value:
     """Tabulate the strip's vectors, and return how many there are."""
     # Where the strip's rows are one run of memory, prefetching them in order is quicker.
-    pixel_step = x.steps[2] * tile.form.columns.dilation
+    pixel_step = x.steps[2] * tile.spec.columns.dilation
     in_order = (pixel_step == x.shape[3]) & (strip.lines * tile.line >= out.shape[3])
     requests = cdiv(out.shape[3], tile.lanes) * tile.share
     pace = simd.where(in_order, cdiv(tile.width * pixel_step, requests), pixel_step)
@@ -211,11 +213,11 @@ def list_vectors(tile: PixelTile, strip: Strip, scratch: Scratch, x: Images, out
         uncut = start == channel if tile.stream else (skip | count) % tile.lanes == 0
         whole = uncut & (strip.columns == tile.columns)
         # Of a line that is not aligned, the start came with the line before.
-        end = (own + count - 1) // tile.form.multiplier - strip.x_channel
+        end = (own + count - 1) // tile.spec.multiplier - strip.x_channel
 
         def vector(part: Value, v: Value) -> Value:
             pixel = simd.minimum(part * tile.share, tile.width - tile.share)
-            entry = Vector(
+            entry = ChannelVector(
                 channel + part * tile.lanes,
                 _feeding(tile, channel + part * tile.lanes, x) - strip.x_channel,
                 simd.where(in_order, v * tile.share * pace, end + pixel * pace),

@@ -16,8 +16,8 @@ from .._operands import Call, alignment, flat
 from ._cuda_common import Array, Ints
 from ._cuda_registers import GROUP_CHANNELS, channel_tiles, one_output, row_tiles
 from ._cuda_shared import RUN, BlockTile, shared_tiles
-from ._form import Axis, Form
-from ._problem import Problem
+from ._problem import ConvProblem
+from ._spec import ConvSpec, FilterAxis
 from ._strategy import Meta, Strategy
 
 VECTOR_BYTES = 16
@@ -31,32 +31,34 @@ LONGEST_STEP = 2**16  # strides and dilations beyond this are left to the plain 
 FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
 
 
-class _Launch(NamedTuple):
+class _Grid(NamedTuple):
     blocks: int
     obstacle: str | None
 
 
-def _tiles(axis: Axis, outputs: int, size: int) -> int:
+def _tiles(axis: FilterAxis, outputs: int, size: int) -> int:
     return cdiv(outputs, size * axis.spacing) * axis.spacing
 
 
-def _tile_obstacle(form: Form, sizes: Ints, threads: int, held: int, outputs: int) -> str | None:
+def _tile_obstacle(
+    spec: ConvSpec, sizes: Ints, threads: int, held: int, outputs: int
+) -> str | None:
     """Why a thread cannot compute `outputs` with `held` values in registers, if it cannot."""
-    if max(axis.stride * axis.dilation for axis in (form.rows, form.columns)) > LONGEST_STEP:
+    if max(axis.stride * axis.dilation for axis in (spec.rows, spec.columns)) > LONGEST_STEP:
         return "the stride or the dilation is too large"
-    if form.rows.spacing > 4 * sizes[3] or form.columns.spacing > 4 * sizes[4]:
+    if spec.rows.spacing > 4 * sizes[3] or spec.columns.spacing > 4 * sizes[4]:
         return "the dilation is so large that most threads would have no output"
-    if (words := held * form.dtype.itemsize // 4) > MOST_REGISTERS:
+    if (words := held * spec.dtype.itemsize // 4) > MOST_REGISTERS:
         return f"needs {words} registers"
-    if outputs * form.taps > MOST_UNROLLED:
-        return f"would unroll {outputs * form.taps} multiply-adds"
-    return None if form.wide or threads < NARROW else "needs too many threads"
+    if outputs * spec.taps > MOST_UNROLLED:
+        return f"would unroll {outputs * spec.taps} multiply-adds"
+    return None if spec.wide or threads < NARROW else "needs too many threads"
 
 
 @lru_cache(maxsize=4096)
-def _channel_block(form: Form, channels: int) -> tuple[int, int]:
+def _channel_block(spec: ConvSpec, channels: int) -> tuple[int, int]:
     """Threads on neighbouring channels, for about a cache line with none idle; and tiles."""
-    vectors, line = channels // form.vector, GROUP_CHANNELS // 2 // form.vector
+    vectors, line = channels // spec.vector, GROUP_CHANNELS // 2 // spec.vector
     even = (lanes for lanes in range(line, 2 * line + 1, 2) if vectors % lanes == 0)
     lanes = vectors if vectors <= 2 * line else next(even, line)
     # Whole warps, unless that takes too many: 12 lanes take 16 tiles, not 10.
@@ -66,62 +68,60 @@ def _channel_block(form: Form, channels: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _channel_launch(form: Form, sizes: Ints, rows: int, columns: int) -> _Launch:
+def _channel_launch(spec: ConvSpec, sizes: Ints, rows: int, columns: int) -> _Grid:
     batch, _, _, height, width, channels, *_ = sizes
-    if not form.channels_last:
-        return _Launch(0, "needs channels last")
-    if form.taps * GROUP_CHANNELS * form.dtype.itemsize > SHARED_BYTES:
-        return _Launch(0, "the weights do not fit in shared memory")
-    lanes, together = _channel_block(form, channels)
-    tiles = batch * _tiles(form.rows, height, rows) * _tiles(form.columns, width, columns)
-    blocks = cdiv(tiles, together) * cdiv(channels // form.vector, lanes)
-    held = (rows * columns + form.columns.slots(columns) + form.columns.size) * form.vector
-    return _Launch(
-        blocks, _tile_obstacle(form, sizes, blocks * BLOCK, held, rows * columns * form.vector)
+    if not spec.channels_last:
+        return _Grid(0, "needs channels last")
+    if spec.taps * GROUP_CHANNELS * spec.dtype.itemsize > SHARED_BYTES:
+        return _Grid(0, "the weights do not fit in shared memory")
+    lanes, together = _channel_block(spec, channels)
+    tiles = batch * _tiles(spec.rows, height, rows) * _tiles(spec.columns, width, columns)
+    blocks = cdiv(tiles, together) * cdiv(channels // spec.vector, lanes)
+    held = (rows * columns + spec.columns.slots(columns) + spec.columns.size) * spec.vector
+    return _Grid(
+        blocks, _tile_obstacle(spec, sizes, blocks * BLOCK, held, rows * columns * spec.vector)
     )
 
 
 @lru_cache(maxsize=4096)
-def _row_launch(form: Form, sizes: Ints, rows: int) -> _Launch:
-    if form.channels_last:
-        return _Launch(0, "needs channels first")
-    span = form.phase + (form.run - 1) * form.columns.stride + form.columns.reach
-    threads = sizes[0] * sizes[5] * _tiles(form.rows, sizes[3], rows) * cdiv(sizes[4], form.run)
-    held = rows * form.run + min(rows, form.rows.size) * form.columns.size + span
-    return _Launch(
-        cdiv(threads, BLOCK), _tile_obstacle(form, sizes, threads, held, rows * form.run)
-    )
+def _row_launch(spec: ConvSpec, sizes: Ints, rows: int) -> _Grid:
+    if spec.channels_last:
+        return _Grid(0, "needs channels first")
+    span = spec.phase + (spec.run - 1) * spec.columns.stride + spec.columns.reach
+    threads = sizes[0] * sizes[5] * _tiles(spec.rows, sizes[3], rows) * cdiv(sizes[4], spec.run)
+    held = rows * spec.run + min(rows, spec.rows.size) * spec.columns.size + span
+    return _Grid(cdiv(threads, BLOCK), _tile_obstacle(spec, sizes, threads, held, rows * spec.run))
 
 
 _block_tile = lru_cache(maxsize=4096)(BlockTile)
 
 
 @lru_cache(maxsize=4096)
-def _shared_launch(tile: BlockTile, sizes: Ints) -> _Launch:
-    form, (batch, _, _, height, width, channels, *_) = tile.form, sizes
+def _shared_launch(tile: BlockTile, sizes: Ints) -> _Grid:
+    spec, (batch, _, _, height, width, channels, *_) = tile.spec, sizes
     if tile.nbytes > SHARED_BYTES:
-        return _Launch(0, f"needs {tile.nbytes >> 10} KiB of shared memory")
-    if (tile.span + tile.filter_width) * form.dtype.itemsize > 512:
-        return _Launch(0, "a row of the filter does not fit in registers")
-    if form.channels_last and tile.planes < 4:
-        return _Launch(0, "needs channels first")
+        return _Grid(0, f"needs {tile.nbytes >> 10} KiB of shared memory")
+    if (tile.span + tile.filter_width) * spec.dtype.itemsize > 512:
+        return _Grid(0, "a row of the filter does not fit in registers")
+    if spec.channels_last and tile.planes < 4:
+        return _Grid(0, "needs channels first")
     planes = batch * cdiv(channels, tile.planes)
-    return _Launch(planes * cdiv(height, tile.rows) * cdiv(width, tile.columns), None)
+    return _Grid(planes * cdiv(height, tile.rows) * cdiv(width, tile.columns), None)
 
 
-def _channels(meta: Meta) -> _Launch:
-    return _channel_launch(meta["FORM"], meta["sizes"], meta["ROWS"], meta["COLUMNS"])
+def _channels(meta: Meta) -> _Grid:
+    return _channel_launch(meta["SPEC"], meta["sizes"], meta["ROWS"], meta["COLUMNS"])
 
 
-def _rows(meta: Meta) -> _Launch:
-    return _row_launch(meta["FORM"], meta["sizes"], meta["ROWS"])
+def _rows(meta: Meta) -> _Grid:
+    return _row_launch(meta["SPEC"], meta["sizes"], meta["ROWS"])
 
 
 def _tile_of(meta: Meta) -> BlockTile:
-    return _block_tile(meta["FORM"], meta["PLANES"], meta["ROWS"], meta["COLUMNS"], meta["DEPTH"])
+    return _block_tile(meta["SPEC"], meta["PLANES"], meta["ROWS"], meta["COLUMNS"], meta["DEPTH"])
 
 
-def _shared(meta: Meta) -> _Launch:
+def _shared(meta: Meta) -> _Grid:
     return _shared_launch(_tile_of(meta), meta["sizes"])
 
 
@@ -131,15 +131,15 @@ def _outputs(meta: Meta) -> int:
 
 
 def _prune_tiles(
-    launch: Callable[[Meta], _Launch], configs: list[Config], meta: Meta
+    launch: Callable[[Meta], _Grid], configs: list[Config], meta: Meta
 ) -> list[Config]:
     """The three register tiles that do the least work, allowing for those that leave a GPU idle."""
-    form = meta["FORM"]
+    spec = meta["SPEC"]
 
     def cost(config: Config) -> float:
         rows, columns = config["ROWS"], config.get("COLUMNS", 1)
-        loads = form.rows.slots(rows) * form.columns.slots(columns)
-        work = rows * columns * form.taps + 3 * loads + 30
+        loads = spec.rows.slots(rows) * spec.columns.slots(columns)
+        work = rows * columns * spec.taps + 3 * loads + 30
         return max(launch({**meta, **config}).blocks, FEWEST_BLOCKS) * work
 
     return sorted(configs, key=cost)[:3]
@@ -147,16 +147,16 @@ def _prune_tiles(
 
 def _prune_shared(configs: list[Config], meta: Meta) -> list[Config]:
     """The tiles that fetch and compute the least. One is enough for a filter that is small."""
-    form = meta["FORM"]
+    spec = meta["SPEC"]
 
     def cost(config: Config) -> float:
         tile = _tile_of({**meta, **config})
         # Channels last, a tile of fewer than eight channels wastes some of each sector.
-        fetched = tile.height * tile.width * max(tile.planes, 8 * form.channels_last)
-        work = tile.planes * tile.rows * tile.columns * (form.taps + 20 / tile.depth) + 8 * fetched
+        fetched = tile.height * tile.width * max(tile.planes, 8 * spec.channels_last)
+        work = tile.planes * tile.rows * tile.columns * (spec.taps + 20 / tile.depth) + 8 * fetched
         return max(_shared_launch(tile, meta["sizes"]).blocks, FEWEST_BLOCKS) * work
 
-    return sorted(configs, key=cost)[: 1 if form.taps <= 25 else 3]
+    return sorted(configs, key=cost)[: 1 if spec.taps <= 25 else 3]
 
 
 def shapes(meta: Meta) -> Ints:
@@ -167,9 +167,9 @@ tuned = OperationSet(
     "depthwise_cuda",
     key=[shapes, "x_steps"],
     outputs=["out"],
-    flops=lambda meta: 2 * _outputs(meta) * meta["FORM"].taps,
+    flops=lambda meta: 2 * _outputs(meta) * meta["SPEC"].taps,
     nbytes=lambda meta: (
-        (prod(meta["sizes"][:3]) * meta["sizes"][5] // meta["FORM"].multiplier + _outputs(meta))
+        (prod(meta["sizes"][:3]) * meta["sizes"][5] // meta["SPEC"].multiplier + _outputs(meta))
         * meta["x"].dtype.itemsize
     ),
 )
@@ -190,7 +190,7 @@ STRATEGIES = (
         partial(_prune_tiles, _channels),
         {
             "grid": lambda meta: _channels(meta).blocks,
-            "block": lambda meta: _channel_block(meta["FORM"], meta["sizes"][5]),
+            "block": lambda meta: _channel_block(meta["SPEC"], meta["sizes"][5]),
         },
     ),
     Strategy(
@@ -232,25 +232,25 @@ def _widest(itemsize: int, aligned: int, size: int, steps: Ints, inner: int) -> 
 
 @lru_cache(maxsize=1024)
 def _geometry(
-    problem: Problem,
+    problem: ConvProblem,
     itemsize: int,
     strides: tuple[Ints, Ints],
     aligned: Ints,
     biased: bool,
     taps_last: bool,
 ) -> tuple[Any, ...]:
-    form, x_shape, out_shape = problem.form, problem.x_shape, problem.out_shape
+    spec, x_shape, out_shape = problem.spec, problem.x_shape, problem.out_shape
     x_steps, out_steps = (
         _steps(problem, x_shape, strides[0]),
         _steps(problem, out_shape, strides[1]),
     )
-    inner = 3 if form.channels_last else 2
+    inner = 3 if spec.channels_last else 2
     source = _widest(itemsize, aligned[0], x_shape[inner], x_steps, inner)
     vector = _widest(itemsize, aligned[2], out_shape[inner], out_steps, inner)
     phase = 0
-    if form.channels_last:
+    if spec.channels_last:
         # A vector of outputs must come from one input channel, or from a whole vector of them.
-        multiplier = form.multiplier
+        multiplier = spec.multiplier
         vector = gcd(
             vector,
             aligned[1] // itemsize,
@@ -261,7 +261,7 @@ def _geometry(
         phase = -problem.padding[1] % source
 
     # Offsets are also worked out for the padding, and for outputs that a tile has too many.
-    axes = form.rows, form.columns
+    axes = spec.rows, spec.columns
     padded = [x_shape[1 + i] + problem.padding[i] + axes[i].reach + axes[i].pitch for i in (0, 1)]
     spans = [
         sum(size * max(step, 1) for size, step in zip(shape, steps, strict=True))
@@ -270,16 +270,16 @@ def _geometry(
             (out_shape, out_steps),
         )
     ]
-    wide = max(*spans, form.taps * out_shape[3]) >= NARROW
+    wide = max(*spans, spec.taps * out_shape[3]) >= NARROW
     sizes = (*x_shape[:3], *out_shape[1:], *problem.padding, int(biased))
-    form = replace(
-        form, vector=vector, source_vector=source, phase=phase, taps_last=taps_last, wide=wide
+    spec = replace(
+        spec, vector=vector, source_vector=source, phase=phase, taps_last=taps_last, wide=wide
     )
-    return sizes, x_steps, out_steps, form
+    return sizes, x_steps, out_steps, spec
 
 
 def launch_of(
-    call: Call, problem: Problem, layout: str, x: Array, w: Array, bias: Array, out: Array
+    call: Call, problem: ConvProblem, layout: str, x: Array, w: Array, bias: Array, out: Array
 ) -> tuple[Any, tuple[Any, ...]]:
     """The quickest way to call `tuned`, and its arguments."""
     aligned = tuple([min(alignment(array), VECTOR_BYTES) for array in (x, w, out)])
@@ -295,7 +295,7 @@ def launch_of(
     return tuned, (x_flat, w_flat, w_flat if bias is None else bias, out_flat, *geometry)
 
 
-def _steps(problem: Problem, shape: Ints, strides: Ints) -> Ints:
+def _steps(problem: ConvProblem, shape: Ints, strides: Ints) -> Ints:
     """Strides for (batch, row, column, channel); 0 along an axis of one element."""
     steps = problem.steps(strides)
     return tuple(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))

@@ -2,7 +2,7 @@
 
 Each takes flat arrays and three tuples. `sizes` is (batch, height, width, out height, out width,
 out channels, top padding, left padding, whether there is a bias). `x_steps` and `out_steps` are
-element strides for (batch, row, column, channel). Weights are dense: (channels, kh, kw) if the form
+element strides for (batch, row, column, channel). Weights are dense: (channels, kh, kw) if the spec
 says `taps_last`, else (kh, kw, channels). Grids have one axis, since y and z stop at 65,535.
 """
 

@@ -52,7 +52,7 @@ def channel_tiles(
     sizes: Ints,
     x_steps: Ints,
     out_steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:
@@ -61,29 +61,29 @@ def channel_tiles(
     A block takes neighbouring vectors of channels along x, and neighbouring tiles along y.
     Its weights stay in shared memory: in registers, a 5 x 5 filter's would take 80 and spill.
     """
-    DOWN, ACROSS, V, SOURCE = FORM.rows, FORM.columns, FORM.vector, FORM.source_vector
+    DOWN, ACROSS, V, SOURCE = SPEC.rows, SPEC.columns, SPEC.vector, SPEC.source_vector
     HEIGHT, WIDTH = (ROWS - 1) * DOWN.step + DOWN.size, (COLUMNS - 1) * ACROSS.step + ACROSS.size
     LEAP = ACROSS.pitch - (ACROSS.step - 1) * ACROSS.dilation
     TALL, WIDE = ROWS * DOWN.spacing, COLUMNS * ACROSS.spacing
     batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, FORM.wide
+        sizes, SPEC.wide
     )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, FORM.wide)
-    out_image, out_row, out_column, _ = as_indices(out_steps, FORM.wide)
+    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
+    out_image, out_row, out_column, _ = as_indices(out_steps, SPEC.wide)
 
     lanes, tiles = index(cuda.blockDim.x), index(cuda.blockDim.y)
     number, first = split(batch * 0 + cuda.blockIdx.x, (channels // V + lanes - 1) // lanes)
     first *= lanes * V
     channel = first + index(cuda.threadIdx.x) * V
-    filters = shared(FORM.taps * GROUP_CHANNELS, FORM.dtype)
+    filters = shared(SPEC.taps * GROUP_CHANNELS, SPEC.dtype)
     own = filters + index(cuda.threadIdx.x) * V
-    if FORM.taps_last:
-        count = min(lanes * V, channels - first) * FORM.taps
+    if SPEC.taps_last:
+        count = min(lanes * V, channels - first) * SPEC.taps
         for item in index_range(lanes * cuda.threadIdx.y + cuda.threadIdx.x, count, lanes * tiles):
-            c, tap = split(item, FORM.taps)
-            filters[tap * GROUP_CHANNELS + c] = pointer(w)[first * FORM.taps + item]
+            c, tap = split(item, SPEC.taps)
+            filters[tap * GROUP_CHANNELS + c] = pointer(w)[first * SPEC.taps + item]
     elif channel < channels:
-        for tap in index_range(cuda.threadIdx.y, FORM.taps, tiles):
+        for tap in index_range(cuda.threadIdx.y, SPEC.taps, tiles):
             store(
                 own + tap * GROUP_CHANNELS, load(advance(pointer(w), tap * channels + channel), V)
             )
@@ -117,7 +117,7 @@ def channel_tiles(
             if inside(ky, DOWN.size):
                 for kx in unroll(ACROSS.size):
                     tap = filters + (ky * ACROSS.size + kx) * GROUP_CHANNELS
-                    weights = load_afresh(tap, V) if FORM.taps > 9 else load(tap, V)
+                    weights = load_afresh(tap, V) if SPEC.taps > 9 else load(tap, V)
                     for n in unroll(COLUMNS * V):
                         value = values[(n // V * ACROSS.step + kx) * SOURCE + n % V * SOURCE // V]
                         sums[i * COLUMNS * V + n] = fma(
@@ -126,11 +126,11 @@ def channel_tiles(
 
     place = row * DOWN.stride - top, column * ACROSS.stride - left, height, width, x_row, x_column
     source = pointer(x) + (
-        image * x_image + place[1] * x_column + channel // FORM.multiplier * x_channel
+        image * x_image + place[1] * x_column + channel // SPEC.multiplier * x_channel
     )
     repeat(HEIGHT, add_row, (sums, own, source, place))
 
-    activate(FORM.epilogue, sums, ROWS * COLUMNS * V)
+    activate(SPEC.epilogue, sums, ROWS * COLUMNS * V)
     target = pointer(out) + (image * out_image + channel)
     for i in unroll(ROWS):
         y = row + i * DOWN.spacing
@@ -149,22 +149,22 @@ def row_tiles(
     sizes: Ints,
     x_steps: Ints,
     out_steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """Channels first: ROWS rows by `FORM.run` columns, so that a warp reads whole lines."""
-    DOWN, ACROSS, V, COLUMNS = FORM.rows, FORM.columns, FORM.source_vector, FORM.run
+    """Channels first: ROWS rows by `SPEC.run` columns, so that a warp reads whole lines."""
+    DOWN, ACROSS, V, COLUMNS = SPEC.rows, SPEC.columns, SPEC.source_vector, SPEC.run
     HEIGHT, TALL = (ROWS - 1) * DOWN.step + DOWN.size, ROWS * DOWN.spacing
-    PIECE = min(COLUMNS, FORM.vector)
-    VECTORS = (FORM.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach + V - 1) // V
+    PIECE = min(COLUMNS, SPEC.vector)
+    VECTORS = (SPEC.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach + V - 1) // V
     # With a stride, loading both neighbours' vectors too would take 14 values for each output.
     SHUFFLED = VECTORS == 3 and ACROSS.stride > 1 and COLUMNS * ACROSS.stride == V
-    END = FORM.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach
+    END = SPEC.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach
     batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, FORM.wide
+        sizes, SPEC.wide
     )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, FORM.wide)
-    out_image, out_row, _, out_channel = as_indices(out_steps, FORM.wide)
+    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
+    out_image, out_row, _, out_channel = as_indices(out_steps, SPEC.wide)
 
     number, column = split(thread_number(batch), (out_width + COLUMNS - 1) // COLUMNS)
     number, row = split(number, (out_height + TALL - 1) // TALL)
@@ -173,12 +173,12 @@ def row_tiles(
     if image >= batch:
         return
 
-    sums, weights = registers(ROWS * COLUMNS, x), registers(FORM.taps, x)
+    sums, weights = registers(ROWS * COLUMNS, x), registers(SPEC.taps, x)
     start = load(pointer(bias) + channel, 1, biased != 0)
     for n in unroll(ROWS * COLUMNS):
         sums[n] = start[0]
-    for tap in unroll(FORM.taps):
-        weights[tap] = advance(pointer(w), channel * FORM.taps)[tap]
+    for tap in unroll(SPEC.taps):
+        weights[tap] = advance(pointer(w), channel * SPEC.taps)[tap]
 
     def add_row(r: Index, sums: Pointer, weights: Pointer, source: Pointer, place: Any) -> None:
         first_row, first_column, height, width, x_row, x_column, left_end, right_end, limits = place
@@ -188,7 +188,7 @@ def row_tiles(
         if SHUFFLED:
             store(values + V, load(line + V, V, inside(y, limits[1])))
             zero = convert(0, values[V])
-            for n in unroll(FORM.phase, V):
+            for n in unroll(SPEC.phase, V):
                 passed = shuffle_up(values[n + V], 1)
                 values[n] = zero if left_end else passed
             for n in unroll(2 * V, END):
@@ -207,12 +207,12 @@ def row_tiles(
             if inside(ky, DOWN.size):
                 for kx in unroll(ACROSS.size):
                     for j in unroll(COLUMNS):
-                        value = values[FORM.phase + j * ACROSS.stride + kx * ACROSS.dilation]
+                        value = values[SPEC.phase + j * ACROSS.stride + kx * ACROSS.dilation]
                         n = i * COLUMNS + j
                         sums[n] = fma(weights[ky * ACROSS.size + kx], value, sums[n])
 
-    corner = row * DOWN.stride - top, column * ACROSS.stride - left - FORM.phase
-    first = image * x_image + channel // FORM.multiplier * x_channel + corner[1] * x_column
+    corner = row * DOWN.stride - top, column * ACROSS.stride - left - SPEC.phase
+    first = image * x_image + channel // SPEC.multiplier * x_channel + corner[1] * x_column
     # A thread at either end of its row or its warp has no neighbour on that side.
     lane = index(cuda.threadIdx.x) % 32
     left_end = (column == 0) | (lane == 0)
@@ -224,7 +224,7 @@ def row_tiles(
     place = (corner[0], corner[1], height, width, x_row, x_column, left_end, right_end, limits)
     repeat(HEIGHT, add_row, (sums, weights, pointer(x) + first, place))
 
-    activate(FORM.epilogue, sums, ROWS * COLUMNS)
+    activate(SPEC.epilogue, sums, ROWS * COLUMNS)
     target = pointer(out) + (image * out_image + channel * out_channel + column)
     for i in unroll(ROWS):
         y = row + i * DOWN.spacing
@@ -241,29 +241,29 @@ def one_output(
     sizes: Ints,
     x_steps: Ints,
     out_steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
 ) -> None:
     """One output for each thread: any filter and view, and the most threads for small images."""
-    DOWN, ACROSS = FORM.rows, FORM.columns
+    DOWN, ACROSS = SPEC.rows, SPEC.columns
     batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, FORM.wide
+        sizes, SPEC.wide
     )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, FORM.wide)
-    out_image, out_row, out_column, out_channel = as_indices(out_steps, FORM.wide)
+    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
+    out_image, out_row, out_column, out_channel = as_indices(out_steps, SPEC.wide)
 
     number = thread_number(batch)
-    if FORM.channels_last:
+    if SPEC.channels_last:
         number, channel = split(number, channels)
     number, column = split(number, out_width)
     image, row = split(number, out_height)
-    if not FORM.channels_last:
+    if not SPEC.channels_last:
         image, channel = split(image, channels)
     if image >= batch:
         return
 
     total = registers(1, x)
     store(total, load(pointer(bias) + channel, 1, biased != 0))
-    source = pointer(x) + (image * x_image + channel // FORM.multiplier * x_channel)
+    source = pointer(x) + (image * x_image + channel // SPEC.multiplier * x_channel)
     for ky in index_range(DOWN.size):
         y = row * DOWN.stride - top + (row * 0 + ky) * DOWN.dilation
         for kx in index_range(ACROSS.size):
@@ -271,11 +271,11 @@ def one_output(
                 column * ACROSS.stride - left + (row * 0 + kx) * ACROSS.dilation,
                 ky * ACROSS.size + kx,
             )
-            at = channel * FORM.taps + tap if FORM.taps_last else tap * channels + channel
+            at = channel * SPEC.taps + tap if SPEC.taps_last else tap * channels + channel
             (value,) = load(
                 source + (y * x_row + z * x_column), 1, inside(y, height) & inside(z, width)
             )
             total[0] = fma(pointer(w)[at], value, total[0])
-    activate(FORM.epilogue, total, 1)
+    activate(SPEC.epilogue, total, 1)
     at = image * out_image + row * out_row + column * out_column + channel * out_channel
     pointer(out)[at] = total[0]

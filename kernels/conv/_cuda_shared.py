@@ -24,7 +24,7 @@ from ..primitives import (
     unroll,
 )
 from ._cuda_common import Array, Ints, activate, advance, as_indices, inside, split
-from ._form import Form
+from ._spec import ConvSpec
 
 RUN = 4  # adjacent outputs of a thread
 
@@ -38,7 +38,7 @@ def _bank_shifted(size: int) -> int:
 class BlockTile:
     """A block's `planes` x `rows` x `columns` outputs, `depth` rows of them to a thread."""
 
-    form: Form
+    spec: ConvSpec
     planes: int
     rows: int
     columns: int
@@ -51,24 +51,24 @@ class BlockTile:
     @property
     def fetch(self) -> int:
         """How many inputs one load from global memory brings."""
-        if not self.form.channels_last:
-            return self.form.source_vector
-        return min(self.form.source_vector, self.planes) if self.form.multiplier == 1 else 1
+        if not self.spec.channels_last:
+            return self.spec.source_vector
+        return min(self.spec.source_vector, self.planes) if self.spec.multiplier == 1 else 1
 
     @property
     def span(self) -> int:
         """How much of a row a thread reads."""
-        across = self.form.columns
-        return cdiv(self.form.phase + (RUN - 1) * across.stride + across.reach, RUN) * RUN
+        across = self.spec.columns
+        return cdiv(self.spec.phase + (RUN - 1) * across.stride + across.reach, RUN) * RUN
 
     @property
     def height(self) -> int:
-        return (self.rows - 1) * self.form.rows.stride + self.form.rows.reach
+        return (self.rows - 1) * self.spec.rows.stride + self.spec.rows.reach
 
     @property
     def width(self) -> int:
-        unit = RUN if self.form.channels_last else max(RUN, self.fetch)
-        return cdiv((self.columns - RUN) * self.form.columns.stride + self.span, unit) * unit
+        unit = RUN if self.spec.channels_last else max(RUN, self.fetch)
+        return cdiv((self.columns - RUN) * self.spec.columns.stride + self.span, unit) * unit
 
     @property
     def plane(self) -> int:
@@ -76,15 +76,15 @@ class BlockTile:
 
     @property
     def filter_width(self) -> int:
-        return cdiv(self.form.columns.size, RUN) * RUN
+        return cdiv(self.spec.columns.size, RUN) * RUN
 
     @property
     def filter(self) -> int:
-        return _bank_shifted(self.form.rows.size * self.filter_width)
+        return _bank_shifted(self.spec.rows.size * self.filter_width)
 
     @property
     def nbytes(self) -> int:
-        return self.planes * (self.plane + self.filter) * self.form.dtype.itemsize + 128
+        return self.planes * (self.plane + self.filter) * self.spec.dtype.itemsize + 128
 
 
 def shared_tiles(
@@ -95,60 +95,60 @@ def shared_tiles(
     sizes: Ints,
     x_steps: Ints,
     out_steps: Ints,
-    FORM: constexpr,
+    SPEC: constexpr,
     PLANES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     DEPTH: constexpr,
     TILE: constexpr,
 ) -> None:
-    DOWN, ACROSS, FETCH = FORM.rows, FORM.columns, TILE.fetch
+    DOWN, ACROSS, FETCH = SPEC.rows, SPEC.columns, TILE.fetch
     batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, FORM.wide
+        sizes, SPEC.wide
     )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, FORM.wide)
-    out_image, out_row, out_column, out_channel = as_indices(out_steps, FORM.wide)
+    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
+    out_image, out_row, out_column, out_channel = as_indices(out_steps, SPEC.wide)
 
     thread, number = index(cuda.threadIdx.x), batch * 0 + cuda.blockIdx.x
-    if FORM.channels_last:
+    if SPEC.channels_last:
         number, channel = split(number, (channels + PLANES - 1) // PLANES)
     number, column = split(number, (out_width + COLUMNS - 1) // COLUMNS)
     image, row = split(number, (out_height + ROWS - 1) // ROWS)
-    if not FORM.channels_last:
+    if not SPEC.channels_last:
         image, channel = split(image, (channels + PLANES - 1) // PLANES)
     channel, row, column = channel * PLANES, row * ROWS, column * COLUMNS
 
     inputs, filters = (
-        shared(PLANES * TILE.plane, FORM.dtype),
-        shared(PLANES * TILE.filter, FORM.dtype),
+        shared(PLANES * TILE.plane, SPEC.dtype),
+        shared(PLANES * TILE.filter, SPEC.dtype),
     )
     source = pointer(x) + image * x_image
-    first_row, first_column = row * DOWN.stride - top, column * ACROSS.stride - left - FORM.phase
+    first_row, first_column = row * DOWN.stride - top, column * ACROSS.stride - left - SPEC.phase
     # A thread keeps to one place in the row, and fetches it from every TOGETHER-th row.
     ITEMS = PLANES * TILE.width // FETCH
     TOGETHER = max(1, TILE.threads // ITEMS)
     for item in index_range(thread, TOGETHER * ITEMS, TILE.threads):
         line, place = split(item, ITEMS)
-        if FORM.channels_last:
+        if SPEC.channels_last:
             c, p = split(place * FETCH, PLANES)
         else:
             p, c = split(place * FETCH, TILE.width)
         limit = height * (inside(first_column + c, width) & (channel + p < channels))
-        at = (channel + p) // FORM.multiplier * x_channel + (first_column + c) * x_column
+        at = (channel + p) // SPEC.multiplier * x_channel + (first_column + c) * x_column
         strip, copy = advance(source, at), inputs + (p * TILE.plane + line * TILE.width + c)
         for r in unroll(0, TILE.height, TOGETHER):
             if (r + TOGETHER <= TILE.height) | (r + line < TILE.height):
                 y = first_row + line + r
                 fetched = load(advance(strip, y * x_row), FETCH, inside(y, limit))
-                if FORM.channels_last:
+                if SPEC.channels_last:
                     for v in unroll(FETCH):
                         copy[v * TILE.plane + r * TILE.width] = fetched[v]
                 else:
                     store(copy + r * TILE.width, fetched)
-    for item in index_range(thread, PLANES * FORM.taps, TILE.threads):
-        if FORM.taps_last:
-            p, tap = split(item, FORM.taps)
-            at = channel * FORM.taps + item
+    for item in index_range(thread, PLANES * SPEC.taps, TILE.threads):
+        if SPEC.taps_last:
+            p, tap = split(item, SPEC.taps)
+            at = channel * SPEC.taps + item
         else:
             tap, p = split(item, PLANES)
             at = tap * channels + channel + p
@@ -156,7 +156,7 @@ def shared_tiles(
         store(filters + place, load(pointer(w) + at, 1, channel + p < channels))
     cuda.syncthreads()
 
-    if FORM.channels_last:
+    if SPEC.channels_last:
         spot, plane = split(thread, PLANES)
     else:
         plane, spot = split(thread, TILE.threads // PLANES)
@@ -174,7 +174,7 @@ def shared_tiles(
         plane * TILE.plane + down * DOWN.stride * TILE.width + across * ACROSS.stride
     )
     # A small filter's rows are unrolled, so a row of inputs is read once for all that it feeds.
-    UNROLLED = DOWN.size if FORM.taps <= 25 else 1
+    UNROLLED = DOWN.size if SPEC.taps <= 25 else 1
     for first in index_range(0, DOWN.size, UNROLLED):
         for k in unroll(UNROLLED):
             ky = first + k
@@ -187,11 +187,11 @@ def shared_tiles(
                 )
                 for kx in unroll(ACROSS.size):
                     for j in unroll(RUN):
-                        value = values[FORM.phase + j * ACROSS.stride + kx * ACROSS.dilation]
+                        value = values[SPEC.phase + j * ACROSS.stride + kx * ACROSS.dilation]
                         sums[i * RUN + j] = fma(weights[kx], value, sums[i * RUN + j])
 
-    activate(FORM.epilogue, sums, DEPTH * RUN)
-    PIECE = 1 if FORM.channels_last else min(RUN, FORM.vector)
+    activate(SPEC.epilogue, sums, DEPTH * RUN)
+    PIECE = 1 if SPEC.channels_last else min(RUN, SPEC.vector)
     target = pointer(out) + (image * out_image + channel * out_channel)
     for i in unroll(DEPTH):
         for j in unroll(0, RUN, PIECE):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _expr
-from ._form import Axis, Form
+from ._spec import ConvSpec, FilterAxis
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -27,10 +27,10 @@ _ACCUMULATORS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class ConvProblem:
     """One convolution. Kernels see every array as (batch, rows, columns, channels)."""
 
-    form: Form
+    spec: ConvSpec
     x_shape: Shape
     out_shape: Shape
     padding: Pair  # above and to the left
@@ -44,13 +44,13 @@ class Problem:
     @cached_property
     def inner_axis(self) -> int:
         """The caller's axis that vectors run along."""
-        return self.axes[-1 if self.form.channels_last else -2]
+        return self.axes[-1 if self.spec.channels_last else -2]
 
     @cached_property
     def order(self) -> Shape:
         """The caller's axes from slowest to fastest in a new result."""
         *batch, rows, columns, channels = self.axes
-        return self.axes if self.form.channels_last else (*batch, channels, rows, columns)
+        return self.axes if self.spec.channels_last else (*batch, channels, rows, columns)
 
 
 def pair(name: str, value: Any, least: int) -> Pair:
@@ -109,7 +109,7 @@ def _filter(w: Shape, channels: int, layout: str) -> tuple[int, int, int]:
     return sizes[0], sizes[1], outputs // channels
 
 
-def _total_padding(padding: Pair | str, rows: Axis, columns: Axis) -> Pair:
+def _total_padding(padding: Pair | str, rows: FilterAxis, columns: FilterAxis) -> Pair:
     if not isinstance(padding, str):
         return 2 * padding[0], 2 * padding[1]
     if padding == "valid":
@@ -133,7 +133,7 @@ def describe(
     dilation: Pair,
     layout: str,
     activation: str | _expr.Program | None,
-) -> Problem:
+) -> ConvProblem:
     """The problem that these shapes and options pose, or an error that says what is wrong."""
     if len(x) not in (3, 4):
         shape = ", ".join(layout)
@@ -148,7 +148,7 @@ def describe(
         raise ValueError(f"bias must have shape {(channels * multiplier,)}, not {bias}")
 
     rows, columns = (
-        Axis(size, step, gap if size > 1 else 1)
+        FilterAxis(size, step, gap if size > 1 else 1)
         for size, step, gap in zip((filter_rows, filter_columns), stride, dilation, strict=True)
     )
     extra = _total_padding(padding, rows, columns)
@@ -167,8 +167,8 @@ def describe(
         channels_last = min(channels, height * width) > 1 and x_strides[axes[-1]] == dtype.itemsize
     if not isinstance(activation, _expr.Program):
         activation = _expr.epilogue(_ACCUMULATORS[dtype.name], activation=activation)
-    return Problem(
-        Form(rows, columns, multiplier, activation, channels_last),
+    return ConvProblem(
+        ConvSpec(rows, columns, multiplier, activation, channels_last),
         (*(batch or [1]), height, width, channels),
         (1, *out_shape)[-4:],
         (extra[0] // 2, extra[1] // 2),

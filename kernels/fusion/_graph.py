@@ -15,7 +15,7 @@ from .._expr import ARITY, Program, dtype_of
 from .._expr.table import name_of
 from .._operands import frameworks
 from .._operands.views import Shape, dense_strides
-from ..conv._problem import Problem, check_dtypes, describe
+from ..conv._problem import ConvProblem, check_dtypes, describe
 from ..gemm._plan import result_shape
 from ..reduction._arguments import rows_of
 
@@ -199,7 +199,7 @@ def _matmul(a: Node, b: Node, *operands: Node, program: Program, tf32: bool) -> 
     return shape, dtype
 
 
-def convolution(x: Node, w: Node, bias: Node | None = None, **options: Any) -> Problem:
+def convolution(x: Node, w: Node, bias: Node | None = None, **options: Any) -> ConvProblem:
     """The problem that a "depthwise" node's arguments and options pose."""
     check_dtypes(x, w, bias, True)
     shapes = x.shape, x.strides, x.dtype, w.shape, None if bias is None else bias.shape

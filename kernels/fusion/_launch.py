@@ -11,9 +11,9 @@ import numpy as np
 
 from nbtune import OperationSet
 
-from .._cpu import team
 from .._expr import REDUCTIONS, Program, dtype_of, variable
 from .._operands.views import Array, Shape, is_contiguous
+from .._simd import team
 from ..conv import _depthwise
 from ..gemm._product import bind_product
 from ..reduction import _rows

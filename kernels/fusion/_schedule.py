@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._cpu import team
 from .._operands import Call, view
 from .._operands.views import (
     Shape,
@@ -19,6 +18,7 @@ from .._operands.views import (
     order_of,
     reshaped_strides,
 )
+from .._simd import team
 from . import _memory
 from ._graph import VIEWS, Node
 from ._launch import Arrays, Launch, Repeat

@@ -175,7 +175,7 @@ def _matmul(group: Group, output: Node) -> Kernel:
 def _depthwise(group: Group, output: Node) -> Kernel:
     product, *epilogue = members = list(group.members)
     problem = convolution(*product.args, **product.options)
-    total = variable(problem.form.epilogue.inputs[0])
+    total = variable(problem.spec.epilogue.inputs[0])
     inputs = list(map(Operand.whole, product.args))
     values = {product: activate(product.options["activation"], total).astype(product.dtype)}
     if bias := depthwise_bias(members):

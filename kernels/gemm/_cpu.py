@@ -13,13 +13,13 @@ from numba import njit
 
 from nbtune import Config, autotune, bucket
 
-from .._cpu import REGISTERS, VECTOR_BYTES, as_storage, team
 from .._operands import flat
 from .._operands.views import flattener
+from .._simd import REGISTERS, VECTOR_BYTES, as_storage, team
 from ._cpu_kernel import blocked
 from ._cpu_tiling import FEW_ROWS
-from ._form import tolerance
-from ._plan import Layout, Plan, by_value
+from ._plan import ArrayLayout, GemmProblem, by_value
+from ._spec import tolerance
 
 Array = Any
 Meta = Mapping[str, Any]
@@ -42,7 +42,7 @@ CONFIGS = [
 
 def _suits(meta: Meta) -> bool:
     """The limits are powers of two, so that every size in a bucket gets the same answer."""
-    a, b, method, m = meta["FORM"].a, meta["FORM"].b, meta["METHOD"], meta["m"]
+    a, b, method, m = meta["SPEC"].a, meta["SPEC"].b, meta["METHOD"], meta["m"]
     if method == "packed":  # nothing reuses B for one row, so pack only what no other can read
         return m > 1 or (b.unit == "none" and meta["ROWS"] == TALL)
     if method == "direct":
@@ -81,7 +81,7 @@ def _shortcut(*_kind_of_call: Any) -> Callable[..., None]:
     return product.shortcut()
 
 
-def _flattener(layout: Layout, writeable: bool | None) -> Callable[[Any], Any]:
+def _flattener(layout: ArrayLayout, writeable: bool | None) -> Callable[[Any], Any]:
     shape, strides, dtype = layout
     if writeable is None:
         return by_value
@@ -91,20 +91,24 @@ def _flattener(layout: Layout, writeable: bool | None) -> Callable[[Any], Any]:
 
 
 class Product:
-    """Launches a plan on arrays of the given layouts. `writeable` is None for a scalar."""
+    """Launches a problem on arrays of the given layouts. `writeable` is None for a scalar."""
 
-    def __init__(self, plan: Plan, layouts: tuple[Layout, ...], writeable: tuple[Any, ...]) -> None:
+    def __init__(
+        self, problem: GemmProblem, layouts: tuple[ArrayLayout, ...], writeable: tuple[Any, ...]
+    ) -> None:
         # A row for n, m and each batch axis: its size, then each array's stride. One array passes
         # to a kernel several microseconds sooner than tuples do.
-        rows = list(zip(plan.sizes[:-1], *plan.strides, strict=True))[::-1]
+        rows = list(zip(problem.sizes[:-1], *problem.strides, strict=True))[::-1]
         axes = np.array(rows[:2] + [row for row in rows[2:] if row[0] > 1], np.int64)
-        sizes = math.prod(plan.sizes[:-3]), *plan.sizes[-3:]
-        self._constants, self._swapped = (axes, *sizes, plan.form), plan.swapped
+        sizes = math.prod(problem.sizes[:-3]), *problem.sizes[-3:]
+        self._constants, self._swapped = (axes, *sizes, problem.spec), problem.swapped
         self._a, self._b, self._out, *self._operands = map(_flattener, layouts, writeable)
         buckets = tuple((size - 1).bit_length() if size else None for size in sizes)
         dtypes = tuple(dtype for _, _, dtype in layouts)
         self.tuned = product
-        self.launch = _shortcut(plan.form, plan.swapped, buckets, dtypes, writeable, len(team()))
+        self.launch = _shortcut(
+            problem.spec, problem.swapped, buckets, dtypes, writeable, len(team())
+        )
 
     def arguments(self, a: Array, b: Array, out: Array, *operands: Any) -> tuple[Any, ...]:
         a, b = self._a(a), self._b(b)

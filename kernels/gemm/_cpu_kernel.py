@@ -8,12 +8,12 @@ import numpy as np
 
 from nbtune import constexpr
 
-from .. import _cpu as simd
-from .._cpu import Pointer, Value, parallel_for, staged
+from .. import _simd as simd
+from .._simd import Pointer, Value, parallel_for, staged
 from ._cpu_methods import METHODS, Block
 from ._cpu_packing import cdiv, matrices
-from ._cpu_tiling import Cut, Tiling
-from ._form import Form
+from ._cpu_tiling import BlockGrid, Blocking
+from ._spec import GemmSpec
 
 Array = Any
 
@@ -22,15 +22,15 @@ Array = Any
 def _prepare(
     sizes: Any,
     threads: Value,
-    form: Form,
+    spec: GemmSpec,
     method: str,
     rows: int,
     vectors: int,
     depth: int,
     block_kb: int,
-) -> tuple[Tiling, Cut]:
-    tiling = Tiling(form, method, rows, vectors, depth, block_kb)
-    return tiling, tiling.cut(sizes, threads)
+) -> tuple[Blocking, BlockGrid]:
+    blocking = Blocking(spec, method, rows, vectors, depth, block_kb)
+    return blocking, blocking.cut(sizes, threads)
 
 
 def _share(number: Value, shares: Value, size: Value, unit: int) -> tuple[Value, Value]:
@@ -41,16 +41,16 @@ def _share(number: Value, shares: Value, size: Value, unit: int) -> tuple[Value,
 
 @staged
 def _run_block(index: Value, room: Pointer, axes: Pointer, count: Value, job: Any) -> None:
-    arrays, (_, m, n, k), tiling, cut = job
+    arrays, (_, m, n, k), blocking, cut = job
     a, b, *targets = matrices(arrays, axes, count, index // (cut.down * cut.across))
-    a = {"k": a._replace(across=1), "mn": a._replace(down=1), "none": a}[tiling.form.a.unit]
-    b = {"k": b._replace(down=1), "mn": b._replace(across=1), "none": b}[tiling.form.b.unit]
-    top, height = _share(index // cut.across % cut.down, cut.down, m, tiling.unit[0])
-    left, width = _share(index % cut.across, cut.across, n, tiling.unit[1])
+    a = {"k": a._replace(across=1), "mn": a._replace(down=1), "none": a}[blocking.spec.a.unit]
+    b = {"k": b._replace(down=1), "mn": b._replace(across=1), "none": b}[blocking.spec.b.unit]
+    top, height = _share(index // cut.across % cut.down, cut.down, m, blocking.unit[0])
+    left, width = _share(index % cut.across, cut.across, n, blocking.unit[1])
     room += (-simd.address(room) & simd.CACHE_LINE - 1) // room.dtype.itemsize
     corner = a.at(top, 0), b.at(0, left), [target.at(top, left) for target in targets]
     rooms = room, room + cut.b_room, room + cut.sums_room
-    METHODS[tiling.method](Block(tiling, *corner, height, width, k, cut.depth, *rooms))
+    METHODS[blocking.method](Block(blocking, *corner, height, width, k, cut.depth, *rooms))
 
 
 def blocked(
@@ -64,7 +64,7 @@ def blocked(
     m: int,
     n: int,
     k: int,
-    FORM: constexpr,
+    SPEC: constexpr,
     METHOD: str,
     ROWS: int,
     VECTORS: int,
@@ -75,7 +75,7 @@ def blocked(
         _run_block(index, simd.pointer(scratch) + thread * scratch.shape[1], axes, len(axes), job)
 
     sizes = batch, m, n, k
-    tiling, cut = _prepare(sizes, len(team), FORM, METHOD, ROWS, VECTORS, DEPTH, BLOCK_KB)
-    scratch = np.empty((cut.threads, cut.room), FORM.accumulator)
-    job = (a, b, out) + operands, sizes, tiling, cut  # noqa: RUF005
+    blocking, cut = _prepare(sizes, len(team), SPEC, METHOD, ROWS, VECTORS, DEPTH, BLOCK_KB)
+    scratch = np.empty((cut.threads, cut.room), SPEC.accumulator)
+    job = (a, b, out) + operands, sizes, blocking, cut  # noqa: RUF005
     parallel_for(team[: cut.threads], batch * cut.down * cut.across, task, (scratch, axes, job))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import nbtune
 
-from .. import _cpu as simd
-from .._cpu import Pointer, Value, load, loop, store
+from .. import _simd as simd
+from .._simd import Pointer, Value, load, loop, store
 
 cdiv: Any = nbtune.cdiv  # it takes run-time values too
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .. import _cpu as simd
 from .. import _expr
-from .._cpu import Pointer, Value, cast, fma, load, loop, store, when
+from .. import _simd as simd
+from .._simd import Pointer, Value, cast, fma, load, loop, store, when
 from ._cpu_packing import Matrix, cdiv
-from ._form import Form
+from ._spec import GemmSpec
 
 Tile = list[list[Value]]
 
@@ -156,7 +156,7 @@ def _sum_each(vectors: list[Value]) -> Value:
 
 
 def finish(
-    sums: Matrix, targets: list[Matrix], rows: Any, columns: Value, form: Form, usual: int = 0
+    sums: Matrix, targets: list[Matrix], rows: Any, columns: Value, spec: GemmSpec, usual: int = 0
 ) -> None:
     """Runs the epilogue on `sums`. `targets` are the output and then its operands.
 
@@ -166,7 +166,7 @@ def finish(
 
     def result(i: Any, j: Any, inside: Value | None = None) -> Value:
         values = [load(sums.data, i * sums.down + j, lanes)]
-        for operand, step in zip(operands, form.operand_steps, strict=True):
+        for operand, step in zip(operands, spec.operand_steps, strict=True):
             at = operand.at(i, 0).data
             if isinstance(at, Value):
                 values.append(at)
@@ -174,7 +174,7 @@ def finish(
                 values.append(simd.gather(at, j * operand.across, operand.across, lanes, inside))
             else:
                 values.append(load(at, j, lanes, inside) if step else at[0])
-        return _expr.evaluate(form.epilogue, values)[0]
+        return _expr.evaluate(spec.epilogue, values)[0]
 
     def finish_column(number: Value, _: Any) -> None:
         j = number * lanes
@@ -190,7 +190,7 @@ def finish(
         loop(0, rows, finish_vector, unroll=False)
 
     is_usual = cast(False, bool)
-    if usual and len(form.epilogue.steps) <= SHORT_EPILOGUE:
+    if usual and len(spec.epilogue.steps) <= SHORT_EPILOGUE:
         is_usual = (rows == usual) & (columns == sums.down)
         with when(is_usual):
             for i in range(usual):

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .. import _cpu as simd
-from .._cpu import CACHE_LINE, Value, compile_time, loop
+from .. import _simd as simd
+from .._simd import CACHE_LINE, Value, compile_time, loop
 from ._cpu_packing import cdiv
-from ._form import Form
+from ._spec import GemmSpec
 
 TALLEST_BLOCK = 1024  # rows: packing B again for each block then costs about 1%
 FEW_ROWS = 128  # the tallest block of the methods that do not pack B
@@ -19,7 +19,7 @@ SERIAL_WORK = 400_000  # multiply-adds that take less time than handing half to 
 COLUMN_COST, ROW_COST = 8, 4
 
 
-class Cut(NamedTuple):
+class BlockGrid(NamedTuple):
     """The run-time result: blocks `down` and `across` each product, and their scratch memory."""
 
     threads: Any
@@ -37,10 +37,10 @@ def _round_up(size: Any, unit: int) -> Any:
 
 @compile_time
 @dataclass(frozen=True)
-class Tiling:
-    """A config, for one form. A register tile is `rows` by `vectors`."""
+class Blocking:
+    """A config, for one spec. A register tile is `rows` by `vectors`."""
 
-    form: Form
+    spec: GemmSpec
     method: str
     rows: int
     vectors: int
@@ -49,7 +49,7 @@ class Tiling:
 
     @property
     def lanes(self) -> int:
-        return simd.lanes_of(self.form.accumulator)
+        return simd.lanes_of(self.spec.accumulator)
 
     @property
     def columns(self) -> int:
@@ -57,7 +57,7 @@ class Tiling:
 
     @property
     def line(self) -> int:
-        return CACHE_LINE // self.form.accumulator.itemsize
+        return CACHE_LINE // self.spec.accumulator.itemsize
 
     @property
     def pitch(self) -> int:
@@ -76,7 +76,7 @@ class Tiling:
         return _round_up(depth, self.lanes) + 1
 
     def _largest_block(self, m: Value, depth: Value) -> tuple[Any, Any]:
-        elements = self.block_kb * 1024 // self.form.accumulator.itemsize
+        elements = self.block_kb * 1024 // self.spec.accumulator.itemsize
         if self.method == "packed":
             return TALLEST_BLOCK, elements // simd.maximum(depth, self.depth // 4)
         if self.method == "turned":
@@ -96,7 +96,7 @@ class Tiling:
             sums = simd.where(k > depth, sums, self.rows * self.columns)
         return [_round_up(size, self.line) for size in (a, b, sums)]
 
-    def cut(self, sizes: tuple[Value, ...], team: Value) -> Cut:
+    def cut(self, sizes: tuple[Value, ...], team: Value) -> BlockGrid:
         """Equal steps along k, and the blocks with which the threads end soonest."""
         batch, m, n, k = sizes
         some = simd.maximum(k, 1)
@@ -124,4 +124,4 @@ class Tiling:
         last = simd.minimum(units[0] + 1, fewest[0] + threads)
         _, down, across = loop(fewest[0], last, consider, [2**63 - 1, *fewest], unroll=False)
         a, b, sums = self.rooms(*size(down, across), k, depth)
-        return Cut(threads, down, across, depth, a, a + b, a + b + sums + 2 * self.line)
+        return BlockGrid(threads, down, across, depth, a, a + b, a + b + sums + 2 * self.line)

@@ -18,8 +18,8 @@ from ._cuda_common import RUN, WARP, Array, Ints
 from ._cuda_narrow import VECTOR_THREADS, add_parts, matrix_vector
 from ._cuda_tensor import tensor
 from ._cuda_tiled import tiled
-from ._form import Form, form_of, tolerance
-from ._plan import Plan, by_value
+from ._plan import GemmProblem, by_value
+from ._spec import GemmSpec, spec_of, tolerance
 
 Meta = Mapping[str, Any]
 
@@ -81,10 +81,10 @@ def _grid(meta: Meta) -> int:
 
 def _family(meta: Meta) -> str:
     """The kernel that suits a problem's dtypes and height."""
-    form = meta["FORM"]
+    spec = meta["SPEC"]
     if meta["sizes"][-3] <= VECTOR_ROWS:
         return "matrix_vector"
-    if form.tensor_cores and (form.a.dtype == "f2" or _limits()[0]):
+    if spec.tensor_cores and (spec.a.dtype == "f2" or _limits()[0]):
         return "tensor"
     return "tiled"
 
@@ -98,16 +98,16 @@ def _is_filled(meta: Meta, smallest: Config) -> bool:
 
 
 def _tiled_fits(meta: Meta) -> bool:
-    form, results = meta["FORM"], meta["TM"] * meta["TN"]
-    room = 32 if form.accumulator.itemsize == 8 else 128  # what the registers hold
-    if not (form.a.aligned and form.b.aligned) and meta["BM"] * meta["BN"] > 64 * 128:
+    spec, results = meta["SPEC"], meta["TM"] * meta["TN"]
+    room = 32 if spec.accumulator.itemsize == 8 else 128  # what the registers hold
+    if not (spec.a.aligned and spec.b.aligned) and meta["BM"] * meta["BN"] > 64 * 128:
         return False  # an address for each element would spill
     return results <= room and _is_filled(meta, TILED[0])
 
 
 def _tensor_fits(meta: Meta) -> bool:
-    form = meta["FORM"]
-    if not (form.a.aligned and form.b.aligned) and meta["WM"] > 32:
+    spec = meta["SPEC"]
+    if not (spec.a.aligned and spec.b.aligned) and meta["WM"] > 32:
         return False  # an address for each element would spill
     room = _limits()[1]
     return meta["STAGES"] * (meta["BM"] + meta["BN"]) * meta["KB"] <= room and _is_filled(
@@ -117,7 +117,7 @@ def _tensor_fits(meta: Meta) -> bool:
 
 def _vector_tile(meta: Meta) -> Config:
     """As many rows as A has, and as few columns as reading B in whole cache lines allows."""
-    return VECTOR[2 * (meta["sizes"][-3] > 1) + (meta["FORM"].b.unit != "k")]
+    return VECTOR[2 * (meta["sizes"][-3] > 1) + (meta["SPEC"].b.unit != "k")]
 
 
 def _vector_fits(meta: Meta) -> bool:
@@ -160,9 +160,9 @@ _add_parts = specialize(cuda.jit(lto=False)(add_parts))
 
 
 @cache
-def _without_epilogue(form: Form) -> Form:
-    identity = conversion(form.accumulator, form.accumulator)
-    return form_of(form.a, form.b, form.accumulator, identity, (), form.tensor_cores, True)
+def _without_epilogue(spec: GemmSpec) -> GemmSpec:
+    identity = conversion(spec.accumulator, spec.accumulator)
+    return spec_of(spec.a, spec.b, spec.accumulator, identity, (), spec.tensor_cores, True)
 
 
 @products.candidate
@@ -174,39 +174,39 @@ def split_k(
     operands: tuple[Any, ...],
     sizes: Ints,
     strides: tuple[Ints, ...],
-    FORM: constexpr,
+    SPEC: constexpr,
     PARTS: int,
     stream: Any = 0,
 ) -> None:
     """Gives each of PARTS shares of k its own blocks, then adds the parts in a fixed order."""
-    family, tile = _split_tile({"sizes": sizes, "FORM": FORM})
+    family, tile = _split_tile({"sizes": sizes, "SPEC": SPEC})
     shape = (*sizes[:-2], cdiv(sizes[-2], RUN) * RUN)
     dense, size = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), math.prod(shape)
-    [parts] = workspace(stream, (PARTS * size, FORM.accumulator))
+    [parts] = workspace(stream, (PARTS * size, SPEC.accumulator))
     launch = _PARTIAL[family][
         (_blocks(sizes, tile), PARTS), tile["block"], stream, tile.get("sharedmem", 0)
     ]
-    launch(a, b, parts, (), sizes, (*strides[:2], dense), _without_epilogue(FORM), **tile.kwargs)
+    launch(a, b, parts, (), sizes, (*strides[:2], dense), _without_epilogue(SPEC), **tile.kwargs)
     launch = _add_parts[cdiv(size, RUN * ADD_THREADS), ADD_THREADS, stream]
-    launch(parts, out, operands, sizes, strides, PARTS, FORM)
+    launch(parts, out, operands, sizes, strides, PARTS, SPEC)
 
 
 class Product:
-    """Launches a plan on device arrays."""
+    """Launches a problem on device arrays."""
 
-    def __init__(self, plan: Plan) -> None:
-        if max(*plan.sizes, _blocks(plan.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
+    def __init__(self, problem: GemmProblem) -> None:
+        if max(*problem.sizes, _blocks(problem.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
             raise ValueError(
-                f"(*batch, m, n, k) = {plan.sizes} is too large for CUDA; multiply in parts"
+                f"(*batch, m, n, k) = {problem.sizes} is too large for CUDA; multiply in parts"
             )
-        self._plan, self.tuned, self.launch = plan, products, products
+        self._problem, self.tuned, self.launch = problem, products, products
 
     def arguments(self, *arrays: Any) -> tuple[Any, ...]:
         """For A, B, the output and the operands."""
-        plan = self._plan
+        problem = self._problem
         a, b, out, *rest = [
             by_value(x) if isinstance(x, np.generic) else flat(x)[0] for x in arrays
         ]
-        if plan.swapped:
+        if problem.swapped:
             a, b = b, a
-        return a, b, out, tuple(rest), plan.sizes, plan.strides, plan.form
+        return a, b, out, tuple(rest), problem.sizes, problem.strides, problem.spec

@@ -38,7 +38,7 @@ def matrix_vector(
     operands: Any,
     sizes: Ints,
     strides: Any,
-    FORM: constexpr,
+    SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
 ) -> None:
@@ -50,7 +50,7 @@ def matrix_vector(
     GROUPS = BN // RUN
     SLOTS = VECTOR_THREADS // GROUPS
     thread = index(cuda.threadIdx.x)
-    if FORM.b.unit == "k":  # neighbouring lanes read neighbouring memory
+    if SPEC.b.unit == "k":  # neighbouring lanes read neighbouring memory
         group, slot, neighbour = thread // SLOTS, thread % SLOTS, 1
     else:
         group, slot, neighbour = thread % GROUPS, thread // GROUPS, GROUPS
@@ -63,25 +63,25 @@ def matrix_vector(
     height, width = index(sizes[-3]) - top, index(sizes[-2]) - column
     (a_down, a_across), (b_down, b_across) = strides[0][-2:], strides[1][-2:]
 
-    partial = shared(BM * VECTOR_THREADS * RUN, FORM.accumulator) + thread * RUN
+    partial = shared(BM * VECTOR_THREADS * RUN, SPEC.accumulator) + thread * RUN
     x, square = registers(RUN, partial), registers(RUN * RUN, partial)
     sums = registers(BM * RUN, partial)
     for k in index_range(slot * RUN, depth, SLOTS * RUN):
         for j in unroll(RUN):
-            if FORM.b.unit == "k":
+            if SPEC.b.unit == "k":
                 source = b_at + k + j * b_across
-                values = read_run(source, 1, depth - k, j < width, FORM.b.aligned)
+                values = read_run(source, 1, depth - k, j < width, SPEC.b.aligned)
             else:
                 source = b_at + (k + j) * b_down
-                values = read_run(source, b_across, width, k + j < depth, FORM.b.aligned)
+                values = read_run(source, b_across, width, k + j < depth, SPEC.b.aligned)
             store(square + j * RUN, values)
         for i in unroll(BM):
-            aligned = FORM.a.aligned and FORM.a.unit == "k"
+            aligned = SPEC.a.aligned and SPEC.a.unit == "k"
             row = a_at + i * a_down + k * a_across
             store(x, read_run(row, a_across, depth - k, i < height, aligned))
             for at in unroll(RUN * RUN):
                 step, j = at // RUN, at % RUN
-                y = square[j * RUN + step] if FORM.b.unit == "k" else square[at]
+                y = square[j * RUN + step] if SPEC.b.unit == "k" else square[at]
                 sums[i * RUN + j] = fma(x[step], y, sums[i * RUN + j])
 
     half = index(SLOTS // 2)
@@ -99,11 +99,11 @@ def matrix_vector(
     if slot == 0:
         for i in unroll(BM):
             place = batch, top + i, column
-            finish(sums + i * RUN, out, operands, sizes, strides, place, FORM.epilogue)
+            finish(sums + i * RUN, out, operands, sizes, strides, place, SPEC.epilogue)
 
 
 def add_parts(
-    parts: Array, out: Array, operands: Any, sizes: Ints, strides: Any, count: int, FORM: constexpr
+    parts: Array, out: Array, operands: Any, sizes: Ints, strides: Any, count: int, SPEC: constexpr
 ) -> None:
     """Adds `count` dense partial products, always in the same order, and finishes the result."""
     m, runs = index(sizes[-3]), (index(sizes[-2]) + RUN - 1) // RUN
@@ -116,4 +116,4 @@ def add_parts(
             for j in unroll(RUN):
                 sums[j] += values[j]
         place = thread // runs // m, thread // runs % m, thread % runs * RUN
-        finish(sums, out, operands, sizes, strides, place, FORM.epilogue)
+        finish(sums, out, operands, sizes, strides, place, SPEC.epilogue)

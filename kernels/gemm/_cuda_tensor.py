@@ -118,7 +118,7 @@ def tensor(
     operands: Any,
     sizes: Ints,
     strides: Any,
-    FORM: constexpr,
+    SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
     KB: constexpr,
@@ -126,19 +126,19 @@ def tensor(
     WN: constexpr,
     STAGES: constexpr,
 ) -> None:
-    BK, CHUNK = KB // FORM.a.dtype.itemsize, CHUNK_BYTES // FORM.a.dtype.itemsize
+    BK, CHUNK = KB // SPEC.a.dtype.itemsize, CHUNK_BYTES // SPEC.a.dtype.itemsize
     STEPS, STAGE, THREADS = KB // STEP_BYTES, (BM + BN) * BK, BM // WM * (BN // WN) * WARP
     # A tile is (rows, their length, threads, elements in a chunk, whether rows run along k).
-    if FORM.a.unit == "mn":
+    if SPEC.a.unit == "mn":
         a_tile = index(BK), index(BM), index(THREADS), index(CHUNK), False
     else:
         a_tile = index(BM), index(BK), index(THREADS), index(CHUNK), True
-    if FORM.b.unit == "mn":
+    if SPEC.b.unit == "mn":
         b_tile = index(BK), index(BN), index(THREADS), index(CHUNK), False
     else:
         b_tile = index(BN), index(BK), index(THREADS), index(CHUNK), True
-    A_WIDTH = 1 + (CHUNK - 1) * FORM.a.aligned
-    B_WIDTH = 1 + (CHUNK - 1) * FORM.b.aligned
+    A_WIDTH = 1 + (CHUNK - 1) * SPEC.a.aligned
+    B_WIDTH = 1 + (CHUNK - 1) * SPEC.b.aligned
 
     batch, top, left = tile_of_block(sizes, index(BM), index(BN))
     start, depth = depth_of_block(sizes, index(BK))
@@ -204,5 +204,5 @@ def tensor(
             run = registers(RUN, float32)
             store(run, load(strip + (number // WN * (WN + PAD) + number % WN), RUN))
             place = batch, top + row + i + number // WN, left + column + number % WN
-            finish(run, out, operands, sizes, strides, place, FORM.epilogue)
+            finish(run, out, operands, sizes, strides, place, SPEC.epilogue)
         cuda.syncwarp()

@@ -87,7 +87,7 @@ def tiled(
     operands: Any,
     sizes: Ints,
     strides: Any,
-    FORM: constexpr,
+    SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
     BK: constexpr,
@@ -99,8 +99,8 @@ def tiled(
     A_SIZE = BK * (BM + PAD)
     BUFFER = A_SIZE + BK * (BN + PAD)
     WARPS_ACROSS = BN // (LANES_ACROSS * TN)
-    a_tile = index(BM), index(A_RUNS), index(THREADS), FORM.a.unit == "k", FORM.a.aligned
-    b_tile = index(BN), index(B_RUNS), index(THREADS), FORM.b.unit == "k", FORM.b.aligned
+    a_tile = index(BM), index(A_RUNS), index(THREADS), SPEC.a.unit == "k", SPEC.a.aligned
+    b_tile = index(BN), index(B_RUNS), index(THREADS), SPEC.b.unit == "k", SPEC.b.aligned
 
     batch, top, left = tile_of_block(sizes, index(BM), index(BN))
     start, depth = depth_of_block(sizes, index(BK))
@@ -113,7 +113,7 @@ def tiled(
     row = warp // WARPS_ACROSS * (LANES_DOWN * TM) + lane // LANES_ACROSS * RUN
     column = warp % WARPS_ACROSS * (LANES_ACROSS * TN) + lane % LANES_ACROSS * RUN
 
-    tiles = shared(2 * BUFFER, FORM.accumulator)
+    tiles = shared(2 * BUFFER, SPEC.accumulator)
     a_held, b_held = registers(A_RUNS * RUN, tiles), registers(B_RUNS * RUN, tiles)
     x, y, sums = registers(2 * TM, tiles), registers(2 * TN, tiles), registers(TM * TN, tiles)
 
@@ -152,4 +152,4 @@ def tiled(
         i, j = at // TN, at % TN
         down = i // RUN * (RUN * LANES_DOWN) + i % RUN
         place = batch, top + row + down, left + column + j * LANES_ACROSS
-        finish(sums + at, out, operands, sizes, strides, place, FORM.epilogue)
+        finish(sums + at, out, operands, sizes, strides, place, SPEC.epilogue)

@@ -1,4 +1,4 @@
-"""From NumPy's `matmul` rules to what the kernels take: sizes, strides and a `Form`.
+"""From NumPy's `matmul` rules to what the kernels take: sizes, strides and a `GemmSpec`.
 
 Everything here depends only on shapes, strides and dtypes.
 """
@@ -11,10 +11,10 @@ from functools import cache, lru_cache
 import numpy as np
 
 from .._expr import HALVES, Program, is_float, variable
-from ._form import Access, Form, form_of
+from ._spec import GemmSpec, MatrixAccess, spec_of
 
 Ints = tuple[int, ...]
-Layout = tuple[Ints, Ints, np.dtype]  # shape, strides in bytes, dtype
+ArrayLayout = tuple[Ints, Ints, np.dtype]  # shape, strides in bytes, dtype
 
 BATCH_AXES = 2  # at least: shapes with fewer are padded, so that they share compiled code
 VECTOR_BYTES = 16  # on CUDA
@@ -22,11 +22,11 @@ M, N, K = -3, -2, -1
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class GemmProblem:
     swapped: bool  # whether the kernel computes the transpose, as B.T @ A.T
     sizes: Ints  # (*batch, m, n, k)
     strides: tuple[Ints, ...]  # (*batch, row, column) in elements, for A, B, out and each operand
-    form: Form
+    spec: GemmSpec
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +72,7 @@ def _from_sum(epilogue: Program, product: np.dtype, operands: tuple[np.dtype, ..
     return Program.of(inputs, [result.astype(computed_in(result.dtype))])
 
 
-def _strides(layout: Layout, axes: str, rank: int) -> list[int]:
+def _strides(layout: ArrayLayout, axes: str, rank: int) -> list[int]:
     """An array's element strides along (*batch, m, n, k), given which of those it ends with.
 
     Axes that it lacks, or in which it has one element, get 0.
@@ -100,24 +100,26 @@ def _merge(sizes: list[int], table: list[list[int]]) -> None:
             del row[drop]
 
 
-def _access(dtype: np.dtype, axes: dict[str, tuple[int, int]], batch: Ints, start: bool) -> Access:
+def _access(
+    dtype: np.dtype, axes: dict[str, tuple[int, int]], batch: Ints, start: bool
+) -> MatrixAccess:
     """`axes` has the (size, stride) of "k" and "mn", the one that kernels prefer first."""
     units = [name for name, (_, stride) in axes.items() if stride == 1]
     unit = next(iter(units or [name for name, (size, _) in axes.items() if size == 1]), "none")
     if unit == "none" or not start:
-        return Access(dtype, unit, False)
+        return MatrixAccess(dtype, unit, False)
     steps = [*batch, *(stride for name, (_, stride) in axes.items() if name != unit)]
     vector = max(VECTOR_BYTES // dtype.itemsize, 4)
-    return Access(dtype, unit, not any(count % vector for count in (axes[unit][0], *steps)))
+    return MatrixAccess(dtype, unit, not any(count % vector for count in (axes[unit][0], *steps)))
 
 
-def plan_of(
-    layouts: tuple[Layout, ...],
+def problem_of(
+    layouts: tuple[ArrayLayout, ...],
     starts_aligned: tuple[bool, bool],
     epilogue: Program,
     tf32: bool,
     is_smooth: bool = False,
-) -> Plan:
+) -> GemmProblem:
     """`layouts` are those of A, B, the output and the operands. Output rows must be dense."""
     a, b, out, *operands = layouts
     m, n = "m" * (len(a[0]) > 1), "n" * (len(b[0]) > 1)  # a vector has no such axis
@@ -145,7 +147,7 @@ def plan_of(
     a_axes = {"k": (sizes[K], table[0][K]), "mn": (sizes[M], table[0][M])}
     b_axes = {"mn": (sizes[N], table[1][N]), "k": (sizes[K], table[1][K])}
     product = np.promote_types(a[2], b[2])
-    form = form_of(
+    spec = spec_of(
         _access(a[2], a_axes, strides[0][:-2], starts_aligned[0]),
         _access(b[2], b_axes, strides[1][:-2], starts_aligned[1]),
         _accumulator(product),
@@ -154,4 +156,4 @@ def plan_of(
         a[2] == b[2] and (product.name in HALVES or (tf32 and product == np.float32)),
         is_smooth or not epilogue.steps,
     )
-    return Plan(swapped, (*[1] * padding, *sizes), strides, form)
+    return GemmProblem(swapped, (*[1] * padding, *sizes), strides, spec)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._expr import Program
 from .._operands import alignment
-from ._plan import VECTOR_BYTES, Layout, plan_of
+from ._plan import VECTOR_BYTES, ArrayLayout, problem_of
 
 Array = Any
 
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _product(
-    layouts: tuple[Layout, ...],
+    layouts: tuple[ArrayLayout, ...],
     cuda: bool,
     traits: tuple[Any, ...],
     epilogue: Program,
@@ -52,9 +52,9 @@ def _product(
     """`traits` say on CUDA whether A and B start aligned, and on the CPU what is writeable."""
     back_end = importlib.import_module("kernels.gemm._cuda" if cuda else "kernels.gemm._cpu")
     if cuda:
-        return back_end.Product(plan_of(layouts, traits, epilogue, tf32, is_smooth))
-    plan = plan_of(layouts, (False, False), epilogue, False, is_smooth)
-    return back_end.Product(plan, layouts, traits)
+        return back_end.Product(problem_of(layouts, traits, epilogue, tf32, is_smooth))
+    problem = problem_of(layouts, (False, False), epilogue, False, is_smooth)
+    return back_end.Product(problem, layouts, traits)
 
 
 def bind_product(

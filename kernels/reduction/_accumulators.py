@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .._cpu import Value, bitcast, cast, where
-from .._cpu.values import as_value, spread
+from .._codegen import Value, bitcast, cast, where
+from .._codegen.values import as_value, spread
 from .._expr.functions import lanes_from, on_cuda
 from .._expr.operations import OPERATIONS
 from .._expr.table import OPERATOR

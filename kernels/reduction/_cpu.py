@@ -10,11 +10,11 @@ import numpy as np
 
 from nbtune import OperationSet, autotune, cdiv, space
 
-from .._cpu import VECTOR_BYTES
 from .._expr.casts import register_dtype
-from ._cpu_kernel import Tiling, kernel
-from ._problem import Problem, power_of_two
-from ._schedule import Launch, Scratch, Task, has_float_sum, plan_task, split
+from .._simd import VECTOR_BYTES
+from ._cpu_kernel import CpuTiling, kernel
+from ._problem import RowProblem, power_of_two
+from ._schedule import RowLaunch, ScratchSizes, Subproblem, has_float_sum, spec_for, split
 
 Array = Any
 Meta = Mapping[str, Any]
@@ -36,13 +36,13 @@ strategies = OperationSet(
 )
 
 
-def _lanes(problem: Problem) -> int:
+def _lanes(problem: RowProblem) -> int:
     """As many as fill a register with the widest values that the stages work on."""
     names = [name for stage in problem.stages.passes for name in stage.element.dtypes]
     return VECTOR_BYTES // max((register_dtype(name).itemsize for name in names), default=4)
 
 
-def _widest_strip(problem: Problem) -> int:
+def _widest_strip(problem: RowProblem) -> int:
     """The most rows whose states, results and prepared values fit on the stack."""
     values = sum(
         len(stage.prepare.outputs) + 3 * len(stage.reductions) for stage in problem.stages.passes
@@ -50,29 +50,29 @@ def _widest_strip(problem: Problem) -> int:
     return min(max(_STRIPS), max(256, power_of_two(_STACK_BYTES // (8 * values + 1)) // 2))
 
 
-def _tiling(problem: Problem, across: bool) -> Tiling:
+def _tiling(problem: RowProblem, across: bool) -> CpuTiling:
     lanes, available = _lanes(problem), (problem.kept if across else problem.reduced)[-1].size
     # Several vectors hide each other's latency. An operator of the user's is called for each lane.
     vectors = 4 if available >= 4 * lanes and not (problem.operator or problem.merges) else 1
     if across:
-        return Tiling(lanes, vectors, _STREAMS, _widest_strip(problem))
+        return CpuTiling(lanes, vectors, _STREAMS, _widest_strip(problem))
     if not has_float_sum(problem):
-        return Tiling(lanes, vectors, 128)
+        return CpuTiling(lanes, vectors, 128)
     # Sums round less in short batches. NumPy's pairwise sum adds eight to sixteen at a time.
     is_long_sum = vectors > 1 and available >= 64 * lanes and len(problem.stages.passes) == 1
-    return Tiling(lanes, 8, 4) if is_long_sum else Tiling(lanes, vectors, 16)
+    return CpuTiling(lanes, 8, 4) if is_long_sum else CpuTiling(lanes, vectors, 16)
 
 
-def _batches(problem: Problem, tiling: Tiling) -> int:
+def _batches(problem: RowProblem, tiling: CpuTiling) -> int:
     run = problem.reduced[-1].size
     return problem.length // max(run, 1) * cdiv(run, tiling.batch)
 
 
-def _launch(task: Task, strip: int, threads: int) -> Launch:
+def _launch(task: Subproblem, strip: int, threads: int) -> RowLaunch:
     problem, parts = task.problem, task.parts.size
     tiling = _tiling(problem, strip > 0)
     span = cdiv(_batches(problem, tiling), parts)
-    plan, numbers = plan_task(task, tiling, strip > 0, span)
+    spec, numbers = spec_for(task, tiling, strip > 0, span)
     units, width = problem.rows, min(strip, tiling.strip)
     if strip:
         columns, step = problem.kept[-1].size, tiling.lanes * tiling.vectors
@@ -81,11 +81,11 @@ def _launch(task: Task, strip: int, threads: int) -> Launch:
         units = units // columns * cdiv(columns, width)
     tasks = min(problem.nbytes // _TASK_BYTES, threads * _TASKS_PER_THREAD)
     shares = max(1, min(units, tasks // parts))
-    return Launch(plan, task.operands, np.array([units, shares, parts, width, *numbers, span]))
+    return RowLaunch(spec, task.operands, np.array([units, shares, parts, width, *numbers, span]))
 
 
 @lru_cache(maxsize=4096)
-def _parts(problem: Problem, tasks: int) -> int:
+def _parts(problem: RowProblem, tasks: int) -> int:
     """Into how many parts to cut each row, to make about so many tasks."""
     tiling = _tiling(problem, problem.columnar)
     units = problem.rows
@@ -97,24 +97,26 @@ def _parts(problem: Problem, tasks: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _schedule(problem: Problem, strip: int, parts: int, threads: int) -> tuple[list[Any], Scratch]:
+def _schedule(
+    problem: RowProblem, strip: int, parts: int, threads: int
+) -> tuple[list[Any], ScratchSizes]:
     """Each launch after its own shortcut to the kernel. With no `strip`, lanes run along rows."""
     tasks, scratch = split(problem, parts, strip > 0)
     return [(kernel.shortcut(), *_launch(task, strip, threads)) for task in tasks], scratch
 
 
 def _run(
-    problem: Problem, operands: tuple[Array, ...], team: Array, strip: int = 0, parts: int = 1
+    problem: RowProblem, operands: tuple[Array, ...], team: Array, strip: int = 0, parts: int = 1
 ) -> None:
     launches, scratch = _schedule(problem, strip, parts, len(team))
     if scratch:
         operands += tuple([np.empty(*request) for request in scratch])
-    for launch, plan, chosen, numbers, _ in launches:
+    for launch, spec, chosen, numbers, _ in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
-        launch(team, used, numbers, plan)
+        launch(team, used, numbers, spec)
 
 
-def _idles_threads(problem: Problem, units: int, threads: int) -> bool:
+def _idles_threads(problem: RowProblem, units: int, threads: int) -> bool:
     """Whether `staged` must beat so few rows or strips. A race on a busy machine cannot tell."""
     # Parts do up to twice the work of whole rows, if there are several stages.
     needed = 2 if len(problem.stages.passes) == 1 else 4
@@ -128,13 +130,13 @@ def _rows_suit(meta: Meta) -> bool:
 
 
 @strategies.candidate(when=_rows_suit)
-def rows(problem: Problem, inputs: Array, outputs: Array, team: Array) -> None:
+def rows(problem: RowProblem, inputs: Array, outputs: Array, team: Array) -> None:
     """A row at a time, with the lanes along it. Its later stages find it in the cache."""
     _run(problem, inputs + outputs, team)
 
 
 @lru_cache(maxsize=4096)
-def _strips(problem: Problem, threads: int) -> list[int]:
+def _strips(problem: RowProblem, threads: int) -> list[int]:
     """The widths that could win."""
     columns = problem.kept[-1].size
     if not problem.columnar:
@@ -154,7 +156,7 @@ def _columns_suit(meta: Meta) -> bool:
 
 @strategies.candidate
 @autotune(configs=space(STRIP=_STRIPS), when=_columns_suit)
-def columns(problem: Problem, inputs: Array, outputs: Array, team: Array, STRIP: int) -> None:
+def columns(problem: RowProblem, inputs: Array, outputs: Array, team: Array, STRIP: int) -> None:
     """A strip of neighbouring rows at a time, one in each lane. All widths share their code."""
     _run(problem, inputs + outputs, team, STRIP)
 
@@ -166,7 +168,9 @@ def _staging_suits(meta: Meta) -> bool:
 
 @strategies.candidate
 @autotune(configs=space(PER_THREAD=[8, 1]), when=_staging_suits)
-def staged(problem: Problem, inputs: Array, outputs: Array, team: Array, PER_THREAD: int) -> None:
+def staged(
+    problem: RowProblem, inputs: Array, outputs: Array, team: Array, PER_THREAD: int
+) -> None:
     """Threads share a few long rows: they take parts of them, and the results are merged."""
     parts = _parts(problem, PER_THREAD * len(team))
     _run(problem, inputs + outputs, team, max(_STRIPS) * problem.columnar, parts)

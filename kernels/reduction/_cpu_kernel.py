@@ -11,7 +11,10 @@ from numba import njit
 
 import nbtune
 
-from .._cpu import (
+from .._codegen.values import spread
+from .._expr import evaluate
+from .._expr.casts import boundary_dtype
+from .._simd import (
     CACHE_LINE,
     Pointer,
     Value,
@@ -26,11 +29,8 @@ from .._cpu import (
     store,
     when,
 )
-from .._cpu.values import spread
-from .._expr import evaluate
-from .._expr.casts import boundary_dtype
 from ._accumulators import State
-from ._schedule import Plan
+from ._schedule import RowSpec
 from ._skeleton import (
     Cursor,
     Skeleton,
@@ -45,7 +45,7 @@ from ._stages import Stage
 Array = Any
 
 
-class Tiling(NamedTuple):
+class CpuTiling(NamedTuple):
     """The main loop works on `vectors` registers of `lanes`, and takes `steps` to a batch.
 
     If the lanes run across rows, a strip holds at most `strip` rows.
@@ -62,14 +62,14 @@ class Tiling(NamedTuple):
         return self.steps if self.strip else self.steps * self.vectors * self.lanes
 
 
-class _Cpu(Skeleton):
+class _CpuRows(Skeleton):
     """Rows are cut into batches, which never straddle two runs of the fastest reduced axis."""
 
     stashes = True
 
     def share(self, part: Value, first: Value, last: Value, width: Value) -> None:
         """Process one part of each of a range of rows, or of strips of `width` rows."""
-        self.tiling: Tiling = self.plan.tiling
+        self.tiling: CpuTiling = self.spec.tiling
         self.per_run = count = divide_up(self.reduced[-1].size, self.tiling.batch)
         for axis in self.reduced[:-1]:
             count = count * axis.size
@@ -129,7 +129,7 @@ class _Cpu(Skeleton):
                 store(target, 0, value, live)
 
 
-class _Along(_Cpu):
+class _Along(_CpuRows):
     """The lanes run along a row, and its state stays in registers."""
 
     def unit(self, origin: Cursor, number: Value, width: Value) -> None:
@@ -166,7 +166,7 @@ class _Along(_Cpu):
                     prefetch(below[number], offset, 2)
 
 
-class _Across(_Cpu):
+class _Across(_CpuRows):
     """The lanes run across the rows of a strip, whose states wait on the stack.
 
     Each batch crosses the whole strip before the next begins, so memory is read in a few long
@@ -259,12 +259,12 @@ def _scatter(target: Pointer, stride: Value, value: Value, live: Value | None) -
 
 
 @statement
-def _process(context: Any, plan: Plan, operands: Cursor, numbers: Pointer, index: Value) -> None:
+def _process(context: Any, spec: RowSpec, operands: Cursor, numbers: Pointer, index: Value) -> None:
     given = map(numbers.__getitem__, itertools.count())
     units, shares, _, width = itertools.islice(given, 4)
     part, share = divide(index, shares)
     first, last = (divide(units * number, shares)[0] for number in (share, share + 1))
-    (_Across if plan.across else _Along)(context, plan, operands, given).share(
+    (_Across if spec.across else _Along)(context, spec, operands, given).share(
         part, first, last, width
     )
 
@@ -272,15 +272,15 @@ def _process(context: Any, plan: Plan, operands: Cursor, numbers: Pointer, index
 @nbtune.specialize
 @njit(nogil=True, error_model="numpy")
 def kernel(
-    team: Array, operands: tuple[Array, ...], numbers: Array, PLAN: nbtune.constexpr
+    team: Array, operands: tuple[Array, ...], numbers: Array, SPEC: nbtune.constexpr
 ) -> None:
-    """Run a plan on the team's threads.
+    """Run a spec on the team's threads.
 
     `numbers` holds how many rows or strips there are, into how many shares they are dealt, into how
-    many parts each is cut, and a strip's width. The plan's own numbers follow.
+    many parts each is cut, and a strip's width. The spec's own numbers follow.
     """
 
     def task(index: int, thread: int, operands: Any, numbers: Any) -> None:
-        _process(PLAN, operands, numbers, index)
+        _process(SPEC, operands, numbers, index)
 
     parallel_for(team, numbers[1] * numbers[2], task, (operands, numbers))

@@ -12,9 +12,9 @@ from numba import cuda
 from nbtune import OperationSet, autotune, cdiv, space
 
 from .._operands import workspace
-from ._cuda_kernel import LARGEST_BLOCK, WARP, WIDEST_ACCESS, Tiling, kernel
-from ._problem import Axis, Problem, power_of_two
-from ._schedule import Launch, Scratch, Task, plan_task, split
+from ._cuda_kernel import LARGEST_BLOCK, WARP, WIDEST_ACCESS, CudaTiling, kernel
+from ._problem import JointAxis, RowProblem, power_of_two
+from ._schedule import RowLaunch, ScratchSizes, Subproblem, spec_for, split
 
 Array = Any
 Meta = Mapping[str, Any]
@@ -29,7 +29,7 @@ _HOPELESS_STEPS = 64  # A thread of a handful of blocks that loops this often ca
 
 
 @lru_cache(maxsize=4096)
-def _key(problem: Problem) -> str:
+def _key(problem: RowProblem) -> str:
     return f"{problem.key} lanes={_vectors(problem)[0]}"
 
 
@@ -43,7 +43,9 @@ strategies = OperationSet(
 
 
 @lru_cache(maxsize=4096)
-def _vectors(problem: Problem, parts: Axis | None = None) -> tuple[int, int, frozenset[int]]:
+def _vectors(
+    problem: RowProblem, parts: JointAxis | None = None
+) -> tuple[int, int, frozenset[int]]:
     """The lanes of a vector, a row's whole vectors, and the operands not aligned for them."""
     across = problem.columnar
     fastest = (problem.kept if across else problem.reduced)[-1]
@@ -68,7 +70,7 @@ def _vectors(problem: Problem, parts: Axis | None = None) -> tuple[int, int, fro
     return lanes, problem.length if across else problem.length // lanes, unaligned
 
 
-def _fits_registers(problem: Problem, lanes: int, chunks: int) -> bool:
+def _fits_registers(problem: RowProblem, lanes: int, chunks: int) -> bool:
     """Whether a thread should keep so much of a row, which saves reading it for each stage."""
     if len(passes := problem.stages.passes) < 2:
         return chunks <= _STREAMED_CHUNKS
@@ -83,7 +85,7 @@ def _chunks(vectors: int, group: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _groups(problem: Problem) -> tuple[int, ...]:
+def _groups(problem: RowProblem) -> tuple[int, ...]:
     """The few numbers of threads to a row that could win. Each is compiled separately."""
     if problem.columnar:
         return ()
@@ -101,7 +103,9 @@ def _groups(problem: Problem) -> tuple[int, ...]:
     return tuple(wanted)
 
 
-def _tiling(problem: Problem, parts: Axis | None, size: int, span: int | None = None) -> Tiling:
+def _tiling(
+    problem: RowProblem, parts: JointAxis | None, size: int, span: int | None = None
+) -> CudaTiling:
     """`size` is the threads along a row, or for columns the threads across rows."""
     lanes, vectors, _ = _vectors(problem, parts)
     group, columns, span = size, 1, vectors if span is None else span
@@ -113,17 +117,17 @@ def _tiling(problem: Problem, parts: Axis | None, size: int, span: int | None = 
     resident = _fits_registers(problem, lanes, chunks) and span == vectors and not problem.merges
     ragged = not problem.columnar and problem.length % lanes > 0
     block = max(_BLOCK, group * columns)
-    return Tiling(
+    return CudaTiling(
         lanes, chunks if resident else _STREAMED_CHUNKS, group, columns, block, resident, ragged
     )
 
 
-def _blocks(problem: Problem, tiling: Tiling) -> int:
+def _blocks(problem: RowProblem, tiling: CudaTiling) -> int:
     units = problem.rows // tiling.lanes if problem.columnar else problem.rows
     return cdiv(units, tiling.block // tiling.group)
 
 
-def _launch(task: Task, size: int) -> Launch:
+def _launch(task: Subproblem, size: int) -> RowLaunch:
     problem = task.problem
     _, vectors, unaligned = _vectors(problem, task.parts)
     span = cdiv(vectors, task.parts.size)
@@ -131,30 +135,30 @@ def _launch(task: Task, size: int) -> Launch:
         span = cdiv(span, WARP) * WARP  # Parts start on a cache line if the row does.
     tiling = _tiling(problem, task.parts, size, span)
     batches = cdiv(span, tiling.chunks * tiling.group)
-    plan, numbers = plan_task(task, tiling, problem.columnar, batches, unaligned)
+    spec, numbers = spec_for(task, tiling, problem.columnar, batches, unaligned)
     axes = (task.parts, *problem.kept, *problem.reduced)
     reach = sum(axis.size * max(axis.strides) for axis in axes) + problem.rows + problem.length
     index = np.int32 if reach < _NARROW_REACH else np.int64
     grid = _blocks(problem, tiling), task.parts.size
-    return Launch(plan, task.operands, tuple(map(index, (*numbers, span))), grid)
+    return RowLaunch(spec, task.operands, tuple(map(index, (*numbers, span))), grid)
 
 
 @lru_cache(maxsize=4096)
-def _schedule(problem: Problem, size: int, parts: int) -> tuple[list[Launch], Scratch]:
+def _schedule(problem: RowProblem, size: int, parts: int) -> tuple[list[RowLaunch], ScratchSizes]:
     tasks, scratch = split(problem, parts, problem.columnar)
     sizes = [size or (WARP if task.problem.columnar else _BLOCK) for task in tasks]
     return list(map(_launch, tasks, sizes)), scratch
 
 
 def _run(
-    problem: Problem, operands: tuple[Array, ...], stream: Any, size: int, parts: int = 1
+    problem: RowProblem, operands: tuple[Array, ...], stream: Any, size: int, parts: int = 1
 ) -> None:
     launches, scratch = _schedule(problem, size, parts)
     if scratch:
         operands += tuple(workspace(stream, *scratch))
-    for plan, chosen, numbers, grid in launches:
+    for spec, chosen, numbers, grid in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
-        kernel[grid, plan.tiling.block, stream](used, numbers, plan)
+        kernel[grid, spec.tiling.block, stream](used, numbers, spec)
 
 
 def _group_suits(meta: Meta) -> bool:
@@ -164,7 +168,7 @@ def _group_suits(meta: Meta) -> bool:
 @strategies.candidate
 @autotune(configs=space(GROUP=[32, 16, 8, 4, 2]), when=_group_suits)
 def warp_per_row(
-    problem: Problem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
+    problem: RowProblem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
 ) -> None:
     """A warp, or part of one, shares a row and combines its results by shuffles."""
     _run(problem, inputs + outputs, stream, GROUP)
@@ -173,20 +177,20 @@ def warp_per_row(
 @strategies.candidate
 @autotune(configs=space(GROUP=[256, 512, 128, 64]), when=_group_suits)
 def block_per_row(
-    problem: Problem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
+    problem: RowProblem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
 ) -> None:
     """Several warps share a row, and meet in shared memory once for each stage."""
     _run(problem, inputs + outputs, stream, GROUP)
 
 
 @strategies.candidate(when=lambda meta: 1 in _groups(meta["problem"]))
-def thread_per_row(problem: Problem, inputs: Array, outputs: Array, stream: Any = 0) -> None:
+def thread_per_row(problem: RowProblem, inputs: Array, outputs: Array, stream: Any = 0) -> None:
     """Each thread has a short row to itself."""
     _run(problem, inputs + outputs, stream, 1)
 
 
 @lru_cache(maxsize=4096)
-def _columns_suit(problem: Problem, columns: int) -> bool:
+def _columns_suit(problem: RowProblem, columns: int) -> bool:
     if not problem.columnar:
         return False
     tiling = _tiling(problem, None, columns)
@@ -202,14 +206,14 @@ def _columns_suit(problem: Problem, columns: int) -> bool:
     when=lambda meta: _columns_suit(meta["problem"], meta["COLUMNS"]),
 )
 def column_tiles(
-    problem: Problem, inputs: Array, outputs: Array, COLUMNS: int, stream: Any = 0
+    problem: RowProblem, inputs: Array, outputs: Array, COLUMNS: int, stream: Any = 0
 ) -> None:
     """Neighbouring threads take neighbouring rows, so that loads coalesce across them."""
     _run(problem, inputs + outputs, stream, COLUMNS)
 
 
 @lru_cache(maxsize=4096)
-def _parts(problem: Problem, blocks: int) -> int:
+def _parts(problem: RowProblem, blocks: int) -> int:
     """Into how many parts to cut each row to make about so many blocks; 1 if that cannot pay."""
     tiling = _tiling(problem, None, WARP if problem.columnar else _BLOCK)
     if len(problem.stages.passes) > 1 and any(
@@ -234,6 +238,8 @@ def _multiprocessors() -> int:
 
 @strategies.candidate
 @autotune(configs=space(PER_SM=[8, 32]), when=_staging_suits)
-def staged(problem: Problem, inputs: Array, outputs: Array, PER_SM: int, stream: Any = 0) -> None:
+def staged(
+    problem: RowProblem, inputs: Array, outputs: Array, PER_SM: int, stream: Any = 0
+) -> None:
     """Many blocks share each of a few long rows. A second launch merges them, with no atomics."""
     _run(problem, inputs + outputs, stream, 0, _parts(problem, PER_SM * _multiprocessors()))

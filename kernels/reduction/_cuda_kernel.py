@@ -11,8 +11,8 @@ from numba import cuda
 
 import nbtune
 
-from .._cpu import Pointer, Value, cast, loop, minimum, when, where
-from .._cpu.values import as_value, builder, llvm_type
+from .._codegen import Pointer, Value, cast, loop, minimum, when, where
+from .._codegen.values import as_value, builder, llvm_type
 from .._expr.functions import each_lane, pack
 from ..primitives import shared, shuffle_xor
 from ._accumulators import Accumulator, State
@@ -27,7 +27,7 @@ WIDEST_ACCESS = 16  # bytes
 _LOADS_IN_FLIGHT = 4  # for a stage that only stores, so as to spare registers
 
 
-class Tiling(NamedTuple):
+class CudaTiling(NamedTuple):
     """A block is `block // (group * columns)` teams, of `group` threads for each of `columns`.
 
     Each thread loads `chunks` vectors of `lanes` before it uses any. If `resident`, that is all of
@@ -103,16 +103,16 @@ def _write(target: Pointer, value: Value) -> None:
     builder().store(target.encode(value).ir, target.typed(), align=target.bits.itemsize)
 
 
-class _Cuda(Skeleton):
+class _CudaRows(Skeleton):
     """A row is a sequence of vectors, dealt to the group's threads in turn so that loads coalesce.
 
     When the lanes run across rows, a "vector" of the row is one element of each of several rows.
     """
 
     def block(self, block: Value, part: Value, thread: Value) -> None:
-        self.tiling: Tiling = self.plan.tiling
+        self.tiling: CudaTiling = self.spec.tiling
         lanes, _, group, columns, size, *_ = self.tiling
-        across, index = self.plan.across, self.span.dtype
+        across, index = self.spec.across, self.span.dtype
         self.thread, self.lanes = thread, lanes if lanes > 1 else None
         self.member = cast(divide(thread, columns)[0] & (group - 1), index)
         team = cast(block, index) * (size // (group * columns)) + divide(thread, group * columns)[0]
@@ -141,7 +141,7 @@ class _Cuda(Skeleton):
 
     def _tile(self, row: Cursor, first: Value) -> list[_Chunk]:
         """This thread's share of the group's next `chunks * group` vectors."""
-        run, step = self.reduced[-1], 1 if self.plan.across else self.tiling.lanes
+        run, step = self.reduced[-1], 1 if self.spec.across else self.tiling.lanes
         first = first + self.member
         start, chunks = advance(row, run, first * step), []
         for offset in range(0, self.tiling.chunks * self.tiling.group, self.tiling.group):
@@ -173,7 +173,7 @@ class _Cuda(Skeleton):
                         at, _, lanes, live = chunks[j]
                         (held[j, number],) = self.fetch([number], at, lanes, live)
             terms = self.visit(stage, fixed, [held[i, number] for number in stage.loads], *chunk)
-            if chunk.lanes and not self.plan.across:
+            if chunk.lanes and not self.spec.across:
                 each = [[term[lane] for term in terms] for lane in range(chunk.lanes)]
                 terms = plain.tree(each, ordered=True)
             states.append(terms)
@@ -193,7 +193,7 @@ class _Cuda(Skeleton):
                 0,
                 (self.stop - self.first + (size - 1)) // size,
                 lambda i, t: add(t, self._tile(row, self.first + cast(i, self.span.dtype) * size)),
-                totals.identity(self.lanes if self.plan.across else None),
+                totals.identity(self.lanes if self.spec.across else None),
             )
             total = add(total, end) if end else total
         return totals.settle(self._share(totals, total)) if stage.reductions else []
@@ -255,12 +255,12 @@ class _Cuda(Skeleton):
 
 
 @statement
-def _process(context: Any, plan: Any, operands: Any, numbers: Any, *place: Value) -> None:
-    _Cuda(context, plan, operands, numbers).block(*place)
+def _process(context: Any, spec: Any, operands: Any, numbers: Any, *place: Value) -> None:
+    _CudaRows(context, spec, operands, numbers).block(*place)
 
 
 @nbtune.specialize
 @cuda.jit(launch_bounds=LARGEST_BLOCK)
-def kernel(operands: tuple[Array, ...], numbers: tuple[int, ...], PLAN: nbtune.constexpr) -> None:
+def kernel(operands: tuple[Array, ...], numbers: tuple[int, ...], SPEC: nbtune.constexpr) -> None:
     """Blocks are numbered by their rows in x, and by their part of those rows in y."""
-    _process(PLAN, operands, numbers, cuda.blockIdx.x, cuda.blockIdx.y, cuda.threadIdx.x)
+    _process(SPEC, operands, numbers, cuda.blockIdx.x, cuda.blockIdx.y, cuda.threadIdx.x)

@@ -14,7 +14,7 @@ from ._stages import Stages, stages_of
 Shape = tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class RowOperand(NamedTuple):
     """One operand. Strides count elements. `alignment` is in bytes, and 0 for a scalar."""
 
     shape: Shape
@@ -22,10 +22,10 @@ class Layout(NamedTuple):
     alignment: int
 
 
-SCALAR = Layout((), (), 0)
+SCALAR = RowOperand((), (), 0)
 
 
-class Axis(NamedTuple):
+class JointAxis(NamedTuple):
     """A size, and each operand's stride."""
 
     size: Any
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class RowProblem:
     """The `kept` axes number the rows, and the `reduced` axes run along them.
 
     Each has at least one axis, the fastest last. Operands are the program's inputs, then its
@@ -42,8 +42,8 @@ class Problem:
 
     program: Program
     operator: Any
-    kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
+    kept: tuple[JointAxis, ...]
+    reduced: tuple[JointAxis, ...]
     alignments: tuple[int, ...]
     lead: int = 0
     merges: bool = False
@@ -106,19 +106,19 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def _merged(axes: Sequence[Axis]) -> list[Axis]:
+def _merged(axes: Sequence[JointAxis]) -> list[JointAxis]:
     """Join neighbouring axes wherever every operand steps evenly across both."""
-    result: list[Axis] = []
+    result: list[JointAxis] = []
     for size, strides in axes:
         if result and result[-1].strides == tuple(size * stride for stride in strides):
             size *= result.pop().size
-        result.append(Axis(size, strides))
+        result.append(JointAxis(size, strides))
     return result
 
 
 def describe(
-    program: Program, operator: Any, layouts: tuple[Layout, ...], axes: Shape | None
-) -> Problem:
+    program: Program, operator: Any, layouts: tuple[RowOperand, ...], axes: Shape | None
+) -> RowProblem:
     """The problem of reducing over `axes` of the operands' broadcast shape.
 
     For None, nothing is reduced, and the rows are whichever are best to run along.
@@ -126,15 +126,15 @@ def describe(
     rank = max(len(layout.shape) for layout in layouts)
     shapes = [(1,) * (rank - len(layout.shape)) + layout.shape for layout in layouts]
     steps = [(0,) * (rank - len(layout.shape)) + layout.strides for layout in layouts]
-    every: list[Axis] = []
+    every: list[JointAxis] = []
     for axis, sizes in enumerate(zip(*shapes, strict=True)):
         if len(set(sizes) - {1}) > 1:
             raise ValueError(f"shapes {[layout.shape for layout in layouts]} do not broadcast")
         strides = [0 if size == 1 else step[axis] for size, step in zip(sizes, steps, strict=True)]
-        every.append(Axis(next((size for size in sizes if size != 1), 1), tuple(strides)))
+        every.append(JointAxis(next((size for size in sizes if size != 1), 1), tuple(strides)))
     lead = max(range(len(layouts)), key=lambda i: math.prod(a.size for a in every if a.strides[i]))
 
-    def arranged(numbers: Sequence[int], keep_order: bool = False) -> list[Axis]:
+    def arranged(numbers: Sequence[int], keep_order: bool = False) -> list[JointAxis]:
         chosen = [every[number] for number in numbers if every[number].size != 1]
         if not keep_order:
             chosen.sort(key=lambda axis: -(axis.strides[lead] or math.inf))
@@ -147,10 +147,10 @@ def describe(
         del kept[-1:]
     if not all(axis.size for axis in reduced):
         moves = map(any, zip(*(axis.strides for axis in reduced), strict=True))
-        reduced = [Axis(0, tuple(map(int, moves)))]
+        reduced = [JointAxis(0, tuple(map(int, moves)))]
     # An axis of one element stands in for none. Any stride suits it.
-    point = Axis(1, tuple(int(layout != SCALAR) for layout in layouts))
+    point = JointAxis(1, tuple(int(layout != SCALAR) for layout in layouts))
     alignments = tuple(layout.alignment for layout in layouts)
-    return Problem(
+    return RowProblem(
         program, operator, tuple(kept or [point]), tuple(reduced or [point]), alignments, lead
     )

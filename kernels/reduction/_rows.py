@@ -22,18 +22,18 @@ from typing import Any
 
 import numpy as np
 
-from .._cpu import team
 from .._expr import Program
 from .._operands import alignment, bits
 from .._operands.views import flattener
-from ._problem import SCALAR, Layout, Problem, Shape, describe
+from .._simd import team
+from ._problem import SCALAR, RowOperand, RowProblem, Shape, describe
 
 Array = Any
 
 _ALIGNED = 16  # bytes: all that CUDA's loads ask for. The CPU's ask for nothing.
 
 
-def _layouts(program: Program, axes: Shape | None, operands: Sequence[Any]) -> list[Layout]:
+def _layouts(program: Program, axes: Shape | None, operands: Sequence[Any]) -> list[RowOperand]:
     """Each operand's layout, with the outputs' missing axes put back."""
     names = tuple(dtype.name for dtype, *_ in operands)
     if names != (*program.inputs, *program.output_dtypes):
@@ -51,7 +51,7 @@ def _layouts(program: Program, axes: Shape | None, operands: Sequence[Any]) -> l
             for axis in sorted(axes or ()):
                 shape = (*shape[:axis], 1, *shape[axis:])
                 strides = (*strides[:axis], 0, *strides[axis:])
-        layouts.append(Layout(shape, strides, _ALIGNED))
+        layouts.append(RowOperand(shape, strides, _ALIGNED))
     whole = np.broadcast_shapes(*(layout.shape for layout in layouts))
     single = tuple(1 if axis in (axes or ()) else size for axis, size in enumerate(whole))
     if any(layout.shape not in (whole, single) for layout in layouts[count:]):
@@ -80,7 +80,7 @@ class Bound:
         ]
 
         @lru_cache(maxsize=64)
-        def aligned_to(*alignments: int) -> Problem:
+        def aligned_to(*alignments: int) -> RowProblem:
             pairs = zip(layouts, alignments, strict=True)
             return describe(
                 program, operator, tuple(a._replace(alignment=b) for a, b in pairs), axes

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._cpu.numba_types import ConstantType
+from .._codegen.staging import ConstantType
 from .._expr import Expr, Program, dtype_of, reduce, variable
 from ._accumulators import is_float_sum
-from ._problem import Axis, Problem
-from ._stages import EXTREMES, Graph, worst
+from ._problem import JointAxis, RowProblem
+from ._stages import EXTREMES, RowGraph, worst
 
 SCRATCH_ALIGNMENT = 16
 _PLAIN_BATCHES = 4  # A thread adds up to this many batches without tracking the rounding error.
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RowSpec:
     """Everything that a kernel is compiled for. Sizes are left out, so that shapes share code.
 
     `strides` has a row for the parts, for each of `kept` axes, and for each reduced axis: 0 or 1
@@ -45,37 +45,41 @@ class Plan:
         return ConstantType(self)
 
 
-# Equal plans are one object, which a warm call hashes by its identity.
-_plan = cache(Plan)
+# Equal specs are one object, which a warm call hashes by its identity.
+_spec_of = cache(RowSpec)
 
 
-class Task(NamedTuple):
+class Subproblem(NamedTuple):
     """A problem over some of the operands, which are followed by the scratch arrays.
 
     `parts` says into how many each row is cut, and how far apart the operands' parts lie.
     """
 
-    problem: Problem
+    problem: RowProblem
     operands: tuple[int, ...]
-    parts: Axis
+    parts: JointAxis
 
 
-class Launch(NamedTuple):
+class RowLaunch(NamedTuple):
     """`numbers` are each axis's size and run-time strides, then the batches in one part."""
 
-    plan: Plan
+    spec: RowSpec
     operands: tuple[int, ...]
     numbers: Any
     grid: tuple[int, ...] = ()
 
 
-Scratch = tuple[tuple[int, np.dtype], ...]
+ScratchSizes = tuple[tuple[int, np.dtype], ...]
 
 
-def plan_task(
-    task: Task, tiling: Any, across: bool, batches: int, unaligned: frozenset[int] = frozenset()
-) -> tuple[Plan, list[int]]:
-    """The plan and the sizes and strides to run it with. A thread adds up `batches` in a row.
+def spec_for(
+    task: Subproblem,
+    tiling: Any,
+    across: bool,
+    batches: int,
+    unaligned: frozenset[int] = frozenset(),
+) -> tuple[RowSpec, list[int]]:
+    """The spec and the sizes and strides to run it with. A thread adds up `batches` in a row.
 
     The operands in `unaligned` are read one element at a time.
     """
@@ -94,7 +98,7 @@ def plan_task(
         numbers += [axis.size, *(s for s, f in zip(axis.strides, row, strict=True) if f is None)]
     is_long = batches > _PLAIN_BATCHES or task.parts.size > 1 or problem.merges
     compensated = is_long and has_float_sum(problem)
-    plan = _plan(
+    spec = _spec_of(
         problem.program,
         problem.operator,
         tuple(strides),
@@ -103,18 +107,18 @@ def plan_task(
         compensated,
         tiling,
     )
-    return plan, numbers
+    return spec, numbers
 
 
-def has_float_sum(problem: Problem) -> bool:
+def has_float_sum(problem: RowProblem) -> bool:
     return any(is_float_sum(each) for stage in problem.stages.passes for each in stage.reductions)
 
 
-def split(problem: Problem, parts: int, across: bool) -> tuple[list[Task], Scratch]:
+def split(problem: RowProblem, parts: int, across: bool) -> tuple[list[Subproblem], ScratchSizes]:
     """The tasks that solve `problem` with each row in `parts`, and the scratch that they need."""
     count = len(problem.alignments)
     if parts == 1 or not any(stage.reductions for stage in problem.stages.passes):
-        return [Task(problem, tuple(range(count)), Axis(parts, (0,) * count))], ()
+        return [Subproblem(problem, tuple(range(count)), JointAxis(parts, (0,) * count))], ()
     splitter = _Splitter(problem, parts, across)
     return splitter.tasks(), tuple(splitter.scratch)
 
@@ -129,12 +133,12 @@ class _Operand(NamedTuple):
 
 
 class _Splitter:
-    def __init__(self, problem: Problem, parts: int, across: bool) -> None:
+    def __init__(self, problem: RowProblem, parts: int, across: bool) -> None:
         self.problem, self.parts, self.across = problem, parts, across
         self.scratch: list[tuple[int, np.dtype]] = []
 
-    def tasks(self) -> list[Task]:
-        graph = Graph(self.problem.program, self.problem.varying)
+    def tasks(self) -> list[Subproblem]:
+        graph = RowGraph(self.problem.program, self.problem.varying)
         inputs = [self._given(*pair) for pair in enumerate(graph.inputs)]
         outputs = [self._given(*pair) for pair in graph.outputs.items()]
         tasks = []
@@ -187,17 +191,21 @@ class _Splitter:
         nowhere = (0,) * len(self.problem.reduced)
         return _Operand(number, value, kept, nowhere, part if parts > 1 else 0, SCRATCH_ALIGNMENT)
 
-    def _task(self, inputs: list[_Operand], outputs: list[_Operand], merges: bool = False) -> Task:
+    def _task(
+        self, inputs: list[_Operand], outputs: list[_Operand], merges: bool = False
+    ) -> Subproblem:
         program = Program.of([each.value for each in inputs], [each.value for each in outputs])
         numbers, _, kept, reduced, part, alignments = zip(*inputs, *outputs, strict=True)
 
-        def axes(like: tuple[Axis, ...], strides: tuple[tuple[int, ...], ...]) -> tuple[Axis, ...]:
-            return tuple(map(Axis, (axis.size for axis in like), zip(*strides, strict=True)))
+        def axes(
+            like: tuple[JointAxis, ...], strides: tuple[tuple[int, ...], ...]
+        ) -> tuple[JointAxis, ...]:
+            return tuple(map(JointAxis, (axis.size for axis in like), zip(*strides, strict=True)))
 
-        whole, parts = self.problem, Axis(self.parts, part)
+        whole, parts = self.problem, JointAxis(self.parts, part)
         along = (parts,) if merges else axes(whole.reduced, reduced)
         lead = numbers.index(whole.lead) if whole.lead in numbers and not merges else 0
-        problem = Problem(
+        problem = RowProblem(
             program, whole.operator, axes(whole.kept, kept), along, alignments, lead, merges
         )
-        return Task(problem, numbers, Axis(1, (0,) * len(numbers)) if merges else parts)
+        return Subproblem(problem, numbers, JointAxis(1, (0,) * len(numbers)) if merges else parts)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numba.core import types
+from numba import types
 from numba.extending import intrinsic
-from numba.np.numpy_support import from_dtype
 
-from .._cpu import Pointer, Value, cast, iota
-from .._cpu.numba_types import unwrap, wrap
-from .._cpu.values import builder, emitting, spread
+from .._codegen import Pointer, Value, cast, iota
+from .._codegen.internals import from_dtype
+from .._codegen.staging import unwrap, wrap
+from .._codegen.values import builder, emitting, spread
 from .._expr import evaluate
 from .._expr.functions import each_lane
 from ._accumulators import Accumulator, State
-from ._problem import Axis
-from ._schedule import Plan
+from ._problem import JointAxis
+from ._schedule import RowSpec
 from ._stages import Stage, stages_of
 
 # For each operand, a Pointer to its current element, or the Value of a scalar.
@@ -58,7 +58,7 @@ def divide_up(number: Value, divisor: Value | int) -> Value:
     return divide(number + (divisor - 1), divisor)[0]
 
 
-def advance(cursor: Cursor, axis: Axis, count: Any) -> Cursor:
+def advance(cursor: Cursor, axis: JointAxis, count: Any) -> Cursor:
     """Move every operand `count` steps along an axis."""
     return [
         at if isinstance(stride, int) and not stride else at + stride * count
@@ -66,7 +66,7 @@ def advance(cursor: Cursor, axis: Axis, count: Any) -> Cursor:
     ]
 
 
-def locate(cursor: Cursor, axes: Sequence[Axis], index: Value) -> Cursor:
+def locate(cursor: Cursor, axes: Sequence[JointAxis], index: Value) -> Cursor:
     """Move to the element that has a flat index among `axes`."""
     for axis in reversed(axes[1:]):
         index, rest = divide(index, axis.size)
@@ -82,19 +82,19 @@ class Skeleton:
 
     stashes = False
 
-    def __init__(self, context: Any, plan: Plan, operands: Cursor, numbers: Iterable[Value]):
-        self.context, self.plan, self.operands = context, plan, list(operands)
+    def __init__(self, context: Any, spec: RowSpec, operands: Cursor, numbers: Iterable[Value]):
+        self.context, self.spec, self.operands = context, spec, list(operands)
         given = iter(numbers)
         self.parts, *axes = (
-            Axis(next(given), tuple(next(given) if s is None else s for s in strides))
-            for strides in plan.strides
+            JointAxis(next(given), tuple(next(given) if s is None else s for s in strides))
+            for strides in spec.strides
         )
         self.span = next(given)
-        self.kept, self.reduced = axes[: plan.kept], axes[plan.kept :]
-        self.lane_strides = (self.kept if plan.across else self.reduced)[-1].strides
-        reduced = zip(*plan.strides[1 + plan.kept :], strict=True)
+        self.kept, self.reduced = axes[: spec.kept], axes[spec.kept :]
+        self.lane_strides = (self.kept if spec.across else self.reduced)[-1].strides
+        reduced = zip(*spec.strides[1 + spec.kept :], strict=True)
         varying = tuple(any(stride != 0 for stride in strides) for strides in reduced)
-        self.stages = stages_of(plan.program, varying, self.stashes)
+        self.stages = stages_of(spec.program, varying, self.stashes)
 
     def load(self, source: Pointer, stride: Any, lanes: int, live: Any) -> Value:
         """`lanes` elements that are `stride` apart. Where `live` is false, memory is left alone."""
@@ -142,7 +142,7 @@ class Skeleton:
     ) -> State:
         """Run a stage on the elements at a cursor: store its outputs, and return its terms."""
         positions = [cast(position, dtype) for dtype in stage.positions]
-        if lanes and not self.plan.across:
+        if lanes and not self.spec.across:
             positions = [first + iota(lanes, first.dtype) for first in positions]
         values = [spread(v, lanes) for v in evaluate(stage.element, [*loaded, *positions, *fixed])]
         count = len(values) - len(stage.stores)
@@ -152,11 +152,11 @@ class Skeleton:
 
     def accumulator(self, stage: Stage, total: bool = False) -> Accumulator:
         """What combines a stage's terms within a batch, or the batches into a `total`."""
-        return Accumulator(stage.reductions, self._operate, total and self.plan.compensated)
+        return Accumulator(stage.reductions, self._operate, total and self.spec.compensated)
 
     def _operate(self, a: Value, b: Value) -> Value:
         def scalar(x: Value, y: Value) -> list[Value]:
-            return [self.invoke(self.plan.operator, x, y, dtype=x.dtype)]
+            return [self.invoke(self.spec.operator, x, y, dtype=x.dtype)]
 
         return each_lane(scalar, a, b)[0]
 

@@ -64,7 +64,7 @@ def worst(combiner: str, dtype: str) -> float:
     return low if combiner == "maximum" else high
 
 
-class Graph:
+class RowGraph:
     """A row program as expressions, given which of its operands vary along the row."""
 
     def __init__(self, program: Program, varying: tuple[bool, ...]) -> None:
@@ -128,7 +128,7 @@ def _reductions(nodes: list[Expr]) -> tuple[list[Reduction], list[Expr], list[in
     return reductions, terms, [found[id(node)] for node in nodes]
 
 
-def _stashes(graph: Graph) -> dict[int, Expr]:
+def _stashes(graph: RowGraph) -> dict[int, Expr]:
     """Costly values of the last reductions that the outputs need again, by an output to wait in."""
     if not graph.rounds:
         return {}
@@ -146,7 +146,7 @@ def _stashes(graph: Graph) -> dict[int, Expr]:
 @lru_cache(maxsize=1024)
 def stages_of(program: Program, varying: tuple[bool, ...], stash: bool = False) -> Stages:
     """With `stash`, the outputs' memory saves computing an exponential twice."""
-    graph = Graph(program, varying)
+    graph = RowGraph(program, varying)
     reads = [i for i, value in enumerate(graph.inputs) if not graph.varies(value)]
     known = [graph.inputs[i] for i in reads]
     sources = {i: value for i, value in enumerate(graph.inputs) if graph.varies(value)}

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from numba import njit
 
-from kernels._cpu import parallel_for, team
-from kernels._cpu.atomics import fetch_add, pause, read
+from kernels._simd import parallel_for, team
+from kernels._simd.pool import fetch_add, pause, read
 
 
 @njit(nogil=True)
@@ -76,7 +76,7 @@ def test_compiled_code_holds_no_address():
 
 FORK_AND_EXIT = """
 import os, sys
-from kernels._cpu import team
+from kernels._simd import team
 from tests.kernels.cpu.test_threads import run
 
 before = team()

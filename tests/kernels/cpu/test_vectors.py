@@ -13,7 +13,7 @@ from numba import njit
 from numba.core.errors import TypingError
 
 from kernels import _cpu as simd
-from kernels._cpu import as_storage, load, pointer, staged, store
+from kernels._simd import as_storage, load, pointer, staged, store
 
 LANES = simd.lanes_of(np.float32)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from kernels._cpu import load, staged, store
 from kernels._expr import apply, dtype_of
 from kernels._operands import bits
+from kernels._simd import load, staged, store
 
 
 @staged

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kernels._cpu import team
+from kernels._simd import team
 from kernels.gemm import _cpu, _cuda
 from tests.kernels.gemm.cases import BF16, check_every_choice, pair, prepared, random
 from tests.kernels.helpers import both_devices, every_choice

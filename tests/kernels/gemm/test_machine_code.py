@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kernels._cpu import VECTOR_BYTES
+from kernels._simd import VECTOR_BYTES
 from kernels.gemm import _cuda
 from tests import standin
 from tests.kernels.gemm.cases import BF16, pair, prepared
@@ -97,8 +97,8 @@ from unittest import mock
 from numba.core.registry import cpu_target
 cpu_target.target_context.codegen()  # Numba asks first, and hears the truth
 with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "{features}"):
-    import kernels._cpu
-assert kernels._cpu.VECTOR_BYTES == {size}
+    import kernels._simd
+assert kernels._simd.VECTOR_BYTES == {size}
 """
 
 

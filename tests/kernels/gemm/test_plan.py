@@ -5,13 +5,13 @@ import pytest
 
 from kernels import _expr
 from kernels._operands import view
-from kernels.gemm._plan import plan_of, result_shape
+from kernels.gemm._plan import problem_of, result_shape
 from tests.kernels.gemm.cases import LAYOUTS, random
 
 
 def plan_for(*arrays, aligned=(True, True)):
     layouts = tuple((x.shape, x.strides, x.dtype) for x in arrays)
-    return plan_of(layouts, aligned, _expr.epilogue("float32", len(arrays) > 3), False)
+    return problem_of(layouts, aligned, _expr.epilogue("float32", len(arrays) > 3), False)
 
 
 def test_random_shapes_and_layouts_give_numpys_product():
@@ -48,7 +48,7 @@ def test_a_batch_that_shares_b_is_one_product_and_a_column_is_a_row():
     a, b = np.zeros((4, 5, 6, 8), "f4"), np.zeros((8, 12), "f4")
     assert plan_for(a, b, a @ b).sizes == (1, 1, 120, 12, 8)
     plan = plan_for(a, b[:, 0], a @ b[:, 0])
-    assert (plan.swapped, plan.sizes, plan.form.b.unit) == (True, (1, 1, 1, 120, 8), "k")
+    assert (plan.swapped, plan.sizes, plan.spec.b.unit) == (True, (1, 1, 1, 120, 8), "k")
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,4 @@ def test_a_batch_that_shares_b_is_one_product_and_a_column_is_a_row():
 )
 def test_vector_loads_need_the_start_the_strides_and_the_length(a, start, aligned):
     b = np.zeros((a.shape[-1], 8), a.dtype)
-    assert plan_for(a, b, a @ b, aligned=(start, True)).form.a.aligned == aligned
+    assert plan_for(a, b, a @ b, aligned=(start, True)).spec.a.aligned == aligned

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import kernels
-from kernels._cpu import team
 from kernels._operands import repeats
+from kernels._simd import team
 from kernels.reduction import _rows
 from tests.kernels.helpers import (
     ARCHITECTURES,

@@ -1,4 +1,4 @@
-"""The threads that CPU kernels run on.
+"""The threads that CPU kernels run on, and `parallel_for`, which hands them a kernel's tasks.
 
 Numba's own threading layers do not suit a library: OpenMP's kills a forked child, and the work
 queue aborts when two threads call it. Here the caller works too, and waits only for workers that
@@ -14,12 +14,81 @@ import threading
 from typing import Any
 
 import numpy as np
-from numba import config, njit
+from llvmlite import ir
+from numba import TypingError, config, njit, types
+from numba.extending import intrinsic
 
 from nbtune import specialize
 
-from .atomics import acquire, exchange, fetch_add, pause, read, release, run_task
+from .._codegen.internals import cgutils, compile_into_kernel
+from .._codegen.staging import PointerType, staged
+from .._codegen.values import (
+    ARM,
+    BYTE_POINTER,
+    I32,
+    X86,
+    Pointer,
+    Value,
+    as_value,
+    builder,
+    call,
+    emitting,
+)
 from .memory import address, aligned_empty, pointer
+
+WORD = ir.IntType(64)
+# void task(index, thread, arguments)
+TASK = ir.FunctionType(ir.VoidType(), [WORD, WORD, WORD])
+
+
+def _word(number: Any) -> ir.Value:
+    return as_value(number, np.int64).ir
+
+
+@staged
+def read(words: Pointer, index: Any) -> Value:
+    return Value(builder().load_atomic((words + index).typed(), "seq_cst", 8), np.int64)
+
+
+@staged
+def exchange(words: Pointer, index: Any, new: Any) -> Value:
+    old = builder().atomic_rmw("xchg", (words + index).typed(), _word(new), "seq_cst")
+    return Value(old, np.int64)
+
+
+@staged
+def fetch_add(words: Pointer, index: Any, amount: Any) -> Value:
+    old = builder().atomic_rmw("add", (words + index).typed(), _word(amount), "seq_cst")
+    return Value(old, np.int64)
+
+
+@staged
+def pause() -> None:
+    """Tell the core that this is a spin loop."""
+    if X86:
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    elif ARM:
+        call("llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+@staged
+def acquire(lock: Value, microseconds: Any) -> None:
+    """Wait for one of CPython's native locks, which need no GIL; for ever if the time is -1."""
+    handle = builder().inttoptr(lock.ir, BYTE_POINTER)
+    call("PyThread_acquire_lock_timed", I32, handle, _word(microseconds), I32(0))
+
+
+@staged
+def release(lock: Value) -> None:
+    call("PyThread_release_lock", ir.VoidType(), builder().inttoptr(lock.ir, BYTE_POINTER))
+
+
+@staged
+def run_task(function: Value, index: Any, thread: Any, arguments: Value) -> None:
+    """Call the `TASK` at an address."""
+    target = builder().inttoptr(function.ir, TASK.as_pointer())
+    builder().call(target, [_word(index), _word(thread), arguments.ir])
+
 
 Words = Any
 
@@ -193,3 +262,61 @@ def _forget_pools() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_pools)
+
+
+def _entry_point(context: Any, module: ir.Module, task: Any, job_type: ir.Type) -> ir.Function:
+    """A C function that unpacks a job, (failed, arguments), and runs one of its tasks."""
+    entry = ir.Function(module, TASK, module.get_unique_name("task_entry"))
+    entry.linkage = "internal"
+    builder = ir.IRBuilder(entry.append_basic_block())
+    index, thread, address = entry.args
+    job = builder.inttoptr(address, job_type.as_pointer())
+    arguments = cgutils.unpack_tuple(builder, builder.load(cgutils.gep(builder, job, 0, 1)))
+    status, _ = context.call_internal_no_propagate(
+        builder, task.fndesc, task.signature, [index, thread, *arguments]
+    )
+    with builder.if_then(status.is_error, likely=False):
+        builder.store(WORD(1), cgutils.gep(builder, job, 0, 0))
+    builder.ret_void()
+    return entry
+
+
+@intrinsic
+def parallel_for(typing_context: Any, team: Any, count: Any, task: Any, arguments: Any) -> Any:
+    """Call `task(index, thread, *arguments)` for each index below `count`, and wait for them all.
+
+    `task` is an inner function of the kernel, or an `@njit` function. It returns nothing, and may
+    capture constants only: pass everything else in the tuple `arguments`. `thread` is below
+    `min(len(team), count)`, and no two tasks of one call run at once with the same `thread`, so it
+    can index scratch memory. Each thread starts on its own contiguous share of the indices and
+    then takes from the others. If the team is busy, the caller runs every task itself.
+    """
+    if not isinstance(task, types.Dispatcher) or not isinstance(arguments, types.BaseTuple):
+        raise TypingError("parallel_for takes a team, a count, a function and a tuple")
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kinds = (types.int64, types.int64, *arguments)
+        compiled = compile_into_kernel(context, task.dispatcher.py_func, kinds)
+        job_type = ir.LiteralStructType([WORD, values[3].type])
+        job = cgutils.alloca_once_value(
+            builder, cgutils.make_anonymous_struct(builder, [WORD(0), values[3]])
+        )
+        entry = _entry_point(context, builder.module, compiled, job_type)
+
+        rows = context.make_array(team)(context, builder, values[0])
+        with emitting(builder):
+            state = Pointer(rows.data, "int64")
+        words = [builder.extract_value(rows.shape, 0), values[1]]
+        words += [builder.ptrtoint(place, WORD) for place in (entry, job)]
+        callee = types.Dispatcher(dispatch)
+        kinds = (PointerType(state.dtype), *[types.int64] * len(words))
+        call = callee.get_call_type(typing_context, kinds, {})
+        context.get_function(callee, call)(builder, [state.ir, *words])
+
+        failed = builder.load(cgutils.gep(builder, job, 0, 0))
+        with builder.if_then(cgutils.is_not_null(builder, failed), likely=False):
+            message = f"{task.dispatcher.py_func.__qualname__} raised an exception in parallel_for"
+            context.call_conv.return_user_exc(builder, RuntimeError, (message,))
+        return context.get_dummy_value()
+
+    return types.none(team, types.int64, task, arguments), lower

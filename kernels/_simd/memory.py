@@ -1,4 +1,4 @@
-"""Moving vectors to and from memory.
+"""The CPU's vector registers, and moving vectors between them and memory.
 
 Every `source` and `target` is a pointer or an array (its first element), at any alignment.
 A `mask` is a boolean vector, or a count of leading lanes, which may be negative or too large.
@@ -11,14 +11,34 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
-from .pointers import BYTE_POINTER, Pointer
-from .staging import staged, when
-from .target import VECTOR_BYTES, X86
-from .values import I32, Value, as_value, builder, call, llvm_type, spread, suffix
-from .vectors import iota, maximum, minimum, shuffle, where
+from .._codegen.internals import CPU_FEATURES
+from .._codegen.staging import staged, when
+from .._codegen.values import (
+    ARM,
+    BYTE_POINTER,
+    I32,
+    X86,
+    Pointer,
+    Value,
+    as_value,
+    builder,
+    call,
+    llvm_type,
+    spread,
+    suffix,
+)
+from .._codegen.vectors import iota, maximum, minimum, shuffle, where
 
 CACHE_LINE = 64
+VECTOR_BYTES = 64 if "avx512f" in CPU_FEATURES else 32 if "avx" in CPU_FEATURES else 16
+REGISTERS = 32 if "avx512f" in CPU_FEATURES or ARM else 16
+
+
+def lanes_of(dtype: DTypeLike) -> int:
+    """How many values of a compute dtype fill one vector register."""
+    return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
 @staged

@@ -1,4 +1,7 @@
-"""Staged functions: Python that runs while a kernel compiles, and leaves instructions behind."""
+"""Staged functions: Python that runs while a kernel compiles, and leaves instructions behind.
+
+Vectors, pointers and compile-time objects pass to and from them as the Numba types defined here.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,150 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
-from numba.core import errors, types
-from numba.core.registry import cpu_target
-from numba.core.target_extension import target_override
-from numba.core.typing.templates import AbstractTemplate, fold_arguments, infer_global
-from numba.extending import lower_builtin
+from numba import TypingError, typeof, types
+from numba.extending import lower_builtin, models, register_model, typeof_impl
 
-from .numba_types import PointerType, VectorType, unwrap, wrap
-from .pointers import Pointer
-from .values import Value, as_value, builder, emitting
+from .internals import (
+    AbstractTemplate,
+    AttributeTemplate,
+    as_dtype,
+    cgutils,
+    cpu_target,
+    fold_arguments,
+    from_dtype,
+    infer_getattr,
+    infer_global,
+    lower_constant,
+    lower_getattr_generic,
+    target_override,
+)
+from .values import BYTE_POINTER, Pointer, Value, as_value, builder, emitting, llvm_type
+
+Class = TypeVar("Class", bound=type)
+
+
+class VectorType(types.Type):
+    def __init__(self, element: np.dtype, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"vector({element} x {lanes})")
+
+
+class PointerType(types.Type):
+    def __init__(self, element: np.dtype) -> None:
+        self.element = element
+        super().__init__(f"pointer({element})")
+
+
+class ConstantType(types.Dummy):
+    def __init__(self, constant: Any) -> None:
+        self.constant = constant
+        super().__init__(f"constant({type(constant).__name__})")
+
+    @property
+    def key(self) -> Any:
+        return self.constant
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, llvm_type(kind.element, kind.lanes))
+
+
+register_model(PointerType)(models.OpaqueModel)
+register_model(ConstantType)(models.OpaqueModel)
+
+
+@lower_constant(ConstantType)
+def _lower_constant(context: Any, *_: Any) -> ir.Value:
+    return context.get_dummy_value()
+
+
+@infer_getattr
+class _ConstantAttributes(AttributeTemplate):
+    key = ConstantType
+
+    def generic_resolve(self, kind: ConstantType, name: str) -> Any:
+        member = getattr(kind.constant, name, None)
+        return None if member is None else types.maybe_literal(member) or typeof(member)
+
+
+@lower_getattr_generic(ConstantType)
+def _lower_attribute(context: Any, into: Any, kind: ConstantType, _: Any, name: str) -> ir.Value:
+    member = getattr(kind.constant, name)
+    return context.get_constant_generic(into, typeof(member), member)
+
+
+def compile_time(cls: Class) -> Class:
+    """Let the hashable instances of a class pass unchanged between kernels and staged functions.
+
+    A kernel can read their attributes, and gets integers as literals.
+    """
+    typeof_impl.register(cls)(lambda constant, _: ConstantType(constant))
+    return cls
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An argument that staged functions have no view of: its Numba type and its LLVM value."""
+
+    type: Any
+    ir: ir.Value
+
+
+def unwrap(context: Any, kind: Any, value: ir.Value) -> Any:
+    """What a staged function receives for a Numba value."""
+    if isinstance(kind, types.IntegerLiteral | types.StringLiteral | types.BooleanLiteral):
+        return kind.literal_value
+    if isinstance(kind, types.Omitted):
+        return kind.value
+    if isinstance(kind, types.NoneType):
+        return None
+    if isinstance(kind, ConstantType):
+        return kind.constant
+    if isinstance(kind, types.DTypeSpec):
+        return as_dtype(kind.dtype)
+    if isinstance(kind, types.Function):
+        return kind.typing_key
+    if isinstance(kind, types.Integer | types.Float | types.Boolean):
+        return Value(value, as_dtype(kind))
+    if isinstance(kind, VectorType):
+        return Value(value, kind.element, kind.lanes)
+    if isinstance(kind, PointerType):
+        return Pointer(value, kind.element)
+    if isinstance(kind, types.Array):
+        data = context.make_array(kind)(context, builder(), value).data
+        return Pointer(data, as_dtype(kind.dtype))
+    if isinstance(kind, types.BaseTuple):
+        members = cgutils.unpack_tuple(builder(), value, len(kind))
+        items = [unwrap(context, *member) for member in zip(kind, members, strict=True)]
+        return kind.instance_class(*items) if hasattr(kind, "instance_class") else tuple(items)
+    return Opaque(kind, value)
+
+
+def wrap(context: Any, result: Any) -> tuple[Any, ir.Value]:
+    """The Numba type and value of what a staged function returned."""
+    if result is None:
+        return types.none, context.get_dummy_value()
+    if isinstance(result, Pointer):
+        return PointerType(result.dtype), builder().bitcast(result.ir, BYTE_POINTER)
+    if isinstance(result, list | tuple):
+        members = [wrap(context, item) for item in result]
+        cls = tuple if isinstance(result, list) else type(result)
+        kind = types.BaseTuple.from_types([member[0] for member in members], cls)
+        return kind, context.make_tuple(builder(), kind, [member[1] for member in members])
+    if not isinstance(result, Value | int | float | np.generic):
+        return typeof(result), context.get_dummy_value()
+    value = as_value(result)
+    if value.lanes is None:
+        return from_dtype(value.dtype), value.ir
+    return VectorType(value.dtype, value.lanes), value.ir
 
 
 def _emit(function: Any, context: Any, into: Any, kinds: Any, values: Any) -> tuple[Any, Any]:
@@ -44,7 +177,7 @@ def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
             return _emit(function, context, into, kinds, draft.args)[0]
     except (TypeError, ValueError, IndexError) as error:
         frame = inspect.trace(0)[-1]
-        raise errors.TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
+        raise TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
 
 
 def _register(function: Any, typer: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:

@@ -1,7 +1,8 @@
 """What the CPU kernels are made of: SIMD vectors, unrolled register tiles and threads.
 
 Everything here but `team`, `as_storage`, `aligned_empty` and `lanes_of` is called from `@njit` code
-or from `@staged` functions. Vectors have the usual operators in both.
+or from `@staged` functions. Vectors have the usual operators in both. The parts that CUDA shares
+are defined in `_codegen`.
 
     @staged                                    # runs at compile time: its loops unroll
     def step(tile, a, b, LANES):               # tile[row][column] is a vector in a register
@@ -20,33 +21,9 @@ or from `@staged` functions. Vectors have the usual operators in both.
     double(team(), as_storage(x), as_storage(out))
 """
 
-from .half import HALF, as_storage
-from .memory import (
-    CACHE_LINE,
-    address,
-    aligned_empty,
-    at_address,
-    fence,
-    first_lanes,
-    gather,
-    load,
-    pinned,
-    pointer,
-    prefetch,
-    reload,
-    stack,
-    store,
-    store_first,
-    store_streaming,
-)
-from .numba_types import compile_time
-from .parallel import parallel_for
-from .pointers import Pointer
-from .pool import team
-from .staging import loop, staged, when
-from .target import REGISTERS, VECTOR_BYTES, lanes_of
-from .values import Value, lanewise
-from .vectors import (
+from .._codegen.staging import compile_time, loop, staged, when
+from .._codegen.values import HALF, Pointer, Value, as_storage, lanewise
+from .._codegen.vectors import (
     bitcast,
     broadcast,
     cast,
@@ -63,6 +40,28 @@ from .vectors import (
     transpose,
     where,
 )
+from .memory import (
+    CACHE_LINE,
+    REGISTERS,
+    VECTOR_BYTES,
+    address,
+    aligned_empty,
+    at_address,
+    fence,
+    first_lanes,
+    gather,
+    lanes_of,
+    load,
+    pinned,
+    pointer,
+    prefetch,
+    reload,
+    stack,
+    store,
+    store_first,
+    store_streaming,
+)
+from .pool import parallel_for, team
 
 __all__ = [
     "CACHE_LINE",

@@ -15,7 +15,7 @@ Integer = Any  # Python's, or one that a kernel knows only at run time
 
 
 @dataclass(frozen=True)
-class Axis:
+class FilterAxis:
     """The filter along the rows or the columns.
 
     Outputs that are `spacing` apart read from one lattice of inputs, `dilation` apart, on which the
@@ -57,15 +57,15 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Form:
+class ConvSpec:
     """A family of convolutions that one compiled kernel serves.
 
     Vectors run along the channels if `channels_last`, else along the rows. They are written
     `vector` elements at a time, and read `source_vector` at a time.
     """
 
-    rows: Axis
-    columns: Axis
+    rows: FilterAxis
+    columns: FilterAxis
     multiplier: int
     epilogue: Program
     channels_last: bool
@@ -76,7 +76,7 @@ class Form:
     wide: bool = False  # CUDA: whether indices need 64 bits
 
     def __hash__(self) -> int:
-        return self._hash  # a launch looks the form up several times
+        return self._hash  # a launch looks the spec up several times
 
     def __str__(self) -> str:
         words = [f"{self.rows.size}x{self.columns.size}"]

@@ -1,18 +1,25 @@
-"""Run-time scalars and vectors, as a staged function sees them: operators emit LLVM IR."""
+"""Scalars, vectors and pointers as a staged function sees them: operators emit LLVM IR."""
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike
+
+from .internals import CPU_FEATURES, cgutils
 
 BOOL = np.dtype(bool)
 I32 = ir.IntType(32)
+BYTE_POINTER = ir.IntType(8).as_pointer()
+
+X86 = platform.machine().lower() in ("x86_64", "amd64")
+ARM = platform.machine().lower() in ("aarch64", "arm64")
+CONVERTS_HALF = ARM or {"f16c", "avx"} <= CPU_FEATURES
 
 # Numba compiles under one global lock, so one stack serves every thread.
 _builders: list[ir.IRBuilder] = []
@@ -219,3 +226,92 @@ def lanewise(name: str, *operands: Any) -> Value:
     values = unify(*operands)
     kind = values[0].ir.type
     return values[0].like(call(f"llvm.{name}.{suffix(kind)}", kind, *(v.ir for v in values)))
+
+
+# Numba cannot take a float16 array. This union is float16 to NumPy, so the tuner compares outputs
+# as numbers, and a record of one uint16 to Numba.
+HALF = np.dtype((np.float16, [("half_bits", np.uint16)]))
+
+
+def as_storage(array: np.ndarray) -> np.ndarray:
+    """The array as a kernel can take it: float16 is viewed as `HALF`, the rest is unchanged."""
+    return array.view(HALF) if array.dtype.type is np.float16 else array
+
+
+def reinterpret(value: Value, dtype: type | np.dtype) -> Value:
+    """The same bits as another dtype of the same size."""
+    kind = llvm_type(np.dtype(dtype), value.lanes)
+    return Value(builder().bitcast(value.ir, kind), dtype, value.lanes)
+
+
+def _select(condition: Value, *choices: Value | int) -> Value:
+    yes, no = unify(*choices)
+    return yes.like(builder().select(condition.ir, yes.ir, no.ir))
+
+
+def widen(bits: Value) -> Value:
+    """float32 from the uint16 bits of a float16."""
+    if CONVERTS_HALF:
+        return convert(reinterpret(bits, np.float16), np.float32)
+    # Without F16C, LLVM would call a helper that Numba does not link.
+    word = convert(bits, np.uint32)
+    shifted = (word & 0x7FFF) << 13
+    rebiased = reinterpret(reinterpret(shifted, np.float32) * 2.0**112, np.uint32)
+    magnitude = _select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, rebiased)
+    return reinterpret(magnitude | (word & 0x8000) << 16, np.float32)
+
+
+def narrow(value: Value) -> Value:
+    """The uint16 bits of the float16 nearest to a float32, ties to even."""
+    if CONVERTS_HALF:
+        return reinterpret(convert(value, np.float16), np.uint16)
+    word = reinterpret(value, np.uint32)
+    magnitude = word & 0x7FFFFFFF
+    # Adding one half moves a subnormal's bits to the bottom of the word, rounded.
+    subnormal = reinterpret(abs(value) + 0.5, np.uint32) - 0x3F000000
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+    bits = _select(magnitude < 113 << 23, subnormal, normal)
+    bits = _select(magnitude >= 143 << 23, 0x7C00, bits)
+    bits = _select(magnitude > 0x7F800000, 0x7E00, bits)
+    return convert(bits | word >> 16 & 0x8000, np.uint16)
+
+
+class Pointer:
+    """The address of an element. Offsets count elements, and are neither checked nor wrapped.
+
+    `dtype` is what memory holds. `p + n` moves; `p[i]` reads and `p[i] = x` writes a scalar.
+    """
+
+    def __init__(self, address: ir.Value, dtype: DTypeLike) -> None:
+        self.ir = builder().bitcast(address, BYTE_POINTER)
+        self.dtype = np.dtype(np.float16 if np.dtype(dtype).names == HALF.names else dtype)
+        self.bits = np.dtype({"float16": "u2", "bool": "u1"}.get(self.dtype.name, self.dtype))
+
+    def typed(self, lanes: int | None = None) -> ir.Value:
+        """The address as an LLVM pointer to one stored element, or to `lanes` of them."""
+        return builder().bitcast(self.ir, llvm_type(self.bits, lanes).as_pointer())
+
+    def decode(self, stored: ir.Value, lanes: int | None = None) -> Value:
+        """What was read from memory, in its compute dtype: float32 for float16."""
+        value = Value(stored, self.bits, lanes)
+        return widen(value) if self.dtype == np.float16 else convert(value, self.dtype)
+
+    def encode(self, value: Any) -> Value:
+        """A number or a vector as memory holds it."""
+        if self.dtype == np.float16:
+            return narrow(as_value(value, np.float32))
+        return as_value(as_value(value, BOOL) if self.dtype == BOOL else value, self.bits)
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        return Pointer(builder().gep(self.typed(), [as_value(offset, np.int64).ir]), self.dtype)
+
+    def __sub__(self, offset: Value | int) -> Pointer:
+        return self + -as_value(offset, np.int64)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return self.decode(builder().load((self + offset).typed(), align=1))
+
+    def __setitem__(self, offset: Value | int, value: Any) -> None:
+        builder().store(self.encode(value).ir, (self + offset).typed(), align=1)
+
+    __iter__ = None  # __getitem__ would otherwise make iteration endless

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .half import reinterpret
 from .staging import staged
 from .values import (
     BOOL,
@@ -20,6 +19,7 @@ from .values import (
     lanewise,
     llvm_type,
     permute,
+    reinterpret,
     spread,
     unify,
 )

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from .._cpu import compile_time
+from .._codegen import compile_time
 from .._expr import Program
 
 
 @dataclass(frozen=True)
-class Access:
+class MatrixAccess:
     """How a kernel may read A or B."""
 
     dtype: np.dtype
@@ -27,10 +27,10 @@ class Access:
 
 
 @compile_time
-@dataclass(frozen=True, eq=False)  # hashing by identity saves 2 us a call: make them with `form_of`
-class Form:
-    a: Access
-    b: Access
+@dataclass(frozen=True, eq=False)  # hashing by identity saves 2 us a call: make them with `spec_of`
+class GemmSpec:
+    a: MatrixAccess
+    b: MatrixAccess
     accumulator: np.dtype
     epilogue: Program  # from the sum and the operands to the result; no 16-bit float at either end
     operand_steps: tuple[int | None, ...]  # each operand's stride along a row, if it is 0 or 1
@@ -41,10 +41,10 @@ class Form:
         return f"{self.a}@{self.b}{'+epilogue' * bool(self.epilogue.steps)}"
 
 
-form_of = cache(Form)
+spec_of = cache(GemmSpec)
 
 
 def tolerance(meta: Mapping[str, Any]) -> float | None:
     """A race's `atol`. Configs add in different orders, which `floor` or `1 / x` would expose."""
-    form = meta["FORM"]
-    return None if form.is_smooth or form.accumulator.kind != "f" else math.inf
+    spec = meta["SPEC"]
+    return None if spec.is_smooth or spec.accumulator.kind != "f" else math.inf
