@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, Structure, c_char_p, c_size_t, c_uint32, c_uint64
 from dataclasses import dataclass, field
 
-from ._native import driver, fields
+from ._native import Program, driver, fields
 
 _MAX_OPCODES = 4096
 _MOVES = {"ld", "ldu", "st", "mov", "selp"}
@@ -37,7 +38,13 @@ class _Logged(Structure):
         *fields(c_uint32, "is_transfer device"),
         *fields(c_uint32 * 3, "grid block"),
         ("shared", c_uint32),
+        ("program", POINTER(Program)),
+        ("parameters", c_uint64),
     )
+
+    def parameter_values(self) -> list[bytes]:
+        spans = self.program[0].parameters[: self.program[0].parameter_count]
+        return [ctypes.string_at(self.parameters + each.start, each.size) for each in spans]
 
 
 class _Totals(Structure):
@@ -49,6 +56,8 @@ class _Totals(Structure):
         *fields(c_size_t, "allocation_count allocation_capacity"),
         ("log", POINTER(_Logged)),
         *fields(c_size_t, "log_count log_capacity"),
+        ("calls", POINTER(c_char_p)),
+        *fields(c_size_t, "call_count call_capacity"),
     )
 
 
@@ -62,6 +71,7 @@ class Launch:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     dynamic_shared: int
+    parameters: list[bytes]
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ class SharedTraffic:
 class Counters:
     """Filled in when the `with` block ends. Instructions are PTX, counted per thread."""
 
+    driver_calls: list[str]  # in order, without suffixes such as "_v2"
     launch_log: list[Launch]
     transfers: list[Transfer]
     opcodes: Counter[str]  # by whole opcode, such as "ld.global.v4.f32"
@@ -180,13 +191,16 @@ class Counters:
             _Allocation.from_buffer_copy(totals.allocations[i])
             for i in range(totals.allocation_count)
         ]
+        calls = totals.calls[: totals.call_count]
+        self.driver_calls = [re.sub(r"_v\d$", "", each.decode()) for each in calls]
         self.launch_log, self.transfers = [], []
         for each in (totals.log[i] for i in range(totals.log_count)):
             where = each.name.decode(), 0 if each.stream == 1 else each.stream, each.device
             if each.is_transfer:
                 self.transfers.append(Transfer(*where, each.bytes))
             else:
-                self.launch_log.append(Launch(*where, (*each.grid,), (*each.block,), each.shared))
+                shape = (*each.grid,), (*each.block,), each.shared
+                self.launch_log.append(Launch(*where, *shape, each.parameter_values()))
 
 
 @contextmanager

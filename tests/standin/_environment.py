@@ -10,7 +10,7 @@ import sys
 from ._build import BUILD, HERE, driver_path
 from ._native import driver
 
-OPTIONS = ("devices", "memory_bytes", "l2_bytes", "order", "races", "host_launch_us")
+OPTIONS = ("devices", "memory_bytes", "l2_bytes", "order", "races", "idle", "host_launch_us")
 _SITE = HERE / "site"
 _PROBE = "import ctypes; raise SystemExit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 

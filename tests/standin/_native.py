@@ -14,7 +14,7 @@ def fields(type: type, names: str) -> list[tuple[str, type]]:
 
 class Options(Structure):
     _fields_ = (
-        *fields(c_int64, "reverse races memory_bytes l2_bytes"),
+        *fields(c_int64, "reverse races idle memory_bytes l2_bytes"),
         ("host_launch_us", c_double),
     )
 

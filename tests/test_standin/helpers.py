@@ -88,3 +88,16 @@ def faults(error, message):
     del raised  # its traceback holds arrays, which can be freed only now
     assert fault.error == f"CUDA_ERROR_{error}"
     assert message in fault.message
+
+
+def load(body, **options):
+    loaded = call("cuModuleLoadData", module(body, **options).encode() + b"\0")
+    return call("cuModuleGetFunction", loaded, b"snippet")
+
+
+def launch(function, grid=(1, 1, 1), block=(1, 1, 1), shared=0, stream=0, pointer=0):
+    arguments = np.array([pointer], "u8")
+    addresses = np.array([arguments.ctypes.data], "u8")
+    return error_of(
+        "cuLaunchKernel", function, *grid, *block, shared, stream, addresses.ctypes.data, 0
+    )

@@ -10,7 +10,7 @@ from numba import cuda
 
 from tests import standin
 
-from .helpers import call, error_of, module, run
+from .helpers import call, error_of, launch, load, module, run
 
 pytestmark = pytest.mark.standin
 GLOBAL, THREAD_LOCAL, RELAXED = map(driver.CUstreamCaptureMode, range(3))
@@ -22,19 +22,6 @@ def context():
     cuda.current_context()
     with cuda.defer_cleanup():
         yield
-
-
-def load(body, **options):
-    loaded = call("cuModuleLoadData", module(body, **options).encode() + b"\0")
-    return call("cuModuleGetFunction", loaded, b"snippet")
-
-
-def launch(function, grid=(1, 1, 1), block=(1, 1, 1), shared=0, stream=0, pointer=0):
-    arguments = np.array([pointer], "u8")
-    addresses = np.array([arguments.ctypes.data], "u8")
-    return error_of(
-        "cuLaunchKernel", function, *grid, *block, shared, stream, addresses.ctypes.data, 0
-    )
 
 
 def test_grid_and_block_limits():

@@ -10,9 +10,11 @@ static _Noreturn __attribute__((cold)) void bad_access(Warp *w, const Instructio
     snprintf(where, sizeof where, "address %#lx, in no allocation", address);
     if (*name == 'g') {
         const Allocation *near = allocation_near(address);
-        if (near)
+        if (near && !near->mapped)
+            snprintf(where, sizeof where, "address %#lx, in stream-ordered memory that is freed or not yet allocated", address);
+        else if (near)
             snprintf(where, sizeof where, "offset %ld of an allocation of %lu bytes%s", (s64)(address - near->base),
-                     near->size, near->kind == DEVICE_MEMORY && near->device != block.device ? " on another device" : "");
+                     near->mapped, near->kind <= GRAPH_MEMORY && near->device != block.device ? " on another device" : "");
     } else {
         const Program *p = block.program;
         const Span *spans = space == SHARED ? p->shared : p->local;
@@ -33,12 +35,12 @@ static _Noreturn __attribute__((cold)) void bad_access(Warp *w, const Instructio
 
 static inline char *global_pointer(u64 address, u32 bytes) {
     Allocation *a = block.recent;
-    if (!a || address - a->base >= a->size) {
-        a = allocation_at(address);
-        if (!a || (a->kind == DEVICE_MEMORY && a->device != block.device)) return NULL;
+    if (!a || address - a->base >= a->mapped) {
+        a = mapped_at(address);
+        if (!a || (a->kind <= GRAPH_MEMORY && a->device != block.device)) return NULL;
         block.recent = a;
     }
-    return address - a->base + bytes <= a->size ? a->host + (address - a->base) : NULL;
+    return address - a->base + bytes <= a->mapped ? a->host + (address - a->base) : NULL;
 }
 
 static inline char *shared_pointer(u32 address, u32 bytes, Direction direction) {

@@ -4,7 +4,13 @@
 typedef struct { u64 requests, values, bytes, sectors, sector_bytes_used, by_width[6]; } GlobalTraffic;
 typedef struct { u64 requests, bytes, wavefronts, conflicts; } SharedTraffic;
 typedef struct { u64 base, size, bytes[3]; } AllocationTraffic;
-typedef struct { const char *name; u64 stream, bytes; u32 kind, device, grid[3], block[3], shared; } Logged;
+typedef struct {
+    const char *name;
+    u64 stream, bytes;
+    u32 kind, device, grid[3], block[3], shared;
+    const Program *program;
+    char *parameters;
+} Logged;
 
 /* The arrays of three are indexed by Direction. */
 EXPORT struct {
@@ -13,6 +19,7 @@ EXPORT struct {
     u64 local[3];
     LIST(AllocationTraffic) allocations;
     LIST(Logged) log;
+    LIST(const char *) calls;
 } standin_counters;
 
 bool counting;
@@ -36,7 +43,9 @@ EXPORT bool standin_count(bool on) {
     bool before = counting;
     if (on && !before) {
         free(standin_counters.allocations.items);
+        for (size_t i = 0; i < standin_counters.log.count; i++) free(standin_counters.log.items[i].parameters);
         free(standin_counters.log.items);
+        free(standin_counters.calls.items);
         memset(&standin_counters, 0, sizeof standin_counters);
         memset(standin_executed, 0, sizeof standin_executed);
     }
@@ -44,24 +53,33 @@ EXPORT bool standin_count(bool on) {
     return before;
 }
 
+void log_call(const char *function) {
+    if (counting && !strncmp(function, "cu", 2)) *APPEND(standin_counters.calls) = function;
+}
+
 void log_work(const Work *work, void *stream, const Device *device) {
     standin_launches += work->kind == KERNEL;
-    if (!counting) return;
+    if (!counting || work->kind > FILL) return;
     const Launch *launch = &work->launch;
     Logged *entry = APPEND(standin_counters.log);
     const char *name = work->kind == KERNEL ? launch->kernel->program.name : work->kind == COPY ? "memcpy" : "memset";
     *entry = (Logged){name, (u64)stream, work->bytes, work->kind, device->ordinal, .shared = launch->dynamic_shared};
     memcpy(entry->grid, launch->grid, sizeof entry->grid);
     memcpy(entry->block, launch->block, sizeof entry->block);
+    if (work->kind != KERNEL) return;
+    entry->program = &launch->kernel->program;
+    entry->parameters = copied_parameters(launch);
 }
 
 static AllocationTraffic *traffic_of(Allocation *allocation) {
     __typeof__(standin_counters.allocations) *table = &standin_counters.allocations;
     if (allocation->traffic >= table->count || table->items[allocation->traffic].base != allocation->base) {
         allocation->traffic = table->count;
-        *APPEND(*table) = (AllocationTraffic){allocation->base, allocation->size};
+        *APPEND(*table) = (AllocationTraffic){allocation->base};
     }
-    return &table->items[allocation->traffic];
+    AllocationTraffic *row = &table->items[allocation->traffic];
+    row->size = MAX(row->size, allocation->mapped);
+    return row;
 }
 
 static void count_global(const Access *access, u32 element_bytes) {
@@ -71,7 +89,7 @@ static void count_global(const Access *access, u32 element_bytes) {
     Allocation *allocation = NULL;
     EACH(lane, access->global) {
         u64 address = access->address[lane];
-        if (!allocation || address - allocation->base >= allocation->size) allocation = allocation_at(address);
+        if (!allocation || address - allocation->base >= allocation->mapped) allocation = mapped_at(address);
         u32 bytes = access->present ? access->present[lane] : access->bytes;
         traffic_of(allocation)->bytes[access->direction] += bytes;
         total->bytes += bytes;

@@ -11,18 +11,28 @@ static const Profile profiles[] = {
 
 EXPORT Options standin_options;
 static Device devices[MAX_DEVICES];
-static int device_count;
+static int device_count, lock_depth;
+static u64 last_context_id;
 static bool initialised, forked;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static __thread Device *context_stack[64];
 static __thread int context_depth;
 
-int lock_driver(void) { return pthread_mutex_lock(&mutex); }
-void unlock_driver(int *unused) { pthread_mutex_unlock(&mutex); }
+int lock_driver(const char *function) {
+    pthread_mutex_lock(&mutex);
+    if (!lock_depth) log_call(function);
+    return lock_depth++;
+}
+
+void unlock_driver(int *depth) {
+    lock_depth = *depth;
+    pthread_mutex_unlock(&mutex);
+}
 
 /* As with the real driver, the child of a process that has used CUDA cannot use it. */
 static void after_fork(void) {
     mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    lock_depth = 0;
     forked |= initialised;
 }
 
@@ -50,6 +60,7 @@ __attribute__((constructor)) static void read_options(void) {
     standin_options = (Options){
         .reverse = !strcmp(order, "reverse"),
         .races = number_setting("STANDIN_RACES", "1"),
+        .idle = number_setting("STANDIN_IDLE", "0"),
         .memory_bytes = number_setting("STANDIN_MEMORY_BYTES", "4294967296"),
         .l2_bytes = number_setting("STANDIN_L2_BYTES", "262144"),
         .host_launch_us = number_setting("STANDIN_HOST_LAUNCH_US", "0"),
@@ -74,7 +85,7 @@ static void find_devices(void) {
         char *end, *word = strsep(&rest, ",");
         long position = strtol(word, &end, 10);
         if (end == word || position < 0 || position >= count) break;
-        devices[device_count] = (Device){installed[position], device_count, position};
+        devices[device_count] = (Device){installed[position], device_count, position, .context_id = ++last_context_id};
         device_count++;
     }
 }
@@ -100,7 +111,7 @@ Device *device_at(int ordinal) { return ordinal >= 0 && ordinal < device_count ?
 
 #define ON_DEVICE(ordinal) INITIALISED; Device *device = device_at(ordinal); if (!device) return INVALID_DEVICE
 
-EXPORT Result cuDriverGetVersion(int *version) { *version = 13050; return SUCCESS; }
+EXPORT Result cuDriverGetVersion(int *version) { LOCKED; *version = 13050; return SUCCESS; }
 EXPORT Result cuDeviceGetCount(int *count) { INITIALISED; *count = device_count; return SUCCESS; }
 EXPORT Result cuDeviceGet(int *handle, int ordinal) { ON_DEVICE(ordinal); *handle = ordinal; return SUCCESS; }
 
@@ -184,7 +195,8 @@ EXPORT Result cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
         ANSWER(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97, p->shared_optin);
         ANSWER(MAX_BLOCKS_PER_MULTIPROCESSOR, 106, p->blocks_per_sm);
         ANSWER(RESERVED_SHARED_MEMORY_PER_BLOCK, 111, p->shared_per_sm - p->shared_optin);
-        ANSWER(MEMORY_POOLS_SUPPORTED, 115, 0);
+        ANSWER(MEMORY_POOLS_SUPPORTED, 115, 1);
+        ANSWER(MEMPOOL_SUPPORTED_HANDLE_TYPES, 119, 0);
     }
     return unimplemented("device attribute %d", attribute);
 }
@@ -196,16 +208,21 @@ EXPORT Result cuDevicePrimaryCtxRetain(Device **context, int ordinal) {
     return SUCCESS;
 }
 
+static void end_context(Device *device) {
+    free_device_memory(device);
+    device->context_id = ++last_context_id;
+}
+
 EXPORT Result cuDevicePrimaryCtxRelease_v2(int ordinal) {
     ON_DEVICE(ordinal);
     if (!device->retained) return INVALID_CONTEXT;
-    if (!--device->retained) free_device_memory(device);
+    if (!--device->retained) end_context(device);
     return SUCCESS;
 }
 
 EXPORT Result cuDevicePrimaryCtxReset_v2(int ordinal) {
     ON_DEVICE(ordinal);
-    free_device_memory(device);
+    end_context(device);
     return SUCCESS;
 }
 
@@ -247,6 +264,13 @@ EXPORT Result cuCtxGetDevice_v2(int *ordinal, Device *context) {
     return SUCCESS;
 }
 
+EXPORT Result cuCtxGetId(Device *context, u64 *id) {
+    INITIALISED;
+    if (!context && !(context = current_device())) return INVALID_CONTEXT;
+    *id = context->context_id;
+    return SUCCESS;
+}
+
 EXPORT Result cuCtxSynchronize_v2(Device *context) {
     INITIALISED;
     if (!context && !(context = current_device())) return INVALID_CONTEXT;
@@ -255,8 +279,8 @@ EXPORT Result cuCtxSynchronize_v2(Device *context) {
     return sticky_error();
 }
 
-EXPORT Result cuCtxGetDevice(int *ordinal) { return cuCtxGetDevice_v2(ordinal, NULL); }
-EXPORT Result cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }
+EXPORT Result cuCtxGetDevice(int *ordinal) { LOCKED; return cuCtxGetDevice_v2(ordinal, NULL); }
+EXPORT Result cuCtxSynchronize(void) { LOCKED; return cuCtxSynchronize_v2(NULL); }
 
 EXPORT Result cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     IN_CONTEXT;

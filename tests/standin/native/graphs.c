@@ -19,7 +19,7 @@ struct Graph {
     u64 id;
     int mode;
     pthread_t thread;
-    bool invalidated;
+    bool invalidated, frees_on_launch;
 };
 
 static LIST(Graph *) captures;
@@ -96,9 +96,7 @@ void join_capture(Graph *graph, Stream *stream, Stream *recorded_on, size_t posi
 static void append_work(Graph *graph, const Work *work) {
     Work *copy = APPEND(graph->work);
     *copy = *work;
-    if (work->kind != KERNEL) return;
-    size_t bytes = parameter_bytes(&work->launch.kernel->program);
-    copy->launch.parameters = memcpy(malloc(bytes + 1), work->launch.parameters, bytes);
+    if (work->kind == KERNEL) copy->launch.parameters = copied_parameters(&work->launch);
 }
 
 Result capture_work(Stream *stream, const Work *work) {
@@ -162,6 +160,8 @@ EXPORT Result cuGraphDestroy(Graph *graph) {
 }
 
 EXPORT Result cuThreadExchangeStreamCaptureMode(int *mode) {
+    LOCKED;
+    if (*mode < MODE_GLOBAL || *mode > MODE_RELAXED) return INVALID_VALUE;
     int previous = thread_mode;
     thread_mode = *mode;
     *mode = previous;
@@ -226,10 +226,12 @@ EXPORT Result cuStreamGetCaptureInfo_v3(void *handle, int *status, u64 *id, Grap
 
 EXPORT Result cuStreamGetCaptureInfo_v2(void *handle, int *status, u64 *id, Graph **captured,
                                         void **dependencies, size_t *dependency_count) {
+    LOCKED;
     return cuStreamGetCaptureInfo_v3(handle, status, id, captured, dependencies, NULL, dependency_count);
 }
 
 EXPORT Result cuStreamIsCapturing(void *handle, int *status) {
+    LOCKED;
     return cuStreamGetCaptureInfo_v3(handle, status, NULL, NULL, NULL, NULL, NULL);
 }
 
@@ -244,8 +246,10 @@ EXPORT Result cuGraphGetNodes(Graph *graph, void **nodes, size_t *count) {
 EXPORT Result cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, u64 flags) {
     IN_CONTEXT;
     if (!graph) return INVALID_VALUE;
-    if (flags) return unimplemented("graph instantiation flags %lu", flags);
+    enum { AUTO_FREE_ON_LAUNCH = 1 };
+    if (flags & ~AUTO_FREE_ON_LAUNCH) return unimplemented("graph instantiation flags %lu", flags);
     *executable = calloc(1, sizeof **executable);
+    (*executable)->frees_on_launch = flags;
     for (size_t i = 0; i < graph->work.count; i++) append_work(*executable, &graph->work.items[i]);
     for (size_t i = 0; i < graph->objects.count; i++)
         cuGraphRetainUserObject(*executable, graph->objects.items[i], 1, false);
@@ -255,27 +259,30 @@ EXPORT Result cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, u64 
 typedef struct { u64 flags; void *upload_stream, *failed_node; int result; } InstantiateParameters;
 
 EXPORT Result cuGraphInstantiateWithParams(Graph **executable, Graph *graph, InstantiateParameters *p) {
+    LOCKED;
     Result result = cuGraphInstantiateWithFlags(executable, graph, p->flags);
     p->failed_node = NULL;
     p->result = result != SUCCESS;
     return result;
 }
 
-EXPORT Result cuGraphExecDestroy(Graph *executable) { return cuGraphDestroy(executable); }
-
-static bool is_freed(u64 address) { return address >= 1ull << 55 && !allocation_at(address); }
+EXPORT Result cuGraphExecDestroy(Graph *executable) { LOCKED; return cuGraphDestroy(executable); }
 
 EXPORT Result cuGraphLaunch(Graph *executable, void *handle) {
     IN_CONTEXT;
     Stream *stream;
     TRY(find_stream(handle, &stream));
     if (stream->capture) return unimplemented("launching a graph during capture");
+    for (size_t i = 0; i < executable->work.count; i++) {
+        const Work *work = &executable->work.items[i];
+        if (work->kind == ALLOCATE && allocation_from(work->to)->launched && !executable->frees_on_launch)
+            return refuse(INVALID_VALUE, "what the graph's last launch allocated has not been freed");
+    }
     charge_host_launch();
     for (size_t i = 0; i < executable->work.count && !sticky_error(); i++) {
         const Work *work = &executable->work.items[i];
-        if (is_freed(work->to) || is_freed(work->from))
-            set_fault(ILLEGAL_ADDRESS, "a graph copies or fills memory that has been freed");
-        else perform(work, handle);
+        if (work->kind >= ALLOCATE) allocation_from(work->to)->launched = work->kind == ALLOCATE;
+        perform(work, handle);
     }
     return SUCCESS;
 }

@@ -41,16 +41,18 @@ static Result load(Library **library, const void *image) {
 
 EXPORT Result cuLibraryLoadData(Library **library, const void *image, int *jit_options, void **jit_values,
                                 u32 jit_count, int *options, void **values, u32 count) {
+    { INITIALISED; }
     return jit_count || count ? unimplemented("options of cuLibraryLoadData") : load(library, image);
 }
 
 EXPORT Result cuModuleLoadDataEx(Library **module, const void *image, u32 count, int *options, void **values) {
-    TRY(require_context());
+    { IN_CONTEXT; }
     return count ? unimplemented("options of cuModuleLoadDataEx") : load(module, image);
 }
 
 EXPORT Result cuModuleLoadData(Library **module, const void *image) {
-    return cuModuleLoadDataEx(module, image, 0, NULL, NULL);
+    { IN_CONTEXT; }
+    return load(module, image);
 }
 
 /* Kernels outlive their library: graphs and the launch log still point at them. */
@@ -82,21 +84,24 @@ EXPORT Result cuLibraryGetGlobal(u64 *address, size_t *size, Library *library, c
     return NOT_FOUND;
 }
 
-EXPORT Result cuModuleUnload(Library *module) { return cuLibraryUnload(module); }
+EXPORT Result cuModuleUnload(Library *module) { LOCKED; return cuLibraryUnload(module); }
 EXPORT Result cuLibraryGetModule(Library **module, Library *library) { IN_CONTEXT; *module = library; return SUCCESS; }
 EXPORT Result cuKernelGetFunction(Kernel **function, Kernel *kernel) { IN_CONTEXT; *function = kernel; return SUCCESS; }
-EXPORT Result cuKernelGetName(const char **name, Kernel *kernel) { *name = kernel->program.name; return SUCCESS; }
-EXPORT Result cuFuncGetName(const char **name, Kernel *kernel) { return cuKernelGetName(name, kernel); }
+EXPORT Result cuKernelGetName(const char **name, Kernel *kernel) { LOCKED; *name = kernel->program.name; return SUCCESS; }
+EXPORT Result cuFuncGetName(const char **name, Kernel *kernel) { LOCKED; return cuKernelGetName(name, kernel); }
 
 EXPORT Result cuModuleGetFunction(Kernel **function, Library *module, const char *name) {
+    LOCKED;
     return cuLibraryGetKernel(function, module, name);
 }
 
 EXPORT Result cuModuleGetGlobal_v2(u64 *address, size_t *size, Library *module, const char *name) {
+    LOCKED;
     return cuLibraryGetGlobal(address, size, module, name);
 }
 
 EXPORT Result cuKernelGetParamInfo(Kernel *kernel, size_t index, size_t *offset, size_t *size) {
+    LOCKED;
     if (index >= kernel->program.parameter_count) return INVALID_VALUE;
     *offset = kernel->program.parameters[index].start;
     if (size) *size = kernel->program.parameters[index].size;
@@ -162,8 +167,8 @@ EXPORT Result cuFuncSetAttribute(Kernel *kernel, int attribute, int value) {
 }
 
 /* A preference, which hardware too is free to disregard. */
-EXPORT Result cuFuncSetCacheConfig(Kernel *kernel, u32 preference) { return preference > 3 ? INVALID_VALUE : SUCCESS; }
-EXPORT Result cuKernelSetCacheConfig(Kernel *kernel, u32 preference, int ordinal) { return cuFuncSetCacheConfig(kernel, preference); }
+EXPORT Result cuFuncSetCacheConfig(Kernel *kernel, u32 preference) { LOCKED; return preference > 3 ? INVALID_VALUE : SUCCESS; }
+EXPORT Result cuKernelSetCacheConfig(Kernel *kernel, u32 preference, int ordinal) { LOCKED; return cuFuncSetCacheConfig(kernel, preference); }
 
 EXPORT Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *kernel, int threads, size_t dynamic) {
     IN_CONTEXT;

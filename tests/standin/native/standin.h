@@ -36,6 +36,8 @@ typedef double f64;
                                                     * sizeof *(list).items)                 \
          : 0,                                                                               \
      &(list).items[(list).count++])
+#define REMOVE(list, i) \
+    memmove((list).items + (i), (list).items + (i) + 1, (--(list).count - (i)) * sizeof *(list).items)
 
 /* errors.c */
 
@@ -63,13 +65,14 @@ Result sticky_error(void);
 
 /* devices.c */
 
-int lock_driver(void);
+int lock_driver(const char *function);
 void unlock_driver(int *unused);
 Result require_init(void);
 Result require_context(void);
 
-/* An entry point opens with one of these. The lock is held until it returns. */
-#define LOCKED __attribute__((cleanup(unlock_driver))) int held_ = lock_driver()
+/* An entry point opens with one of these. The lock is held until it returns, and the outermost
+ * call is logged. */
+#define LOCKED __attribute__((cleanup(unlock_driver))) int held_ = lock_driver(__func__)
 #define INITIALISED LOCKED; TRY(require_init())
 #define IN_CONTEXT LOCKED; TRY(require_context())
 
@@ -84,29 +87,46 @@ typedef struct {
 typedef struct {
     const Profile *profile;
     int ordinal, position, retained;
-    u64 memory_used;
+    u64 memory_used, context_id;
     f64 clock_ns;
 } Device;
 Device *current_device(void);
 Device *device_at(int ordinal);
 
 /* Mirrored by Options in _native.py. */
-typedef struct { s64 reverse, races, memory_bytes, l2_bytes; f64 host_launch_us; } Options;
+typedef struct { s64 reverse, races, idle, memory_bytes, l2_bytes; f64 host_launch_us; } Options;
 extern Options standin_options;
 
 /* memory.c */
 
-typedef enum { DEVICE_MEMORY, MODULE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY } MemoryKind;
+#define SPACING (1ull << 36)
+typedef struct Pool Pool;
+
+/* The first three belong to one device, and the last three have host addresses. */
+typedef enum {
+    DEVICE_MEMORY, POOL_MEMORY, GRAPH_MEMORY, MODULE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY
+} MemoryKind;
+
+/* `size` is what the host has been given, and `mapped` what work can reach now. They differ
+ * between a stream-ordered call and the moment when its stream gets there. */
 typedef struct {
-    u64 base, size;
+    u64 base, size, mapped;
     char *host;
     Device *device;
     MemoryKind kind;
     u32 flags;
+    Pool *pool;
+    u64 capture;    /* of graph memory: the capture that allocates it */
+    bool launched;  /* of graph memory: a launch has allocated it, and nothing has freed it */
     size_t traffic; /* its row in the counters' table, if that row names this base */
 } Allocation;
+Allocation *allocation_from(u64 address);
 Allocation *allocation_at(u64 address);
+Allocation *mapped_at(u64 address);
 Allocation *allocation_near(u64 address);
+Allocation *new_addresses(Device *device, MemoryKind kind);
+void map_memory(Allocation *allocation, u64 bytes);
+Result make_room(Device *device, u64 bytes);
 void free_device_memory(Device *device);
 
 /* modules.c */
@@ -145,12 +165,13 @@ typedef struct {
 typedef struct Graph Graph;
 typedef struct { Device *device; u32 flags; int priority; u64 id; Graph *capture; } Stream;
 typedef struct {
-    enum { KERNEL, COPY, FILL } kind;
+    enum { KERNEL, COPY, FILL, ALLOCATE, RELEASE } kind;
     Launch launch;
     u64 to, from, bytes;
     u32 value, value_bytes;
 } Work;
 
+Result cuStreamGetDevice(void *handle, int *ordinal);
 Result find_stream(void *handle, Stream **stream);
 void charge_host_launch(void);
 f64 device_start(Device *device);
@@ -158,7 +179,7 @@ void wait_for_device(Device *device);
 
 Result submit(const Work *work, void *stream);
 void perform(const Work *work, void *stream);
-size_t parameter_bytes(const Program *program);
+char *copied_parameters(const Launch *launch);
 void *host_pointer(u64 address);
 
 Result capture_work(Stream *stream, const Work *work);
@@ -172,8 +193,14 @@ u64 capture_id(const Graph *graph);
 void join_capture(Graph *graph, Stream *stream, Stream *recorded_on, size_t position);
 size_t capture_position(const Graph *graph);
 
+/* pools.c */
+bool is_idle_address(u64 address);
+void trim_pools(Device *device, bool entirely);
+Result give_back(Allocation *allocation, Stream *stream);
+
 /* scheduler.c: runs a grid and returns its duration in nanoseconds. */
 f64 run_grid(const Launch *launch, Device *device, f64 start_ns);
 
 /* counters.c */
+void log_call(const char *function);
 void log_work(const Work *work, void *stream, const Device *device);

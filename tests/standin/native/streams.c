@@ -22,7 +22,11 @@ static LIST(Stream *) streams;
 
 void charge_host_launch(void) { host_ns += standin_options.host_launch_us * 1000; }
 f64 device_start(Device *device) { return MAX(device->clock_ns, host_ns); }
-void wait_for_device(Device *device) { host_ns = device_start(device); }
+
+void wait_for_device(Device *device) {
+    host_ns = device_start(device);
+    trim_pools(device, false);
+}
 
 /* Asking takes time too, so that a polling loop ends. */
 static Result poll(f64 done_ns) {
@@ -65,7 +69,7 @@ EXPORT Result cuStreamCreateWithPriority(Stream **stream, u32 flags, int priorit
     return SUCCESS;
 }
 
-EXPORT Result cuStreamCreate(Stream **stream, u32 flags) { return cuStreamCreateWithPriority(stream, flags, 0); }
+EXPORT Result cuStreamCreate(Stream **stream, u32 flags) { LOCKED; return cuStreamCreateWithPriority(stream, flags, 0); }
 
 /* The memory is kept, so that a stale handle never names a newer stream. */
 EXPORT Result cuStreamDestroy_v2(void *handle) {
@@ -85,6 +89,7 @@ EXPORT Result cuStreamGetDevice(void *handle, int *ordinal) { ABOUT_STREAM; *ord
 EXPORT Result cuStreamGetCtx(void *handle, Device **context) { ABOUT_STREAM; *context = stream->device; return SUCCESS; }
 
 EXPORT Result cuStreamGetCtx_v2(void *handle, Device **context, void **green_context) {
+    LOCKED;
     if (green_context) *green_context = NULL;
     return cuStreamGetCtx(handle, context);
 }
@@ -109,13 +114,13 @@ static Result check_callback(void *handle) {
 
 /* Callbacks run outside the lock, because they may need Python's. */
 EXPORT Result cuStreamAddCallback(void *handle, void (*callback)(void *, Result, void *), void *data, u32 flags) {
-    TRY(check_callback(handle));
+    { LOCKED; TRY(check_callback(handle)); }
     callback(handle, SUCCESS, data);
     return SUCCESS;
 }
 
 EXPORT Result cuLaunchHostFunc(void *handle, void (*callback)(void *), void *data) {
-    TRY(check_callback(handle));
+    { LOCKED; TRY(check_callback(handle)); }
     callback(data);
     return SUCCESS;
 }
@@ -147,6 +152,7 @@ EXPORT Result cuEventRecord(Event *event, void *handle) {
 }
 
 EXPORT Result cuEventRecordWithFlags(Event *event, void *handle, u32 flags) {
+    LOCKED;
     return flags ? unimplemented("event record flags %u", flags) : cuEventRecord(event, handle);
 }
 
@@ -173,6 +179,7 @@ EXPORT Result cuEventSynchronize(Event *event) {
     INITIALISED;
     TRY(check_readable(event, __func__));
     host_ns = MAX(host_ns, event->time_ns);
+    trim_pools(event->device, false);
     return SUCCESS;
 }
 

@@ -3,7 +3,13 @@
 
 #define TRANSFER_NS(bytes) (1000 + (bytes) / 1000.0)
 
+static bool is_unmapped(u64 address, u64 bytes) {
+    const Allocation *found = mapped_at(address);
+    return found ? bytes > found->mapped - (address - found->base) : address >= 1ull << 55;
+}
+
 void perform(const Work *work, void *handle) {
+    if (work->kind >= ALLOCATE) return map_memory(allocation_from(work->to), work->bytes);
     Device *device = current_device();
     f64 start = device_start(device);
     log_work(work, handle, device);
@@ -11,6 +17,8 @@ void perform(const Work *work, void *handle) {
         device->clock_ns = start + run_grid(&work->launch, device, start);
         return;
     }
+    if (is_unmapped(work->to, work->bytes) || is_unmapped(work->from, work->bytes))
+        return set_fault(ILLEGAL_ADDRESS, "a copy or fill of memory that is freed or not yet allocated");
     char *to = host_pointer(work->to);
     if (work->kind == COPY) memmove(to, host_pointer(work->from), work->bytes);
     else if (work->value_bytes == 1) memset(to, work->value, work->bytes);
@@ -46,7 +54,7 @@ static Result check_range(u64 address, u64 bytes, Side side) {
 
 static Result copy(u64 to, Side to_side, u64 from, Side from_side, u64 bytes, void *stream, bool waits) {
     IN_CONTEXT;
-    if (!bytes) return SUCCESS;
+    if (!bytes || is_idle_address(to) || is_idle_address(from)) return SUCCESS;
     TRY(check_range(to, bytes, to_side));
     TRY(check_range(from, bytes, from_side));
     TRY(submit(&(Work){COPY, .to = to, .from = from, .bytes = bytes}, stream));
@@ -56,10 +64,10 @@ static Result copy(u64 to, Side to_side, u64 from, Side from_side, u64 bytes, vo
 
 #define COPIES(blocking, asynchronous, to_side, from_side)                                        \
     EXPORT Result blocking(u64 to, u64 from, size_t bytes) {                                      \
-        return copy(to, to_side, from, from_side, bytes, NULL, to_side != DEVICE || from_side != DEVICE); \
+        LOCKED; return copy(to, to_side, from, from_side, bytes, NULL, to_side != DEVICE || from_side != DEVICE); \
     }                                                                                             \
     EXPORT Result asynchronous(u64 to, u64 from, size_t bytes, void *stream) {                    \
-        return copy(to, to_side, from, from_side, bytes, stream, false);                          \
+        LOCKED; return copy(to, to_side, from, from_side, bytes, stream, false);                          \
     }
 COPIES(cuMemcpy, cuMemcpyAsync, EITHER, EITHER)
 COPIES(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, DEVICE, HOST)
@@ -68,7 +76,7 @@ COPIES(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, DEVICE, DEVICE)
 
 static Result fill(u64 to, u32 value, u32 value_bytes, u64 count, void *stream) {
     IN_CONTEXT;
-    if (!count) return SUCCESS;
+    if (!count || is_idle_address(to)) return SUCCESS;
     if (to % value_bytes) return refuse(INVALID_VALUE, "%#lx is misaligned", to);
     u64 bytes = count * value_bytes;
     TRY(check_range(to, bytes, DEVICE));
@@ -77,19 +85,24 @@ static Result fill(u64 to, u32 value, u32 value_bytes, u64 count, void *stream) 
 
 #define FILLS(bits)                                                                        \
     EXPORT Result cuMemsetD##bits##_v2(u64 to, u##bits value, size_t count) {              \
-        return fill(to, value, sizeof value, count, NULL);                                 \
+        LOCKED; return fill(to, value, sizeof value, count, NULL);                                 \
     }                                                                                      \
     EXPORT Result cuMemsetD##bits##Async(u64 to, u##bits value, size_t count, void *stream) { \
-        return fill(to, value, sizeof value, count, stream);                               \
+        LOCKED; return fill(to, value, sizeof value, count, stream);                               \
     }
 FILLS(8) FILLS(16) FILLS(32)
 
 /* Launches */
 
-size_t parameter_bytes(const Program *program) {
+static size_t parameter_bytes(const Program *program) {
     if (!program->parameter_count) return 0;
     Span last = program->parameters[program->parameter_count - 1];
     return last.start + last.size;
+}
+
+char *copied_parameters(const Launch *launch) {
+    size_t bytes = parameter_bytes(&launch->kernel->program);
+    return memcpy(malloc(bytes + 1), launch->parameters, bytes);
 }
 
 static Result check_limits(const Launch *launch, const Device *device) {
@@ -125,6 +138,7 @@ EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z,
                              void **extra) {
     IN_CONTEXT;
     if (!kernel) return INVALID_HANDLE;
+    if (standin_options.idle) return SUCCESS;
     if (extra) return unimplemented("kernel arguments passed in `extra`");
     const Program *program = &kernel->program;
     if (program->parameter_count && !arguments) return INVALID_VALUE;
@@ -146,6 +160,7 @@ typedef struct {
 } LaunchConfig;
 
 EXPORT Result cuLaunchKernelEx(const LaunchConfig *c, Kernel *kernel, void **arguments, void **extra) {
+    LOCKED;
     enum { IGNORE = 0, COOPERATIVE = 2 };
     for (u32 i = 0; i < c->attribute_count; i++) {
         const LaunchAttribute *attribute = &c->attributes[i];
