@@ -29,7 +29,7 @@ def count(layer: Layer, layout: str, choose: Any = None) -> list[Row]:
 
     The default is the register tile that is ranked first for the layer's whole batch.
     """
-    from kernels.conv._depthwise import prepare
+    from nbtune.kernels.conv._depthwise import prepare
 
     standin, helpers = map(importlib.import_module, ("tests.standin", "tests.kernels.helpers"))
     x, w = layer._replace(batch=1).operands(layout)

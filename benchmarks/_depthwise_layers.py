@@ -126,7 +126,7 @@ def name_of(strategy: str, config: Any) -> str:
 
 def tilings(prepared: Any, batch: int | None = None) -> Iterator[Tiling]:
     """Every tiling of a prepared call's back end, ranked for its batch size or for `batch`."""
-    from kernels.conv._depthwise import back_end
+    from nbtune.kernels.conv._depthwise import back_end
 
     call, tuned, arguments, _ = prepared
     meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))

@@ -59,7 +59,7 @@ def copies(x: np.ndarray, count: int, device: str) -> Calls:
 
 def allocating(layer: Layer, x: np.ndarray, w: np.ndarray, layout: str, device: str) -> Calls:
     """Calls that return new NCHW tensors, which for NHWC are stored `channels_last`."""
-    import kernels
+    from nbtune import kernels
 
     if not (torch := _torch(device)):
         return {}

@@ -232,7 +232,7 @@ def interleave(calls: Mapping[str, Call], options: argparse.Namespace) -> dict[s
 
 def hardware(device: str) -> dict[str, Any]:
     """The processor, the thread count, and the versions of the libraries in use."""
-    from kernels._simd import VECTOR_BYTES
+    from nbtune.kernels._simd import VECTOR_BYTES
 
     name = platform.processor() or platform.machine()
     if Path("/proc/cpuinfo").exists():

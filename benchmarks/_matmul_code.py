@@ -23,7 +23,7 @@ KINDS = [("float32", "ieee"), ("float16", "ieee"), ("float32", "tf32")]
 
 
 def _rows(dtype: str, precision: str) -> Iterator[Row]:
-    from kernels.gemm._matmul import prepare
+    from nbtune.kernels.gemm._matmul import prepare
 
     standin, helpers = map(importlib.import_module, ("tests.standin", "tests.kernels.helpers"))
 

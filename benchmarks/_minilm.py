@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kernels
+from nbtune import kernels
 
 Array = Any
 Pair = tuple[Array, Array]  # weight and bias

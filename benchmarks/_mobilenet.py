@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-import kernels
+from nbtune import kernels
 
 Array = Any
 Pair = tuple[Array, Array]  # weight and bias

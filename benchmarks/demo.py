@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-import kernels
 import nbtune
 from benchmarks.depthwise import CATALOGUE
-from nbtune import autotune, cdiv, space
+from nbtune import autotune, cdiv, kernels, space
 from nbtune._store.records import Record
 from nbtune._store.store import load_record
 from nbtune._tables import as_text, race_rows

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-import kernels
 from benchmarks import _depthwise_peers as peers
 from benchmarks._depthwise_layers import CATALOGUE, SUITES, Layer, Tiling, name_of, tilings
 from benchmarks._harness import Report, Timing, device_of, interleave, parser
+from nbtune import kernels
 
 __all__ = ["CATALOGUE", "Layer", "main"]
 
@@ -40,7 +40,7 @@ class Measured:
 
 
 def _prepare(x: Any, w: Any, layer: Layer, layout: str, device: str, out: Any = None) -> Any:
-    from kernels.conv._depthwise import prepare
+    from nbtune.kernels.conv._depthwise import prepare
 
     return prepare(x, w, layout=layout, out=out, device=device, **layer.options)
 

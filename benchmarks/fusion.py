@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kernels
 from benchmarks._harness import (
     Report,
     Timing,
@@ -22,6 +21,7 @@ from benchmarks._harness import (
     parser,
     threads,
 )
+from nbtune import kernels
 
 Array = Any
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kernels
 from benchmarks._harness import (
     Report,
     Timing,
@@ -27,6 +26,7 @@ from benchmarks._harness import (
     parser,
     threads,
 )
+from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
 

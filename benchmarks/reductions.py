@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kernels
 from benchmarks._harness import Report, device_of, geometric_mean, interleave, parser, threads
+from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
 Gains = list[dict[str, float]]

@@ -8,6 +8,9 @@ CPU. The result is the same kind of array as the first input.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+if __name__ == "kernels":  # In a checkout this folder hides `kernels.py`, and so does its work.
+    import_module("nbtune.kernels._alias").install()
+
 from ._tracing import traceable
 
 if TYPE_CHECKING:
@@ -57,8 +60,8 @@ _PACKAGES.update(depthwise="conv", matmul="gemm", fuse="fusion", Plan="fusion")
 
 def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
-        raise AttributeError(f"module 'kernels' has no attribute {name!r}")
-    found = getattr(import_module(f"kernels.{_PACKAGES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = getattr(import_module(f".{_PACKAGES[name]}", __name__), name)
     return globals().setdefault(name, found if _PACKAGES[name] == "fusion" else traceable(found))
 
 

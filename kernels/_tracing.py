@@ -20,5 +20,5 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         return trace.call_library(function, args, kwargs)
 
-    dispatch.__module__ = "kernels"  # where pickle will find it
+    dispatch.__module__ = "nbtune.kernels"  # where pickle will find it
     return dispatch

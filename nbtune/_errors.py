@@ -1,12 +1,9 @@
 """The exceptions and warnings that nbtune raises."""
 
-import os
 import sys
 import traceback
 import warnings
 from types import FrameType
-
-_PACKAGE = os.path.dirname(__file__)
 
 
 class TuningError(RuntimeError):
@@ -47,7 +44,14 @@ def is_declining(error: TuningError) -> bool:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((_PACKAGE + os.sep, "<nbtune"))
+    is_generated = frame.f_code.co_filename.startswith("<nbtune")
+    return is_generated or is_tuner(frame.f_globals.get("__name__") or "")
+
+
+def is_tuner(module: str) -> bool:
+    """Whether a module is part of the tuner. To the tuner, `nbtune.kernels` is a user's code."""
+    package, _, rest = module.partition(".")
+    return package == "nbtune" and rest.partition(".")[0] != "kernels"
 
 
 def warn(message: str, category: type[Warning] = TuningWarning) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import pickle
@@ -9,6 +10,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from ._errors import is_tuner
 from ._workloads.replay import is_replayable
 
 SCRIPT = "__nbtune_main__"  # The name under which a workload's script is imported.
@@ -20,7 +22,7 @@ def calling_modules() -> tuple[str, ...]:
     frame: FrameType | None = sys._getframe()
     while frame and len(names) < 2:
         name = frame.f_globals.get("__name__") or "__main__"
-        if name.partition(".")[0] != "nbtune":
+        if not is_tuner(name):
             names += [name] * (not names) + [name] * (frame.f_code.co_name == "<module>")
         frame = frame.f_back
     return tuple(names) or ("__main__",)
@@ -53,7 +55,13 @@ def import_path(value: Any) -> str | None:
 def imported(path: str) -> Any:
     """What `import_path` named."""
     module, _, name = path.partition(":")
-    return attribute(importlib.import_module(module), name)
+    try:
+        return attribute(importlib.import_module(module), name)
+    except ImportError:
+        if module.partition(".")[0] == "kernels":  # Another package may have that name here.
+            with contextlib.suppress(ImportError):
+                return imported(f"nbtune.{path}")
+        raise
 
 
 def attribute(module: Any, dotted: str) -> Any:

@@ -31,7 +31,7 @@ class Prepared(NamedTuple):
 @cache
 def back_end(cuda: bool) -> Any:
     """The module that has `tuned`, `STRATEGIES` and `launch_of`."""
-    return import_module("kernels.conv._cuda" if cuda else "kernels.conv._cpu")
+    return import_module("._cuda" if cuda else "._cpu", __package__)
 
 
 def prepare(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import sys
 
-_NOT_THE_USERS = ("kernels", "nbtune", "numpy")
+_NOT_THE_USERS = ("nbtune", "numpy")
 
 
 def untraceable(what: str, fix: str) -> TypeError:

@@ -50,7 +50,7 @@ def _product(
     is_smooth: bool,
 ) -> Any:
     """`traits` say on CUDA whether A and B start aligned, and on the CPU what is writeable."""
-    back_end = importlib.import_module("kernels.gemm._cuda" if cuda else "kernels.gemm._cpu")
+    back_end = importlib.import_module("._cuda" if cuda else "._cpu", __package__)
     if cuda:
         return back_end.Product(problem_of(layouts, traits, epilogue, tf32, is_smooth))
     problem = problem_of(layouts, (False, False), epilogue, False, is_smooth)

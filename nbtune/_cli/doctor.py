@@ -24,7 +24,7 @@ from .output import count, print_json, say
 
 _PROBE_SECONDS = 180
 _NVVM = {13: "nvidia-nvvm", 12: "nvidia-cuda-nvcc-cu12"}  # The wheel that compiles for each CUDA.
-_HOME = Path(__file__).resolve().parents[2]  # The folder that holds `nbtune` and `kernels`.
+_HOME = Path(__file__).resolve().parents[2]  # The folder that holds `nbtune` and `kernels.py`.
 
 
 class Finding(NamedTuple):
@@ -181,22 +181,18 @@ def _write_error(store: Store) -> Exception | None:
 
 
 def check_name_clash() -> Finding:
-    if version := _version("kernels"):
-        detail = (
-            f"Hugging Face's `kernels` {version} has the import name of nbtune's kernel library"
-        )
-        fix = "pip uninstall kernels, then reinstall nbtune; or give each its own environment"
-        return Finding("fail", detail, fix)
+    library = importlib.util.find_spec("nbtune.kernels")
+    if library is None:
+        return Finding("fail", "the kernel library is missing", "reinstall nbtune")
     spec = importlib.util.find_spec("kernels")
-    if spec is None or spec.origin is None:
-        detail = (
-            "nbtune's kernel library is missing, as after uninstalling Hugging Face's `kernels`"
-        )
-        return Finding("fail", detail, "reinstall nbtune with pip's --force-reinstall")
-    if Path(spec.origin).resolve().parent != _HOME / "kernels":
-        detail = f"`import kernels` finds {spec.origin}, and not nbtune's kernel library"
-        return Finding("fail", detail, "rename that module, or take its folder off the import path")
-    return Finding("ok", "no clash with Hugging Face's `kernels`")
+    found = Path(spec.origin).resolve() if spec and spec.origin else None
+    checkout = _HOME / "kernels" / "__init__.py"
+    if found in (_HOME / "kernels.py", checkout) or (spec and spec.name == library.name):
+        return Finding("ok", "`import kernels` and `from nbtune import kernels` are the same")
+    detail = f"`import kernels` finds {found or 'nothing'}"
+    if version := _version("kernels"):
+        detail += f" (Hugging Face's `kernels` {version} is installed)"
+    return Finding("note", f"{detail}, so write `from nbtune import kernels`")
 
 
 def check_kernel(device: str, driver: Driver | None) -> Finding:

@@ -190,7 +190,7 @@ class Contest:
         amounts: dict[str, Any] = {}
         if call is not None:
             amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
-        module = self.tuned.__module__ or ""
+        module = (self.tuned.__module__ or "").removeprefix("nbtune.")  # Stored as `kernels...`.
         return dataclasses.replace(
             record.with_heat(results),
             module="__main__" if module in (SCRIPT, "__mp_main__") else module,

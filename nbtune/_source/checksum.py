@@ -17,13 +17,14 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from .._errors import is_tuner
 from .bytecode import Op, decode, parameters
 from .folding import closure_of
 from .staleness import is_current
 
 # Code in these packages is named, not read: the versions of the compilers stand in for it.
 _OPAQUE = frozenset(
-    {*sys.stdlib_module_names, "nbtune", "numba", "numba_cuda", "numba_cuda_mlir", "llvmlite"}
+    {*sys.stdlib_module_names, "numba", "numba_cuda", "numba_cuda_mlir", "llvmlite"}
     | {"numpy", "scipy", "cuda", "cupy", "torch", "triton", "jax", "ml_dtypes"}
 )
 # Stored checksums name each public function by a module, whichever file holds it.
@@ -250,7 +251,7 @@ def references(function: FunctionType) -> dict[str, Any]:
             continue
         value = scope[name]
         for attribute in attributes:
-            if not isinstance(value, ModuleType) or is_opaque(value.__name__):
+            if not isinstance(value, ModuleType) or is_opaque(f"{value.__name__}.{attribute}"):
                 break
             name, value = f"{name}.{attribute}", getattr(value, attribute, None)
         found[name] = value
@@ -309,7 +310,7 @@ def is_opaque(module: str | None) -> bool:
     if package in sys.stdlib_module_names:  # Unless a user's file goes by the same name.
         path = getattr(sys.modules.get(package), "__file__", None)
         return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))
-    return package in _OPAQUE and not f"{module}.".startswith("nbtune.kernels.")
+    return package in _OPAQUE or is_tuner(module or "")
 
 
 def _is_numba_value(value: Any) -> bool:

@@ -57,7 +57,8 @@ def _call(job: Job, folder: Path) -> dict[str, Any]:
             "the process that recorded"
         )
     call: dict[str, Any] = {"function": job.origin["name"]}
-    if "site-packages" not in (source := job.origin["file"]):
+    source = job.origin["file"]
+    if "site-packages" not in source and not call["function"].startswith("nbtune."):
         with contextlib.suppress(ValueError):  # On another drive.
             source = os.path.relpath(source, folder)
         call["file"] = Path(source).as_posix()
@@ -98,8 +99,11 @@ def _fill(job: Job, call: dict[str, Any], place: str, folder: Path, script: Any)
     module, _, qualified = name.partition(":")
     if "file" in call:
         depth = module.count(".") + (source.name == "__init__.py")
-        if depth < len(source.parents) and (root := str(source.parents[depth])) not in sys.path:
-            sys.path.append(root)
+        root = Path(os.path.normpath(source.joinpath(*[os.pardir] * (depth + 1))))
+        # The kernel library is this installation's, even if another checkout wrote the file.
+        is_library = module.partition(".")[0] == "kernels" and (root / "nbtune").is_dir()
+        if not is_library and str(root) not in sys.path:
+            sys.path.append(str(root))
     with override(mode="off"):  # What runs on import need not be tuned.
         job.function = (
             attribute(script(source), qualified) if module == "__main__" else imported(name)

@@ -109,9 +109,12 @@ def test_a_numba_that_does_not_import_fails_and_no_kernel_runs(monkeypatch, tmp_
 def test_hugging_faces_kernels_is_found(monkeypatch, tmp_path, no_probe):
     (info := tmp_path / "kernels-0.11.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: kernels\nVersion: 0.11.0\n")
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").write_text("raise RuntimeError")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
     code, out, _ = run("doctor")
-    assert code == 1 and "`kernels` 0.11.0" in out and "fix: pip uninstall kernels" in out
+    assert code == 0 and "`kernels` 0.11.0" in out and "from nbtune import kernels" in out
 
 
 def test_a_users_own_kernels_module_is_found_and_not_run(monkeypatch, tmp_path):
@@ -119,7 +122,7 @@ def test_a_users_own_kernels_module_is_found_and_not_run(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "kernels", raising=False)
     finding = doctor.check_name_clash()
-    assert finding.status == "fail" and str(tmp_path / "kernels.py") in finding.detail
+    assert finding.status == "note" and str(tmp_path / "kernels.py") in finding.detail
 
 
 @pytest.mark.parametrize("variable", ["NBTUNE_MODE", "NBTUNE_RESULTS"])

@@ -66,8 +66,8 @@ def test_the_wheel_holds_the_product_alone_and_runs_the_readme_elsewhere(tmp_pat
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = wheel.namelist()
         wheel.extractall(target)
-    assert {re.split("[/-]", name)[0] for name in names} == {"nbtune", "kernels"}
-    assert {"nbtune/py.typed", "kernels/py.typed"} <= set(names)
+    assert {re.split("[/-]", name)[0] for name in names} == {"nbtune", "kernels.py"}
+    assert {"nbtune/py.typed", "nbtune/kernels/primitives/__init__.py"} <= set(names)
 
     examples = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
     examples += f"\nimport kernels; assert kernels.__file__.startswith({str(target)!r})"

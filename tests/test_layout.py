@@ -1,0 +1,39 @@
+"""`kernels` and `nbtune.kernels` are one library, and the first name yields to other packages."""
+
+import pytest
+
+from tests.nbtune.helpers import ROOT, run
+
+SAME = """
+    import importlib.util, pickle, sys
+    {first}
+    import kernels.primitives, nbtune.kernels.primitives
+    from kernels.fusion import Plan
+    assert kernels is nbtune.kernels and kernels.primitives is nbtune.kernels.primitives
+    assert Plan is nbtune.kernels.Plan and Plan.__module__.startswith("nbtune.kernels.")
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "kernels":
+            assert module.__name__ == module.__spec__.name == f"nbtune.{{name}}"
+            assert module is sys.modules[module.__name__]
+    assert pickle.loads(b"ckernels\\nsum\\n.") is pickle.loads(pickle.dumps(kernels.sum))
+    assert importlib.util.find_spec("kernels.absent") is None
+    print(kernels.__file__)
+"""
+
+
+@pytest.mark.parametrize("first", ["import kernels.primitives", "from nbtune import kernels"])
+def test_both_names_give_the_same_modules(first, tmp_path):
+    out, _ = run(SAME.format(first=first), cwd=tmp_path)
+    assert out.strip() == str(ROOT / "kernels" / "__init__.py")
+
+
+def test_the_checksum_reads_the_library_under_any_spelling():
+    import nbtune.kernels.primitives
+    from nbtune.kernels.primitives import fma
+
+    from nbtune._source.checksum import references
+
+    def kernel(x):
+        return nbtune.kernels.primitives.fma(x, x, nbtune.cdiv(x, 2))
+
+    assert set(references(kernel).values()) == {fma, nbtune}
