@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import math
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from typing import IO, Any
+from multiprocessing.connection import Pipe
+from typing import Any
 
+from .._errors import TuningError
 from .._pickling import dumps
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 _POLL_SECONDS = 0.05
 _SILENCE_SECONDS = 600.0  # The limit while no config is at work, as when importing.
-_START = "import sys; sys.path[:0] = sys.argv[2:]; import {0} as w; w.serve(sys.argv[1])"
+_START = f"import sys; sys.path[:0] = sys.argv[3:]; import {__name__} as w; w.serve(*sys.argv[1:3])"
 
-_notes: IO[bytes] | None = None
-_count = itertools.count()
+_notes: Connection | None = None  # In a worker: where `note` writes.
 
 
 class Died(Exception):
@@ -47,21 +50,9 @@ class Worker:
     """Starts when it is first needed, and again after it dies. One call runs at a time."""
 
     def __init__(self) -> None:
-        self._process: Any = None
+        self._child: _Child | None = None
         self._lock = threading.Lock()
         self._closed = False
-
-    def _start(self) -> None:
-        handle, self._notes = tempfile.mkstemp(prefix="nbtune-worker-")
-        os.close(handle)
-        paths = [os.path.abspath(path) for path in sys.path]
-        command = [sys.executable, "-c", _START.format(__name__), self._notes, *paths]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._reader = threading.Thread(
-            target=_listen, args=(self._process.stdout, self._replies), daemon=True
-        )
-        self._reader.start()
 
     def call(self, request: bytes, timeout: float, seconds: float = math.inf) -> Any:
         """Run a pickled function of no arguments. `timeout` is for each note that it writes."""
@@ -69,13 +60,13 @@ class Worker:
             if self._closed or seconds <= 0:
                 raise OutOfTime
             try:
-                if self._process is None or self._process.poll() is not None:
+                if self._child is None or self._child.process.poll() is not None:
                     self._stop()
-                    self._start()
+                    self._child = _Child()
                 with contextlib.suppress(OSError):  # If it has died, waiting will say so.
-                    pickle.dump(request, self._process.stdin)
-                    self._process.stdin.flush()
-                succeeded, value = pickle.loads(self._wait(timeout, time.monotonic() + seconds))
+                    self._child.calls.send_bytes(request)
+                reply = self._wait(self._child, timeout, time.monotonic() + seconds)
+                succeeded, value = pickle.loads(reply)
             except BaseException:
                 self._stop()
                 raise
@@ -85,35 +76,35 @@ class Worker:
                 raise value
             return value
 
-    def _wait(self, timeout: float, deadline: float) -> bytes:
-        seen, since = "", time.monotonic()
+    def _wait(self, child: _Child, timeout: float, deadline: float) -> bytes:
+        note, since = "", time.monotonic()
         while True:
+            reply = None
             try:
-                if (reply := self._replies.get(timeout=_POLL_SECONDS)) is not None:
-                    return reply
-            except queue.Empty:
-                reply = b""
-            with open(self._notes, errors="replace") as file:
-                line = file.readline().strip()
-            note, now = line.partition(" ")[2], time.monotonic()
+                if child.calls.poll(_POLL_SECONDS):
+                    reply = child.calls.recv_bytes()
+            except (EOFError, OSError):
+                time.sleep(_POLL_SECONDS)  # It is on its way out.
+            status = (
+                child.process.poll()
+            )  # Before the notes, so that none follows the last one read.
+            with contextlib.suppress(EOFError, OSError):
+                while child.notes.poll():
+                    note, since = child.notes.recv_bytes().decode(), time.monotonic()
+            if reply is not None:
+                return reply
+            now = time.monotonic()
             if self._closed or now > deadline:
                 raise OutOfTime
-            if reply is None:
-                raise Died(f"crashed the process ({_ending(self._process.wait())})", note)
-            if line != seen:
-                seen, since = line, now
-            elif now - since > (limit := timeout if note else max(timeout, _SILENCE_SECONDS)):
+            if status is not None:
+                raise Died(f"crashed the process ({_ending(status)})", note)
+            if now - since > (limit := timeout if note else max(timeout, _SILENCE_SECONDS)):
                 raise Died(f"hung: no end after {limit:g} s", note)
 
     def _stop(self) -> None:
-        if (process := self._process) is not None:
-            self._process = None
-            process.kill()
-            process.wait()
-            with contextlib.suppress(OSError):
-                process.stdin.close()
-            with contextlib.suppress(OSError):
-                os.unlink(self._notes)
+        if (child := self._child) is not None:
+            self._child = None
+            child.kill()
 
     def close(self) -> None:
         """End the process, and any call that another thread is waiting on."""
@@ -122,11 +113,39 @@ class Worker:
             self._stop()
 
 
-def _listen(stream: IO[bytes], replies: queue.SimpleQueue[Any]) -> None:
-    with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            replies.put(pickle.load(stream))
-    replies.put(None)
+class _Child:
+    """A new interpreter that runs `serve`, and our ends of the two connections to it.
+
+    It is no `multiprocessing.Process`, which would run the user's script again and which a Dask
+    worker may not start. Notes have a connection of their own that nobody sleeps on, so that
+    writing one wakes no thread while a config is timed.
+    """
+
+    def __init__(self) -> None:
+        (self.calls, calls), (self.notes, notes) = Pipe(), Pipe(duplex=False)
+        with calls, notes:
+            handles = [calls.fileno(), notes.fileno()]
+            paths = map(os.path.abspath, sys.path)
+            command = [sys.executable, "-c", _START, *map(str, handles), *paths]
+            # What the functions print goes to standard error.
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=2, **_inheriting(handles)
+            )
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.calls.close()
+        self.notes.close()
+
+
+def _inheriting(handles: list[int]) -> dict[str, Any]:
+    """The options of `Popen` that hand `handles`, and no others, to the child."""
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
+    return {"pass_fds": handles}
 
 
 def _ending(status: int) -> str:
@@ -136,26 +155,22 @@ def _ending(status: int) -> str:
 def note(text: str) -> None:
     """In a worker, say what is running now. Each note restarts the time limit."""
     if _notes is not None:
-        _notes.seek(0)
-        _notes.write(f"{next(_count)} {text}\n".encode())
+        _notes.send_bytes(text.encode())
 
 
-def serve(notes: str) -> None:
-    """The worker's side. What the functions print goes to standard error."""
+def serve(calls_handle: str, notes_handle: str) -> None:
+    """The worker's side: answer requests until the parent hangs up."""
     global _notes
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    calls, _notes = Connection(int(calls_handle)), Connection(int(notes_handle))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # PR_SET_PDEATHSIG: a hung worker must not outlive its parent.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
-    with open(notes, "wb", buffering=0) as _notes, contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            reply = _answer(pickle.load(requests))
+            reply = _answer(calls.recv_bytes())
             note("")
             sys.stdout.flush()
-            pickle.dump(reply, replies)
-            replies.flush()
+            calls.send_bytes(reply)
 
 
 def _answer(request: bytes) -> bytes:
@@ -172,8 +187,6 @@ def _answer(request: bytes) -> bytes:
 
 
 def describe(error: BaseException) -> str:
-    is_ours = isinstance(error, RuntimeError) and type(error).__name__ in (
-        "RuntimeError",
-        "TuningError",
-    )
+    """An error in words. Its type is named, unless the message was written to stand alone."""
+    is_ours = type(error) in (RuntimeError, TuningError)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
