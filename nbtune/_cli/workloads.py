@@ -76,9 +76,7 @@ def tune(args: Namespace) -> int:
         print_json(report.to_json())
     else:
         print(report)
-    # A task that the budget did not reach has not failed.
-    reasons = {task.note for task in report.tasks if task.latency_ms is None}
-    return int(bool(reasons - {"", "out of time"}))
+    return int(any(task.status == "failed" for task in report.tasks))
 
 
 def _connect(address: str) -> Any:

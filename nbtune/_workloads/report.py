@@ -34,8 +34,8 @@ class Report:
         return sum(task.weighted_latency_ms or 0.0 for task in self.tasks)
 
     def to_json(self) -> dict[str, Any]:
-        names = ("kernel", "key", "device", "weight", "flops", "gflops", "latency_ms")
-        names += ("weighted_latency_ms", "trials", "errors", "done", "note")  # type: ignore[assignment]
+        names = ["kernel", "key", "device", "weight", "flops", "gflops", "latency_ms"]
+        names += ["weighted_latency_ms", "trials", "errors", "done", "status", "note"]
         tasks = [
             {name: getattr(task, name) for name in names}
             | {"config": None if task.best_config is None else stored_form(task.best_config)}

@@ -86,9 +86,9 @@ class MachineSite:
                 self.lost = True
                 return
             except Exception as error:
-                late = isinstance(error, OutOfTime)
-                note = "the time ran out first" if late else _reason(error)
-                task = Task(job.kernel, spelled(job.key), job.calls, done=not late, note=note)
+                task = Task(job.kernel, spelled(job.key), job.calls, note="the time ran out first")
+                if not isinstance(error, OutOfTime):
+                    task.done, task.failed, task.note = True, True, _reason(error)
                 if all(vars(task) != vars(other) for other in campaign.tasks):
                     campaign.tasks.append(task)
             else:
@@ -189,7 +189,7 @@ class MachineSite:
             self.lost, lost = True, len(batch.results) if batch and not self.lost else 0
             return Outcome(lost, lost, task.latency_ms, task.best_config)
         except Exception as error:
-            task.note = _reason(error)
+            task.failed, task.note = True, _reason(error)
             return Outcome(0, exhausted=True)
         for index in batch.open:
             batch.fail(index, "the runner gave it no time")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .._config import Config
 
@@ -13,8 +14,8 @@ class Task:
 
     `weight` is the number of calls and `flops` the work of one. `latency_ms` and `best_config`
     are the best so far, and `median_ms` is the median time of the configs that worked. `note` says
-    why the task could not be tuned, if so. `history` holds the number of trials so far and the
-    best latency after each batch.
+    why the task has no winner, and `failed` that more budget would not help. `history` holds the
+    number of trials so far and the best latency after each batch.
     """
 
     kernel: str
@@ -30,6 +31,14 @@ class Task:
     median_ms: float | None = None
     history: list[tuple[int, float | None]] = field(default_factory=list, repr=False)
     device: str = ""
+    failed: bool = False
+
+    @property
+    def status(self) -> Literal["tuned", "failed", "pending"]:
+        """Whether it has a winner, cannot get one, or still waits for trials."""
+        if self.latency_ms is not None:
+            return "tuned"
+        return "failed" if self.failed else "pending"
 
     @property
     def weighted_latency_ms(self) -> float | None:

@@ -153,15 +153,15 @@ def _conclude(campaign: Campaign) -> None:
     """Mark the tasks that the budget never reached, so that they start no race either."""
     for standing in campaign.standings.values():
         record, task = standing.record, standing.task
-        if record != load_record(campaign.settings, record.address) and not task.note:
+        if record != load_record(campaign.settings, record.address) and not task.failed:
             save_record(campaign.settings, record)
         if wrong := [result for result in record.results if result.stage == "check"]:
             message = (
                 f"{standing.job.title}: these configs gave a wrong output:\n{listed(wrong, 8)}"
             )
             warn(f"{message}\nIf the outputs may differ, set rtol= or check=False.", CheckWarning)
-        if task.latency_ms is None and record.results and not task.note:
-            first = record.results[0]
+        if task.latency_ms is None and record.results and not task.failed:
+            first, task.failed = record.results[0], task.done
             task.note = (
                 f"no config worked ({first.label}: {first.error}). The arrays were made up; if the "
                 f"kernel needs particular values, give it inputs="

@@ -31,7 +31,10 @@ class Workload:
     @property
     def tasks(self) -> list[Task]:
         """One `Task` for each kernel and key, whose `weight` is the number of calls."""
-        return [Task(j.kernel, spelled(j.key), j.calls, note=j.problem) for j in self._jobs]
+        return [
+            Task(j.kernel, spelled(j.key), j.calls, note=j.problem, failed=bool(j.problem))
+            for j in self._jobs
+        ]
 
     def __len__(self) -> int:
         return len(self._jobs)

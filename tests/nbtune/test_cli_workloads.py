@@ -111,6 +111,23 @@ def test_a_task_that_cannot_be_tuned_fails_the_command():
     assert code == 1 and "defines no total" in out and "nbtune: warning:" in err
 
 
+def test_running_out_of_time_is_no_failure_and_the_next_run_finishes():
+    run("record", "-o", "work.json", "app/main.py")
+    for flags, status in ((["--max-seconds", "0.001"], "pending"), ([], "tuned")):
+        outcome = run("tune", "work.json", "--json", *flags)
+        assert outcome.code == 0
+        assert [task["status"] for task in outcome.json["tasks"]] == [status] * 2
+
+
+def test_configs_that_fail_are_the_tasks_failure_only_once_none_is_left():
+    run("record", "-o", "work.json", "app/main.py")
+    Path("app/main.py").write_text(PROGRAM.replace("return sum(", "return 1 / 0 + sum("))
+    for flags, code, status in ((["--max-trials-global", "2"], 0, "pending"), ([], 1, "failed")):
+        outcome = run("tune", "work.json", "--json", *flags)
+        assert outcome.code == code
+        assert [task["status"] for task in json.loads(outcome.out)["tasks"]] == [status] * 2
+
+
 def test_each_flag_reaches_tune_and_the_client_is_closed(monkeypatch):
     run("record", "-o", "work.json", "app/sizes.py")
     tune = mock.create_autospec(nbtune.tune, return_value=nbtune.Report([]))
