@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import secrets
 import time
+from concurrent.futures import CancelledError, wait
 from typing import Any, Protocol
 
 from .worker import OutOfTime, Worker
 
+_POLL_SECONDS = 0.5
 _REJOIN_SECONDS = 20.0  # How long a cluster may be without workers.
 
 
@@ -69,23 +72,24 @@ class DaskMachine:
         deadline = time.monotonic() + seconds
         arguments = self._name, lane, request, timeout, seconds
         future = self._client.submit(_call_here, *arguments, workers=[self._address], pure=False)
+        # Not `future.result(timeout)`: a timeout cancels the fetch, which Dask shares among all the
+        # results that are ready together, and so would fail other workers' batches.
+        gathering = self._client.gather(future, asynchronous=True)
+        reply = asyncio.run_coroutine_threadsafe(gathering, self._client.loop.asyncio_loop)
         try:
-            while True:
-                try:
-                    succeeded, value = future.result(timeout=0.5)
-                except KilledWorker:
-                    raise Lost(self._address) from None
-                except TimeoutError:
-                    if self._closed or time.monotonic() > deadline:
-                        raise OutOfTime from None
-                    if self._address not in self._client.nthreads():
-                        raise Lost(self._address) from None
-                    continue
-                if succeeded:
-                    return value
-                raise value
+            while not wait([reply], _POLL_SECONDS).done:
+                if self._closed or time.monotonic() > deadline:
+                    raise OutOfTime
+                if self._address not in self._client.nthreads():
+                    raise Lost(self._address)
+            succeeded, value = reply.result()
+        except (KilledWorker, CancelledError, OSError) as error:  # No config is to blame.
+            raise Lost(self._address) from error
         finally:
             future.cancel()
+        if succeeded:
+            return value
+        raise value
 
     def close(self) -> None:
         self._closed = True

@@ -274,6 +274,29 @@ def test_bad_options_are_named(options):
 
 
 @pytest.mark.sweep
+def test_results_that_dask_is_slow_to_deliver_cost_no_trial(tmp_path):
+    """Dask fetches results that are ready together in one request, which their waiters share."""
+    source = """
+        import asyncio, numpy as np, nbtune
+        from dask.distributed import Client
+        from tests.nbtune.helpers import costed, records
+
+        class Slow(Client):
+            async def _gather_remote(self, *arguments):
+                await asyncio.sleep(0.7)
+                return await super()._gather_remote(*arguments)
+
+        with nbtune.record() as workload:
+            costed(range(1, 5))(np.zeros(3))
+        local = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+        with Slow(n_workers=1, threads_per_worker=2, **local) as client:
+            report = nbtune.tune(workload, None, 4, 2, strategy="random", client=client)
+        print(report.errors, [result.error for record in records() for result in record.results])
+    """
+    assert run(source, folder=tmp_path)[0] == "0 [None, None, None, None]\n"
+
+
+@pytest.mark.sweep
 def test_a_dask_cluster_files_results_by_device_and_outlives_a_worker(tmp_path):
     source = """
         import os, signal, numpy as np, nbtune
