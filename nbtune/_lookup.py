@@ -19,10 +19,9 @@ from ._plans import Plan
 from ._race.contest import Contest, log
 from ._race.race import is_finished, race
 from ._race.runs import failure
-from ._store import files, folder
-from ._store.nearness import nearest_first
-from ._store.records import Record
-from ._store.store import TROUBLE, Store
+from ._store import files
+from ._store.records import Record, nearest_first
+from ._store.store import TROUBLE, Store, report_trouble
 
 if TYPE_CHECKING:
     from ._tuned import Tuned
@@ -94,7 +93,7 @@ def records_of(contest: Contest) -> list[Record]:
     try:
         records += Store(settings.cache_dir).records(name)
     except TROUBLE as error:
-        folder.report_trouble(settings.cache_dir, error)
+        report_trouble(settings.cache_dir, error)
     return records
 
 

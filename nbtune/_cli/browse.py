@@ -8,8 +8,7 @@ from typing import Any
 from .._config import spelled
 from .._settings import current_settings
 from .._store import files
-from .._store.history import History, in_reading_order, latest
-from .._store.records import Record
+from .._store.records import ChecksumHistory, Record, in_reading_order, latest
 from .._tables import Row, duration, race_rows, race_title
 from .output import Mistake, complain, count, print_json, print_table, say, when
 from .selection import cache, matching, nothing_found
@@ -28,7 +27,7 @@ class _Selection:
             self._place, self._shipped = store.root, files.shipped(current_settings().results)
             found = latest(store.records()) | self._shipped
         self._all = list(found.values())
-        self._history = History(self._all)
+        self._history = ChecksumHistory(self._all)
         self.records = in_reading_order(matching(self._all, args.pattern))
 
     def why_empty(self) -> str:

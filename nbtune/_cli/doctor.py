@@ -18,7 +18,7 @@ from typing import NamedTuple
 from .. import __version__
 from .._driver import Driver, find_driver
 from .._settings import current_settings
-from .._store import database, files, folder
+from .._store import CODE, LOCKS, RESULTS, database, files
 from .._store.store import TROUBLE, Store
 from .output import count, print_json, say
 
@@ -169,7 +169,7 @@ def check_cache() -> Finding:
 def _write_error(store: Store) -> Exception | None:
     """What keeps the cache from being written, found without leaving anything behind."""
     try:
-        for part in (folder.RESULTS, folder.CODE, folder.LOCKS):
+        for part in (RESULTS, CODE, LOCKS):
             place = store.root / part
             nearest = next(path for path in (place, *place.parents) if path.exists())
             with tempfile.TemporaryFile(dir=nearest) as file:

@@ -6,7 +6,7 @@ import collections
 from argparse import Namespace
 
 from .._store import files
-from .._store.history import History, latest
+from .._store.records import ChecksumHistory, latest
 from .output import Mistake, count, print_json, say
 from .selection import cache, matching, nothing_found
 
@@ -26,7 +26,7 @@ def export(args: Namespace) -> None:
     if not records:  # The wrong cache folder must not empty a committed file.
         raise Mistake(f"nothing to export: {nothing_found(stored, args.pattern, store.root)}")
     if args.skip_superseded:
-        history = History(stored)
+        history = ChecksumHistory(stored)
         records = [record for record in records if not history.is_superseded(record)]
     files.write_results(args.file, records)
     if args.file.is_file():
@@ -37,7 +37,7 @@ def merge(args: Namespace) -> None:
     incoming = latest(files.read_results(args.file))
     store = cache()
     stored = latest(store.records())
-    history = History(stored.values())
+    history = ChecksumHistory(stored.values())
     outcomes = collections.defaultdict(list)
     for address, record in incoming.items():
         present = stored.get(address)

@@ -7,9 +7,7 @@ import math
 import time
 from argparse import Namespace
 
-from .._store import folder
-from .._store.history import History
-from .._store.records import Record
+from .._store.records import ChecksumHistory, Record
 from .output import count, print_json, print_table, say
 from .selection import cache, matching, nothing_found
 
@@ -17,7 +15,7 @@ from .selection import cache, matching, nothing_found
 def clear(args: Namespace) -> None:
     store = cache()
     found = store.survey()
-    code = folder.compiled_code(store.root) if args.pattern is None else {}
+    code = store.compiled_code() if args.pattern is None else {}
     removed = store.clear(args.pattern, dry_run=args.dry_run)
     sizes = [status.st_size for status in code.values()]
     _tell(args, removed, sizes, repaired=found.trouble is not None, newer=len(found.newer))
@@ -34,7 +32,7 @@ def clear(args: Namespace) -> None:
 def prune(args: Namespace) -> None:
     store = cache()
     records = list(store.records())
-    history = History(records)
+    history = ChecksumHistory(records)
     by_checksum = args.superseded or args.older_than is None
     cutoff = -math.inf if args.older_than is None else time.time() - args.older_than
     removed = [
@@ -43,7 +41,7 @@ def prune(args: Namespace) -> None:
         if record.tuned_at < cutoff or (by_checksum and history.is_superseded(record))
     ]
     # A file of code does not say whose it is, so a pattern cannot select it.
-    code = folder.compiled_code(store.root) if args.pattern is None else {}
+    code = store.compiled_code() if args.pattern is None else {}
     code = {path: status for path, status in code.items() if status.st_mtime < cutoff}
     if not args.dry_run:
         for path in code:

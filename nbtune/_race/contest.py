@@ -192,7 +192,7 @@ class Contest:
             amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
         module = (self.tuned.__module__ or "").removeprefix("nbtune.")  # Stored as `kernels...`.
         return dataclasses.replace(
-            record.with_heat(results),
+            record.with_batch(results),
             module="__main__" if module in (SCRIPT, "__mp_main__") else module,
             tuned_at=time.time(),
             options=self._failure_options,

@@ -10,8 +10,7 @@ from typing import Any
 from .._candidates import Candidate, Entry
 from .._config import Config, Space
 from .._search import strategy_class
-from .._store.nearness import nearest_first
-from .._store.records import Record, Result
+from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
 from .contest import Contest
 

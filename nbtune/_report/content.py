@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._config import spelled
-from .._store.history import History, in_reading_order
-from .._store.records import Record, Result
+from .._store.records import ChecksumHistory, Record, Result, in_reading_order
 from .._tables import duration, printable, rate
 from . import analysis
 
@@ -18,7 +17,7 @@ _RESOURCES = ("registers", "local_bytes", "shared_bytes")
 
 def content(records: Sequence[Record]) -> list[dict[str, Any]]:
     """One section for each version of each kernel on each device."""
-    history, families = History(records), collections.defaultdict(list)
+    history, families = ChecksumHistory(records), collections.defaultdict(list)
     for record in records:
         families[_family(record)].append(record)
     # A config may be deleted only if no device and no twin of the kernel needs it.

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from .._settings import current_settings
-from . import folder
+from . import CODE
+from .files import replacing
 
 _HEADER = b"nbtune code 1\n"
 _SIGNATURE_BYTES = 32
@@ -24,7 +25,7 @@ _SIGNATURE_BYTES = 32
 
 def load(digest: str) -> Any:
     """What `save` stored under `digest`, or None."""
-    directory = current_settings().cache_dir / folder.CODE
+    directory = current_settings().cache_dir / CODE
     try:
         content = (directory / f"{digest}.bin").read_bytes().removeprefix(_HEADER)
         signature, payload = content[:_SIGNATURE_BYTES], content[_SIGNATURE_BYTES:]
@@ -38,7 +39,7 @@ def load(digest: str) -> Any:
 def saver(digest: str) -> Callable[[Callable[[], bytes]], None]:
     """A function that stores `serialize()` under `digest`, by this thread's settings."""
     settings = current_settings()
-    directory = settings.cache_dir / folder.CODE
+    directory = settings.cache_dir / CODE
     wanted = settings.mode in ("tune", "online") or (settings.mode != "off" and directory.is_dir())
 
     def save(serialize: Callable[[], bytes]) -> None:
@@ -49,9 +50,9 @@ def saver(digest: str) -> Callable[[Callable[[], bytes]], None]:
                 payload = serialize()
                 directory.mkdir(parents=True, exist_ok=True)
                 if not _secret_path(directory).exists():
-                    _write(_secret_path(directory), secrets.token_bytes(32), replace=False)
+                    _write(_secret_path(directory), secrets.token_bytes(32))
                 content = _HEADER + _sign(directory, digest, payload) + payload
-                _write(directory / f"{digest}.bin", content, replace=True)
+                _write(directory / f"{digest}.bin", content)
 
     return save
 
@@ -69,13 +70,6 @@ def _sign(directory: Path, digest: str, payload: bytes) -> bytes:
     return hmac.digest(secret + b"%d" % status.st_ctime_ns, digest.encode() + payload, "sha256")
 
 
-def _write(path: Path, content: bytes, *, replace: bool) -> None:
-    """Write a private file so that readers see all of it or none."""
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(content)
-        if replace or not path.exists():
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path, 0o600) as draft:
+        draft.write_bytes(content)

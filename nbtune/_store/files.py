@@ -9,12 +9,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .history import latest
-from .records import FormatError, Record, check_version, fields_of
+from .records import FormatError, Record, check_version, fields_of, latest
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 64
@@ -110,17 +109,25 @@ def write_text(path: Path, text: str) -> None:
         return
     check_writable(path)
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".nbtune-{os.urandom(4).hex()}")
     try:
-        draft.write_text(text, encoding="utf-8", newline="\n")
-        with contextlib.suppress(OSError):
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+        with replacing(target) as draft:
+            draft.write_text(text, encoding="utf-8", newline="\n")
+            with contextlib.suppress(OSError):
+                draft.chmod(target.stat().st_mode)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """An empty file to fill, which takes the place of `path` in one step if the block succeeds."""
+    draft = path.with_name(f"{path.name[:70]}.{os.urandom(4).hex()}")
+    draft.touch(mode, exist_ok=False)
+    try:
+        yield draft
+        draft.replace(path)
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        draft.unlink(missing_ok=True)
 
 
 def check_writable(path: Path) -> None:

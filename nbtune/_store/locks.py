@@ -17,14 +17,13 @@ import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from . import folder
+from . import LOCKS
 
 _POLL_SECONDS = 0.01
 
 
-class _Shared:
+class _ThreadLock:
     """The half of a lock that this process's threads share."""
 
     def __init__(self) -> None:
@@ -34,14 +33,14 @@ class _Shared:
         self.given_up_at = -1  # The step at which one of them last stopped waiting.
 
 
-class _State(threading.local):
+class _Held(threading.local):
     def __init__(self) -> None:
         self.held: dict[Path, Lock] = {}
 
 
-_shared: weakref.WeakValueDictionary[Path, _Shared] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Path, _ThreadLock] = weakref.WeakValueDictionary()
 _registry = threading.Lock()
-_thread = _State()
+_thread = _Held()
 
 
 def _reset_after_fork() -> None:
@@ -67,7 +66,7 @@ def hold(root: Path, name: str, patience: float) -> Iterator[Lock]:
 
     Going on breaks any cycle of waits, such as a launcher that waits for a thread that tunes.
     """
-    path = root / folder.LOCKS / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.lock"
+    path = root / LOCKS / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.lock"
     if path in _thread.held:
         yield _thread.held[path]
         return
@@ -90,7 +89,7 @@ class Lock:
         self._file: int | None = None
         self._locked = False
         with _registry:
-            self._shared = _shared.setdefault(path, _Shared())
+            self._shared = _shared.setdefault(path, _ThreadLock())
 
     def acquire(self, patience: float) -> None:
         seen, since = None, time.monotonic()
@@ -115,7 +114,7 @@ class Lock:
         if self._locked:
             self._shared.patience = patience
 
-    def _activity(self) -> Any:
+    def _activity(self) -> object:
         try:
             return self._shared.steps, self._path.stat().st_mtime_ns
         except OSError:

@@ -1,7 +1,8 @@
-"""The record of a race, and its form as versioned JSON."""
+"""The record of a race, its form as versioned JSON, and the ways to order many of them."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -13,6 +14,7 @@ from .._config import canonical, spelled
 FORMAT_VERSION = 1
 PER_CALL = ("when", "refused")  # Another call with the same key may fare better.
 _LONGEST_ERROR = 2000
+_UNLIKE = 100.0  # More doublings than any two sizes differ by.
 
 
 class FormatError(ValueError):
@@ -116,8 +118,8 @@ class Record:
         scaled.sort(key=lambda result: result.relative or math.inf)
         return dataclasses.replace(self, results=tuple(scaled))
 
-    def with_heat(self, results: Sequence[Result]) -> Record:
-        """This record with the results of one more heat, put on its scale by a config in both."""
+    def with_batch(self, results: Sequence[Result]) -> Record:
+        """This record with the results of one more batch, scaled by a config that is in both."""
         old = {result.id: result for result in self.results if result.relative}
         for wrong in (r for r in results if r.id in old and r.stage == "check"):
             alike = (r.failed("check", f"it agrees with {wrong.label}") for r in old.values())
@@ -199,3 +201,80 @@ def fields_of(
         if not fits or (kind in (int, float) and not 0 <= value < 1e300):
             raise FormatError(f"{place}.{name} must be {_NAMES[kind]}, not {str(value)[:40]!r}")
     return found
+
+
+class ChecksumHistory:
+    """When each checksum of each kernel was last tuned on each device.
+
+    This tells which records a later version of their kernel has left behind. It is a judgement:
+    kernels that one factory makes share a name, and look like versions of each other.
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._by_checksum: dict[tuple[str, ...], float] = collections.defaultdict(float)
+        self._by_kernel: dict[tuple[str, ...], float] = collections.defaultdict(float)
+        for record in records:
+            kernel, checksum = _identities(record)
+            self._by_kernel[kernel] = max(self._by_kernel[kernel], record.tuned_at)
+            self._by_checksum[checksum] = max(self._by_checksum[checksum], record.tuned_at)
+
+    def is_superseded(self, record: Record) -> bool:
+        """Whether another checksum of its kernel was tuned after the last tuning of its own."""
+        kernel, checksum = _identities(record)
+        return self._by_kernel[kernel] > max(self._by_checksum[checksum], record.tuned_at)
+
+    def is_stale(self, newcomer: Record) -> bool:
+        """Whether the kernel was tuned here after `newcomer`, but only under other checksums."""
+        kernel, checksum = _identities(newcomer)
+        return self._by_kernel[kernel] > newcomer.tuned_at >= self._by_checksum[checksum]
+
+
+def latest(records: Iterable[Record]) -> dict[str, Record]:
+    """The most recently tuned record for each address."""
+    return {r.address.text: r for r in sorted(records, key=lambda record: record.tuned_at)}
+
+
+def in_reading_order(records: Iterable[Record]) -> list[Record]:
+    """By kernel and device, and then by key, with `n=64` before `n=128`."""
+
+    def order(record: Record) -> tuple[Any, ...]:
+        kernel, checksum, device, types, key = record.address
+        return kernel, record.module, device, checksum, _order(key), _order(types)
+
+    return sorted(records, key=order)
+
+
+def _order(value: Any) -> tuple[int, Any]:
+    if isinstance(value, dict | list):
+        return 2, [_order(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return (0, value) if isinstance(value, int | float) else (1, str(value))
+
+
+def _identities(record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    kernel = record.module, record.address.kernel, record.address.device
+    return kernel, (*kernel, record.address.checksum)
+
+
+def nearest_first(records: Iterable[Record], address: Address) -> list[Record]:
+    """By likeness to `address`: the same source and device first, then the closest sizes."""
+
+    def distance(record: Record) -> tuple[Any, ...]:
+        other = record.address
+        apart = _distance(other.key, address.key) + _UNLIKE * (other.types != address.types)
+        return other.checksum != address.checksum, other.device != address.device, apart, other.text
+
+    return sorted(records, key=distance)
+
+
+def _distance(a: Any, b: Any) -> float:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return sum(_distance(a.get(name), b.get(name)) for name in a.keys() | b.keys())
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return sum(map(_distance, a, b))
+    if type(a) in (int, float) and type(b) in (int, float):
+        return min(abs(_doublings(a) - _doublings(b)), _UNLIKE)
+    return 0.0 if a == b else _UNLIKE
+
+
+def _doublings(number: float) -> float:
+    return math.log2(1 + abs(number)) * (1 if number >= 0 else -1)

@@ -10,15 +10,18 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+from .._errors import CacheWarning, warn
 from .._settings import Settings
-from . import database, folder
+from . import CODE, LOCKS, RESULTS, database, own_files
+from .files import replacing
+from .locks import Lock
 from .records import Address, FormatError, NewerFormat, Record
 
 TROUBLE = (OSError, sqlite3.Error, FormatError)
 
 _unsaved: dict[tuple[Path, str], Record] = {}  # Records that a cache folder did not take.
+_warned: dict[Path, object] = {}  # The folders that there has been a warning about.
 
 
 @dataclasses.dataclass
@@ -41,9 +44,9 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.database = root / folder.RESULTS / "cache.db"
+        self.database = root / RESULTS / "cache.db"
 
-    def _rows(self, *query: str) -> list[tuple[Any, Any]]:
+    def _rows(self, *query: str) -> list[tuple[object, object]]:
         if not self.database.exists():
             return []
         with database.connect(self.database) as connection:
@@ -66,7 +69,7 @@ class Store:
             except NewerFormat:
                 continue
             except FormatError as error:
-                folder.report_trouble(self.root, error)
+                report_trouble(self.root, error)
 
     def put(self, *records: Record) -> int:
         """Store `records` all at once, and return how many: a newer release's are not replaced."""
@@ -102,7 +105,7 @@ class Store:
                         try:
                             found.records.append(_parse(key, value))
                         except NewerFormat:
-                            found.newer[key] = value
+                            found.newer[str(key)] = str(value)
                         except FormatError as error:
                             found.trouble = found.trouble or error
                     database.verify(connection)
@@ -110,6 +113,15 @@ class Store:
             if database.is_busy(error):
                 raise
             found.trouble = error
+        return found
+
+    def compiled_code(self) -> dict[Path, os.stat_result]:
+        """The files of compiled code, each with its size and dates."""
+        found = {}
+        for path in own_files(self.root, CODE):
+            if ".bin" in path.suffixes:
+                with contextlib.suppress(FileNotFoundError):
+                    found[path] = path.lstat()
         return found
 
     def clear(self, pattern: str | None = None, *, dry_run: bool = False) -> list[Record]:
@@ -131,15 +143,13 @@ class Store:
             self._remove_code_and_locks()  # First: on a full disk, this makes room for the journal.
         if found.trouble or not self._remove_in_place(removed):
             self._rebuild({r.address.text: json.dumps(r.to_json()) for r in kept} | found.newer)
-        folder.forget_trouble(self.root)
+        _warned.pop(self.root, None)
         return removed
 
     def _remove_code_and_locks(self) -> None:
-        from .locks import Lock
-
-        for path in folder.own_files(self.root, folder.CODE):
+        for path in own_files(self.root, CODE):
             path.unlink(missing_ok=True)
-        for path in folder.own_files(self.root, folder.LOCKS):
+        for path in own_files(self.root, LOCKS):
             lock = Lock(path)
             lock.try_acquire()
             lock.release()  # Deletes the file, unless a live process holds it.
@@ -157,22 +167,21 @@ class Store:
 
     def _rebuild(self, rows: dict[str, str]) -> None:
         """Replace the database by one that holds `rows`. A failure leaves the old one."""
-        draft = self.database.with_name(f"{self.database.name}.{os.urandom(4).hex()}")
-        try:
-            if rows:
+        if not rows:
+            for path in own_files(self.root, RESULTS):
+                path.unlink(missing_ok=True)
+            if self.database.is_dir():
+                self.database.rmdir()
+            return
+        with replacing(self.database, 0o644) as draft:
+            try:
                 with database.transaction(draft) as cache:
                     for key, value in rows.items():
                         cache.set(key, value)
-            for path in folder.own_files(self.root, folder.RESULTS):
-                if not rows or path not in (draft, self.database):
-                    path.unlink(missing_ok=True)
-            if rows:
-                draft.replace(self.database)
-            elif self.database.is_dir():
-                self.database.rmdir()
-        finally:
-            for path in draft.parent.glob(f"{draft.name}*"):
-                path.unlink()
+            finally:
+                Path(f"{draft}-journal").unlink(missing_ok=True)
+            for path in {*own_files(self.root, RESULTS)} - {draft, self.database}:
+                path.unlink(missing_ok=True)  # An old journal would be played into the new file.
 
 
 def load_record(settings: Settings, address: Address) -> Record | None:
@@ -183,7 +192,7 @@ def load_record(settings: Settings, address: Address) -> Record | None:
     try:
         return Store(root).get(address)
     except TROUBLE as error:
-        folder.report_trouble(root, error)
+        report_trouble(root, error)
         return None
 
 
@@ -195,7 +204,19 @@ def save_record(settings: Settings, record: Record) -> None:
         if Store(settings.cache_dir).put(record):
             _unsaved.pop(place, None)
     except TROUBLE as error:
-        folder.report_trouble(settings.cache_dir, error)
+        report_trouble(settings.cache_dir, error)
+
+
+def report_trouble(root: Path, error: BaseException) -> None:
+    """Warn, once for each folder, that the cache is not working."""
+    mine = object()
+    if _warned.setdefault(root, mine) is mine:  # One step, so that two threads do not both warn.
+        warn(
+            f"nbtune cannot use its cache in {root} ({error}). Results are still right, but each "
+            f"process may tune again. Run `nbtune clear` to repair it, or set NBTUNE_CACHE_DIR to "
+            f"a writable folder.",
+            CacheWarning,
+        )
 
 
 def forget_unsaved(pattern: str | None = None) -> None:
@@ -210,7 +231,7 @@ def matches(kernel: str, pattern: str) -> bool:
     return kernel == pattern or fnmatch.fnmatchcase(kernel, pattern)
 
 
-def _parse(key: Any, value: Any) -> Record:
+def _parse(key: object, value: object) -> Record:
     if not isinstance(key, str) or not isinstance(value, str):
         raise FormatError("a row is not JSON text")
     try:
@@ -223,7 +244,7 @@ def _parse(key: Any, value: Any) -> Record:
     return record
 
 
-def _is_newer(value: Any) -> bool:
+def _is_newer(value: object) -> bool:
     try:
         _parse("", value)
     except FormatError as error:

@@ -213,7 +213,7 @@ class MachineSite:
             record, results = standing.record, [*batch._others, *batch.results]
             if batch._work is None and record.winner:  # A user's runner gives plain times.
                 results.append(dataclasses.replace(record.winner, relative=record.winner.time_ms))
-            record = dataclasses.replace(record.with_heat(results), tuned_at=time.time())
+            record = dataclasses.replace(record.with_batch(results), tuned_at=time.time())
             if batch._work and batch._work.timed:
                 record = dataclasses.replace(
                     record, flops=batch._work.flops, nbytes=batch._work.nbytes

@@ -10,7 +10,7 @@ import pytest
 
 import nbtune
 from nbtune._cli import browse
-from nbtune._store import files, folder
+from nbtune._store import CODE, files
 from nbtune._store.store import Store
 
 from .stored import HOSTILE, full_disk, make_record, snapshot, sql
@@ -32,7 +32,7 @@ def listed(*fields):
 
 
 def add_code(store, digit, days_old=0):
-    path = store.root / folder.CODE / f"{digit * 64}.bin"
+    path = store.root / CODE / f"{digit * 64}.bin"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(bytes(2048))
     os.utime(path, (time.time() - days_old * DAY,) * 2)

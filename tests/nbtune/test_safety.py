@@ -12,7 +12,7 @@ from numba import cuda, njit, typed
 
 import nbtune
 from nbtune import autotune, space
-from nbtune._store import folder
+from nbtune._store import LOCKS, own_files
 from tests import standin
 from tests.nbtune.helpers import costed, no_warnings, ramp, records
 
@@ -254,7 +254,7 @@ def test_an_error_in_mid_race_leaves_the_arguments_and_no_lock(cache_dir, kind, 
     x = np.zeros(3).view(kind)
     with pytest.raises(error):
         failing(x)
-    assert not x.any() and not records() and not folder.own_files(cache_dir, folder.LOCKS)
+    assert not x.any() and not records() and not own_files(cache_dir, LOCKS)
     with no_warnings():
         failing(x)
     assert x[0] == 1

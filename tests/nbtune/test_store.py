@@ -17,9 +17,9 @@ import pytest
 
 import nbtune
 from nbtune._errors import CacheWarning
-from nbtune._store import database, folder, locks
-from nbtune._store.history import History
-from nbtune._store.store import TROUBLE, Store
+from nbtune._store import CODE, LOCKS, RESULTS, database, locks, own_files
+from nbtune._store.records import ChecksumHistory
+from nbtune._store.store import TROUBLE, Store, report_trouble
 
 from .stored import HOSTILE, full_disk, make_record, ordinary_user, snapshot, sql
 
@@ -335,14 +335,14 @@ def test_a_locked_database_is_not_taken_for_a_damaged_one(store, monkeypatch, lo
 def test_clear_deletes_only_its_own_files(store, damaged):
     store.put(SAXPY)
     code, lock = f"{'0' * 64}.bin", f"{'0' * 32}.lock"
-    own = [f"{folder.CODE}/{code}", f"{folder.CODE}/secret-0", f"{folder.LOCKS}/{lock}"]
-    foreign = ["cache.db", code, "thesis.tex", f"{folder.CODE}/{'1' * 64}.bin/inside"]
-    foreign += [f"{part}/notes.txt" for part in (folder.RESULTS, folder.CODE, folder.LOCKS)]
-    foreign += [f"{folder.RESULTS}/cache.db.backup", f"other/{folder.RESULTS}/cache.db"]
+    own = [f"{CODE}/{code}", f"{CODE}/secret-0", f"{LOCKS}/{lock}"]
+    foreign = ["cache.db", code, "thesis.tex", f"{CODE}/{'1' * 64}.bin/inside"]
+    foreign += [f"{part}/notes.txt" for part in (RESULTS, CODE, LOCKS)]
+    foreign += [f"{RESULTS}/cache.db.backup", f"other/{RESULTS}/cache.db"]
     for name in own + foreign:
         (store.root / name).parent.mkdir(parents=True, exist_ok=True)
         (store.root / name).write_text("mine")
-    (link := store.root / folder.CODE / f"{'2' * 64}.bin").symlink_to(store.root / "thesis.tex")
+    (link := store.root / CODE / f"{'2' * 64}.bin").symlink_to(store.root / "thesis.tex")
     if damaged:
         DAMAGE["noise"](store)
     store.clear("sax*")
@@ -365,7 +365,7 @@ def test_clear_does_not_empty_another_programs_database_behind_a_link(store, tmp
 def test_clear_leaves_a_lock_that_is_held(store):
     with locks.hold(store.root, "race", patience=1):
         store.clear()
-        assert len(folder.own_files(store.root, folder.LOCKS)) == 1
+        assert len(own_files(store.root, LOCKS)) == 1
 
 
 def test_public_clear_counts_and_makes_this_process_tune_again(store):
@@ -416,7 +416,7 @@ def test_threads_share_one_warning(tmp_path):
 
     def report(_):
         start.wait()
-        folder.report_trouble(tmp_path, OSError("full"))
+        report_trouble(tmp_path, OSError("full"))
 
     with pytest.warns(CacheWarning) as caught, ThreadPoolExecutor(8) as pool:
         list(pool.map(report, range(8)))
@@ -515,7 +515,7 @@ def test_a_checksum_is_superseded_by_a_later_one_of_the_same_kernel_and_device()
     undone = [version("a", 1), version("b", 2), version("a", 3)]
     others = [version("c", 9, device="Other"), version("d", 9, module="other")]
     tied = [version("e", 5, kernel="tied"), version("f", 5, kernel="tied")]
-    history = History(records := undone + others + tied)
+    history = ChecksumHistory(records := undone + others + tied)
     assert [r.address.checksum for r in records if history.is_superseded(r)] == ["b"]
 
 
@@ -524,5 +524,5 @@ def test_a_checksum_is_superseded_by_a_later_one_of_the_same_kernel_and_device()
     [("a", 1, False), ("a", 3, True), ("b", 1, False), ("c", 3, True), ("c", 4, False)],
 )
 def test_a_newcomer_is_stale_if_only_other_checksums_were_tuned_after_it(checksum, tuned_at, stale):
-    history = History([version("a", 2), version("b", 4)])
+    history = ChecksumHistory([version("a", 2), version("b", 4)])
     assert history.is_stale(version(checksum, tuned_at)) is stale
