@@ -7,6 +7,7 @@ import pytest
 from benchmarks.depthwise import CATALOGUE, main
 
 PROBLEM = ["--problem=channels=16,size=9,width=16,kernel=3,kernel_width=4", "--samples=2"]
+TILING = {"cpu": "--tiling=VECTORS=8", "cuda": "--tiling=ROWS=8"}  # There at every vector width.
 
 
 def test_the_catalogue():
@@ -17,13 +18,15 @@ def test_the_catalogue():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
 def test_one_problem_under_chosen_tilings(device, tmp_path):
     path = tmp_path / "report.json"
-    main([*PROBLEM, f"--device={device}", "--layout=NCHW", "--tiling=ROWS=8", f"--json={path}"])
+    main([*PROBLEM, f"--device={device}", "--layout=NCHW", TILING[device], f"--json={path}"])
     tables = json.loads(path.read_text())["tables"]
     layer, total = tables["problems, NCHW, float32"]
     assert total["kernels"] == layer["kernels"]["median_ms"] > 0
     assert layer["GB/s"] == pytest.approx(4 * 16 * 9 * (16 + 15) * 4 / total["kernels"] / 1e6)
     timed = [row for row in tables["problems, NCHW, float32, by tiling"] if "time" in row]
-    assert timed and all("ROWS=8" in row["tiling"] and row["samples"] == 2 for row in timed)
+    assert timed and all(
+        TILING[device].partition("=")[2] in row["tiling"] and row["samples"] == 2 for row in timed
+    )
     assert tables["What tuning buys"][0]["its ms"] == min(r["time"]["median_ms"] for r in timed)
 
 

@@ -288,8 +288,8 @@ def test_results_that_dask_is_slow_to_deliver_cost_no_trial(tmp_path):
 
         with nbtune.record() as workload:
             costed(range(1, 5))(np.zeros(3))
-        local = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
-        with Slow(n_workers=1, threads_per_worker=2, **local) as client:
+        local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+        with Slow(n_workers=1, threads_per_worker=2, processes=False, **local) as client:
             report = nbtune.tune(workload, None, 4, 2, strategy="random", client=client)
         print(report.errors, [result.error for record in records() for result in record.results])
     """
