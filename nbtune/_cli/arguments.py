@@ -15,7 +15,7 @@ from .._tables import printable
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PATTERN = "a kernel's name, with *, ? and [] as in a shell"
-_TWINS = (
+_NAMESAKES = (
     "Kernels that one factory makes share a name and differ in checksum, so all but the one tuned "
     "last count as superseded"
 )
@@ -57,11 +57,11 @@ _Command = Callable[..., argparse.ArgumentParser]
 
 
 def _add_browsing(command: _Command) -> None:
-    listing = command("list", "browse.list_winners", "list the stored winners")
+    listing = command("list", "results.list_winners", "list the stored winners")
     _pattern(listing)
-    show = command("show", "browse.show", "show each race of a kernel, with its failures")
+    show = command("show", "results.show", "show each race of a kernel, with its failures")
     show.add_argument("pattern", metavar="KERNEL", help=_PATTERN)
-    report = command("report", "browse.report", "write the races as one self-contained web page")
+    report = command("report", "results.report", "write the races as one self-contained web page")
     _pattern(report)
     _output(report, default="report.html", help="where to write it (default: %(default)s)")
     for parser in (listing, show, report):
@@ -69,22 +69,22 @@ def _add_browsing(command: _Command) -> None:
         parser.add_argument("--from", dest="source", type=_path, metavar="FILE", help=text)
     for parser in (listing, show):
         _json(parser)
-    command("path", "browse.path", "print the cache folder")
+    command("path", "results.path", "print the cache folder")
 
 
 def _add_tidying(command: _Command) -> None:
     clear = command(
         "clear",
-        "tidy.clear",
+        "results.clear",
         "remove stored results, and repair a damaged cache",
         "With no pattern, compiled code goes too. Only nbtune's own files are ever deleted.",
     )
     prune = command(
         "prune",
-        "tidy.prune",
+        "results.prune",
         "remove results that are old or superseded",
         "A checksum is superseded once its kernel has been tuned on the same device under another. "
-        f"{_TWINS}: look with --dry-run first, or prune by age.",
+        f"{_NAMESAKES}: look with --dry-run first, or prune by age.",
     )
     text = "remove what was tuned or compiled more than AGE ago: 12h, 30d, 8w"
     prune.add_argument("--older-than", type=_age, metavar="AGE", help=text)
@@ -137,17 +137,17 @@ def _add_workloads(command: _Command) -> None:
 def _add_shipping(command: _Command) -> None:
     export = command(
         "export",
-        "ship.export",
+        "results.export",
         "write stored results to a file that can be committed",
         "Use the file with `nbtune import`, or name it in NBTUNE_RESULTS.",
     )
     export.add_argument("file", type=_path, metavar="FILE", help="the JSON file to write")
     _pattern(export)
-    text = f"leave out superseded checksums. {_TWINS}"
+    text = f"leave out superseded checksums. {_NAMESAKES}"
     export.add_argument("--skip-superseded", action="store_true", help=text)
     merge = command(
         "import",
-        "ship.merge",
+        "results.merge",
         "merge an exported file into the cache",
         "A result is skipped as stale if its kernel was tuned here later, on the same device, but "
         "only under other checksums. A newer result is never replaced by an older one.",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._store.records import Record
-from .content import content
+from .content import page_data
 
 
 def page(records: Sequence[Record]) -> str:
@@ -20,7 +20,7 @@ def page(records: Sequence[Record]) -> str:
     frame, style, script = (
         (folder / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
     )
-    data = json.dumps(content(records), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(page_data(records), separators=(",", ":"), allow_nan=False)
     return string.Template(frame).substitute(
         policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
         version=__version__,

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import nbtune
-from nbtune._cli import browse
+from nbtune._cli import results
 from nbtune._store import CODE, files
 from nbtune._store.store import Store
 
@@ -159,7 +159,7 @@ def test_ctrl_c_ends_quietly(monkeypatch):
     def interrupted(args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(browse, "path", interrupted)
+    monkeypatch.setattr(results, "path", interrupted)
     assert run("path") == (130, "", "nbtune: interrupted\n")
 
 

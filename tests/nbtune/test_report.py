@@ -7,8 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nbtune._report import analysis, page
-from nbtune._report.content import content
+from nbtune._report import content, page
 from nbtune._store.records import Result
 from nbtune._store.store import Store
 
@@ -38,14 +37,14 @@ def grid(time, **fields):
 
 
 def losers(*records):
-    return content(records)[0]["losers"]
+    return content.page_data(records)[0]["losers"]
 
 
 def test_a_race_carries_times_spreads_resources_rates_and_failures():
     record = make_record(times=(4.0, 1.0, "no\nroom", 2.0), flops=8e9, nbytes=2e6)
     used = {"registers": 40, "local_bytes": 16, "shared_bytes": 0}
     record = record.with_results([dataclasses.replace(record.winner, resources=used)])
-    [kernel] = content([record])
+    [kernel] = content.page_data([record])
     [race] = kernel["races"]
     assert (race["key"], race["gain"], race["ms"], kernel["gain"]) == ("n=1024", 2.0, 1.0, 2.0)
     assert [[kernel["configs"][index], *rest] for index, *rest in race["results"]] == [
@@ -59,8 +58,8 @@ def test_a_race_carries_times_spreads_resources_rates_and_failures():
 def test_a_parameter_matters_by_what_its_worst_value_costs_with_the_others_tuned():
     first = grid(lambda TM, block: 50.0 if (TM, block) == (2, 64) else 4 / TM)
     second = grid(lambda TM, block: 8.0 if TM == 2 else 1.0)
-    assert analysis.slowdowns(first) == {"TM": {"4": 1, "2": 2}, "block": {"64": 1, "128": 1}}
-    tile, block = analysis.parameters(map(analysis.slowdowns, (first, second)))
+    assert content.slowdowns(first) == {"TM": {"4": 1, "2": 2}, "block": {"64": 1, "128": 1}}
+    tile, block = content.parameters(map(content.slowdowns, (first, second)))
     assert (tile.name, block.name, block.effect) == ("TM", "block", 1)
     assert tile.effect == pytest.approx(4) and tile.values == pytest.approx({"4": 1, "2": 4})
 
@@ -69,7 +68,7 @@ def test_candidates_are_a_parameter_and_keep_their_own_apart():
     races = [("a", {"K": 1, "L": 1}, 1.0), ("a", {"K": 2, "L": 1}, 2.0)]
     races += [("b", {"K": 1}, 12.0), ("b", {"K": 2}, 4.0)]
     results = [Result(config, name, ms, relative=ms) for name, config, ms in races]
-    assert analysis.slowdowns(make_record(times=()).with_results(results)) == {
+    assert content.slowdowns(make_record(times=()).with_results(results)) == {
         "(candidate)": {"a": 1, "b": 4},
         "a: K": {"1": 1, "2": 2},
         "b: K": {"1": 3, "2": 1},
@@ -95,7 +94,7 @@ def test_nor_is_one_that_never_ran_or_is_gone_already():
     gone = dataclasses.replace(record.winner, removed=True)
     record = record.with_results([illegal, gone])
     assert losers(record, make_record(n=1, times=[({"block": 2}, "no room")])) == []
-    assert content([record])[0]["races"][0]["winner"] == 1
+    assert content.page_data([record])[0]["races"][0]["winner"] == 1
 
 
 def test_odd_records_make_a_page():

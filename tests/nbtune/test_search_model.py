@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from nbtune import Config, space
-from nbtune._search import model, process, search
-from nbtune._search.algebra import product, whitener
-from nbtune._search.model import Model
-from nbtune._search.process import Process, scores_of
-from nbtune._search.traits import Traits
+from nbtune._search import model, regression, search
+from nbtune._search.encoding import Features
+from nbtune._search.model import ModelGuided
+from nbtune._search.regression import GaussianProcess, product, scores_of, whitener
 from nbtune._source.naming import stored_form
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
@@ -26,7 +25,7 @@ def tile_ms(config, best=(16, 4, 32)):
 
 
 def times_of(configs, measure, trials, seed, batch=1, history=()):
-    strategy = Model(configs, seed=seed, history=history)
+    strategy = ModelGuided(configs, seed=seed, history=history)
     while len(strategy.results) < trials:
         for config in strategy.ask(batch):
             strategy.tell(config, measure(config))
@@ -91,16 +90,16 @@ def test_the_first_config_is_tried_first():
 
 
 def test_a_pending_config_makes_its_neighbours_less_promising():
-    fitted = Process(Traits([range(200)]))
+    fitted = GaussianProcess(Features([range(200)]))
     fitted.fit(np.array([[0], [100], [199]]), scores_of([2.0, 1.0, 2.0]))
     near_and_far = np.array([[51], [149]])
-    alone = fitted.promise(near_and_far, np.empty((0, 1), int), 0)
-    near, far = fitted.promise(near_and_far, np.array([[50]]), 0) - alone
+    alone = fitted.log_expected_gain(near_and_far, np.empty((0, 1), int), 0)
+    near, far = fitted.log_expected_gain(near_and_far, np.array([[50]]), 0) - alone
     assert near < -0.2 < far <= 0
 
 
 def test_a_resumed_search_uses_what_it_is_told():
-    strategy = Model(TILES)
+    strategy = ModelGuided(TILES)
     for config in TILES[::29]:
         strategy.tell(config, tile_ms(config))
     assert len(strategy.results) > model.MOST_RESULTS
@@ -111,7 +110,7 @@ def test_a_strategy_rebuilt_for_each_batch_does_not_start_over():
     def best(seed):
         results = []
         while len(results) < 56:
-            strategy = Model(TILES, seed=seed, history=[[(stored_form(TILES[-1]), 1.0)]])
+            strategy = ModelGuided(TILES, seed=seed, history=[[(stored_form(TILES[-1]), 1.0)]])
             for result in results:
                 strategy.tell(*result)
             results += [(config, tile_ms(config)) for config in strategy.ask(4)]
@@ -126,7 +125,7 @@ def record(measure, step=1):
 
 def test_starts_from_the_winners_of_other_records_nearest_first():
     history = [record(lambda c: 1000 * tile_ms(c, (8, 8, 8))), [(stored_form(TILES[77]), 0.01)]]
-    first, second = Model(TILES, history=history).ask(2)
+    first, second = ModelGuided(TILES, history=history).ask(2)
     assert (first, second) == (Config(m=8, n=8, k=8, unroll=3, order="nm"), TILES[77])
 
 
@@ -153,13 +152,13 @@ def test_history_may_hold_names_and_values_that_are_gone():
         [({**wanted, "m": 8}, None)],
         [({**wanted, "n": 3}, 0.1), ({**wanted, "n": 1}, math.nan), ({**wanted, "old": [1]}, 2.0)],
     ]
-    (first,) = Model(TILES, history=history).ask(1)
+    (first,) = ModelGuided(TILES, history=history).ask(1)
     assert wanted.items() <= first.items()
 
 
 def test_a_past_winner_that_is_now_illegal_gives_way_to_a_neighbour():
     winner = stored_form(TILES[777])
-    strategy = Model(TILES, legal=lambda c: c["k"] != winner["k"], history=[[(winner, 1.0)]])
+    strategy = ModelGuided(TILES, legal=lambda c: c["k"] != winner["k"], history=[[(winner, 1.0)]])
     (first,) = strategy.ask(1)
     assert [name for name in winner if first[name] != winner[name]] == ["k"]
 
@@ -182,9 +181,9 @@ def test_the_algebra_in_pieces_equals_numpy(order):
 
 def test_the_likelihood_gradient_equals_finite_differences():
     rng = np.random.default_rng(0)
-    traits = Traits([[1, 2, 3, 4, 6], ["a", "b", "c"], [(1, 2), (4, 4), (8, 1), None]])
+    traits = Features([[1, 2, 3, 4, 6], ["a", "b", "c"], [(1, 2), (4, 4), (8, 1), None]])
     codes, scores = rng.integers([5, 3, 4], size=(20, 3)), rng.normal(size=20)
-    fitted = Process(traits)
+    fitted = GaussianProcess(traits)
     fitted.fit(codes, scores)
     differences = traits.differences(codes).astype(float)
 
@@ -192,7 +191,7 @@ def test_the_likelihood_gradient_equals_finite_differences():
         *weights, noise, variance = np.exp(settings)
         root = np.sqrt(5 * np.tensordot(weights, differences, 1))
         covariance = 1 + variance * (1 + root + root**2 / 3) * np.exp(-root)
-        covariance += (noise + process.LEAST_NOISE) * np.eye(20)
+        covariance += (noise + regression.LEAST_NOISE) * np.eye(20)
         return (
             -(scores @ np.linalg.solve(covariance, scores) + np.linalg.slogdet(covariance)[1]) / 2
         )

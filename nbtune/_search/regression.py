@@ -1,4 +1,9 @@
-"""The cost model: a Gaussian process that predicts how a config will rank."""
+"""The two models fitted to measurements: how a config will rank, and whether it will work.
+
+Their linear algebra is done in pieces so small that BLAS keeps each on the calling thread. Its own
+threads spin after a call, which disturbs the timing of CPU kernels, and they wait for each other,
+which is slow while other cores compile. Limiting them would limit the whole process.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +12,13 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .algebra import product, whitener
-from .pool import Codes
-from .traits import Floats, Traits
+from .encoding import Codes, Features, Floats
 
 # Poor but not the worst: a failure says less about its neighbours than a slow time does.
 FAILURE_SCORE = -1.0
-# The deviation that the log weights of a family of traits share, beside each one's own of 1.
+# The deviation that the log weights of a family of features share, beside each one's own of 1.
 FAMILY_DEVIATION = 0.7
 FIRST_STRIDE = 0.2
 EXPECTED_NOISE = 0.02
@@ -22,6 +26,12 @@ EXPECTED_NOISE = 0.02
 LEAST_NOISE = 1e-3
 # The share of another record's scores that is expected to carry over, and that share's variance.
 EXPECTED_CARRY, CARRY_VARIANCE = 0.5, 0.25
+# The prior deviation of a coefficient: large, because limits are sharp.
+STEEPNESS = 20.0
+NEWTON_STEPS = 10
+# OpenBLAS uses one thread up to this many multiply-adds, and for factors up to this order.
+SERIAL_PRODUCT = 1 << 18
+SERIAL_ORDER = 48
 
 _NORMAL = NormalDist()
 _SHARES = np.linspace(0.0005, 0.9995, 1000)
@@ -56,25 +66,25 @@ def _matern_slope(distances: Floats) -> Floats:
     return -5 / 6 * (1 + root) * np.exp(-root)
 
 
-class Process:
+class GaussianProcess:
     """Predicts a score as a constant, plus a multiple of each guide's, plus a smooth remainder.
 
     A guide is the model of another key or device. Its multiple is learned like the rest, so a
     guide that misleads comes to be ignored or reversed.
     """
 
-    def __init__(self, traits: Traits, guides: Sequence[Process] = ()) -> None:
-        self._traits, self._guides = traits, guides
-        # The logarithms of each trait's weight, the noise, and the remainder's variance.
-        self._expected = np.log([*traits.expected_weights, EXPECTED_NOISE, 1.0])
+    def __init__(self, features: Features, guides: Sequence[GaussianProcess] = ()) -> None:
+        self._features, self._guides = features, guides
+        # The logarithms of each feature's weight, the noise, and the remainder's variance.
+        self._expected = np.log([*features.expected_weights, EXPECTED_NOISE, 1.0])
         self._settings = self._expected.copy()
         # They stray from that by a mix of standard normal variables: one each, and one a family.
-        families = np.pad(FAMILY_DEVIATION * traits.families, [(0, 2), (0, 0)])
+        families = np.pad(FAMILY_DEVIATION * features.families, [(0, 2), (0, 0)])
         self._mix = np.concatenate([np.eye(len(families)), families], axis=1)
         self._strays = np.zeros(self._mix.shape[1])
 
     def fit(self, codes: Codes, scores: Floats, steps: int = 0) -> None:
-        """Take these measurements, after `steps` steps of learning which traits matter."""
+        """Take these measurements, after `steps` steps of learning which features matter."""
         self._codes, self._best = codes, scores.max()
         self._hints = self._hints_for(codes)
         surprise = scores - self._guess(self._hints)
@@ -88,7 +98,7 @@ class Process:
         hints = self._hints_for(codes)
         return self._mean(hints, self._covariance(codes, hints, self._codes, self._hints))
 
-    def promise(self, codes: Codes, pending: Codes, margin: float) -> Floats:
+    def log_expected_gain(self, codes: Codes, pending: Codes, margin: float) -> Floats:
         """The logarithm of each config's expected gain beyond the best score plus `margin`.
 
         Pending configs are taken to turn out as predicted, which spreads a batch out.
@@ -127,7 +137,7 @@ class Process:
         return self._guess(hints) + np.einsum("ij,j->i", covariance, self._pull.astype(np.float32))
 
     def _covariance(self, these: Codes, hints: Floats, those: Codes, theirs: Floats) -> Floats:
-        distances = self._traits.distances(these, those, np.exp(self._settings[:-2]))
+        distances = self._features.distances(these, those, np.exp(self._settings[:-2]))
         return math.exp(self._settings[-1]) * _matern(distances) + product(hints, theirs.T)
 
     def _noisy(self, covariance: Floats) -> Floats:
@@ -136,7 +146,7 @@ class Process:
 
     def _learn(self, surprise: Floats, steps: int) -> None:
         """Climb the posterior density of the settings by Rprop, from where the last climb ended."""
-        differences = self._traits.differences(self._codes)
+        differences = self._features.differences(self._codes)
         stride, last = np.full_like(self._strays, FIRST_STRIDE), np.zeros_like(self._strays)
         for _ in range(steps):
             slope = self._slope(differences, surprise) @ self._mix - self._strays
@@ -158,3 +168,53 @@ class Process:
         by_distance = (misfit * variance * _matern_slope(distances)).astype(np.float32)
         by_weight = np.einsum("tij,ij->t", differences, by_distance) * weights
         return np.array([*by_weight, misfit.trace() * noise, (misfit * smooth).sum()])
+
+
+class FailureModel:
+    """Predicts which configs will work, from the configs in `codes` and whether each did.
+
+    Most failures exceed a limit on a product of sizes: threads, registers, shared memory. That is a
+    plane in the sizes' logarithms, which logistic regression finds from a few examples. The fastest
+    config often lies right beside it, so the cost model must not learn that the area is slow.
+    """
+
+    def __init__(self, features: Features, codes: Codes, worked: NDArray[np.bool_]) -> None:
+        self._features = features
+        terms = self._terms(codes)
+        self._slopes = np.zeros(terms.shape[1])
+        for _ in range(NEWTON_STEPS):
+            chance = np.exp(self._log_chance(terms))
+            curvature = product(terms.T * (chance * (1 - chance)), terms)
+            white = whitener(curvature + np.eye(len(curvature)))
+            self._slopes += white.T @ (white @ ((worked - chance) @ terms - self._slopes))
+
+    def log_chance(self, codes: Codes) -> Floats:
+        """The logarithm of the probability that each config works."""
+        return self._log_chance(self._terms(codes))
+
+    def _terms(self, codes: Codes) -> Floats:
+        scales = np.column_stack([np.ones(len(codes)), self._features.scales(codes)])
+        return STEEPNESS * (scales - 0.5)
+
+    def _log_chance(self, terms: Floats) -> Floats:
+        return -np.logaddexp(0, -np.einsum("ij,j->i", terms, self._slopes))
+
+
+def product(a: Floats, b: Floats) -> Floats:
+    """The matrix product `a @ b`."""
+    b = np.ascontiguousarray(b)
+    rows = max(SERIAL_PRODUCT // b.size, 1)
+    return np.concatenate([a[first : first + rows] @ b for first in range(0, len(a), rows)])
+
+
+def whitener(matrix: Floats) -> Floats:
+    """The inverse of the lower Cholesky factor: `w @ matrix @ w.T` is the identity."""
+    if len(matrix) <= SERIAL_ORDER:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    half = len(matrix) // 2
+    result = np.zeros_like(matrix)
+    result[:half, :half] = upper = whitener(matrix[:half, :half])
+    link = product(matrix[half:, :half], upper.T)
+    result[half:, half:] = lower = whitener(matrix[half:, half:] - product(link, link.T))
+    result[half:, :half] = -product(lower, product(link, upper))
+    return result
