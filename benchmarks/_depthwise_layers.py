@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from nbtune.kernels.conv._spec import Meta
 from numpy.lib.stride_tricks import sliding_window_view
+
+from nbtune import Config
 
 
 class Layer(NamedTuple):
@@ -124,15 +127,53 @@ def name_of(strategy: str, config: Any) -> str:
     return " ".join([strategy, *(f"{name}={value}" for name, value in config.kwargs.items())])
 
 
+class TilingRules(NamedTuple):
+    """A kernel's configs, why one cannot run a call, and which of the others race."""
+
+    name: str
+    configs: list[Config]
+    obstacle: Callable[[Meta], str | None] = lambda meta: None
+    prune: Callable[[list[Config], Meta], list[Config]] = lambda configs, meta: configs
+
+    def contenders(self, meta: Meta) -> list[Config]:
+        """The configs that race for a call's arguments, most promising first."""
+        legal = [config for config in self.configs if not self.obstacle({**meta, **config})]
+        return self.prune(legal, meta) if legal else []
+
+
+def strategies(cuda: bool) -> list[TilingRules]:
+    """The rules of each of a back end's kernels."""
+    if not cuda:
+        from nbtune.kernels.conv import _cpu_channels as channels
+        from nbtune.kernels.conv import _cpu_rows as rows
+
+        return [
+            TilingRules("channel_vectors", channels.CONFIGS, channels.obstacle, channels.prune),
+            TilingRules("row_vectors", rows.CONFIGS, rows.obstacle, rows.prune),
+        ]
+    from nbtune.kernels.conv import _cuda_registers as registers
+    from nbtune.kernels.conv import _cuda_shared as shared
+
+    def rules(name: str, configs: list[Config], cover: Any, prune: Any) -> TilingRules:
+        return TilingRules(name, configs, lambda meta: cover(meta).obstacle, prune)
+
+    return [
+        rules(
+            "channel_tiles", registers.CHANNEL_CONFIGS, registers.cover_channels, registers.prune
+        ),
+        rules("row_tiles", registers.ROW_CONFIGS, registers.cover_rows, registers.prune),
+        rules("shared_tiles", shared.CONFIGS, shared.cover, shared.prune),
+        TilingRules("one_output", registers.PLAIN_CONFIGS),
+    ]
+
+
 def tilings(prepared: Any, batch: int | None = None) -> Iterator[Tiling]:
     """Every tiling of a prepared call's back end, ranked for its batch size or for `batch`."""
-    from nbtune.kernels.conv._depthwise import back_end
-
     call, tuned, arguments, _ = prepared
     meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
     launches = {name_of(c.candidate, c.config): c.launch for c in tuned.choices(*arguments)}
-    ranked = {**meta, "sizes": (batch, *meta["sizes"][1:])} if batch else meta
-    for strategy in back_end(call.cuda).STRATEGIES:
+    ranked = {**meta, "sizes": meta["sizes"]._replace(batch=batch)} if batch else meta
+    for strategy in strategies(call.cuda):
         racing = strategy.contenders(ranked)
         for config in strategy.configs:
             name = name_of(strategy.name, config)

@@ -13,18 +13,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numba import njit
 
-from nbtune import cdiv, constexpr
+from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import Pointer, Value, load, parallel_for, staged
+from .._simd import CACHE_LINE, REGISTERS, Pointer, Value, load, parallel_for, staged
 from ._cpu_common import (
+    PIPELINE,
     Array,
     Filters,
     Images,
-    Ints,
+    Padding,
     activate,
     describe_arrays,
+    is_large,
+    plausible,
     task_count,
 )
 from ._cpu_strips import (
@@ -32,6 +36,7 @@ from ._cpu_strips import (
     PixelTile,
     Strip,
     StripBuffers,
+    StripGrid,
     find_strip,
     list_vectors,
     listed_vector,
@@ -39,9 +44,21 @@ from ._cpu_strips import (
     plan_strips,
     reserve_scratch,
 )
+from ._spec import ConvSizes, Dims, FilterSteps, Meta
 
 PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code
+L1_BYTES = 32 << 10
+L2_BYTES = 256 << 10  # the part of it that a strip's ring and weights may take
+STACK_BYTES = 576 << 10
+
+_WIDEST = (12, 8) if REGISTERS == 32 else (8,)
+PIXEL_TILES = (  # columns, lines of channels, and whether to stream the output past the caches
+    *((columns, 4, False) for columns in (*_WIDEST, *((14, 7) if REGISTERS == 32 else (7,)), 1)),
+    *((columns, 1, False) for columns in (_WIDEST[0], 1)),
+    *((columns, *rest) for columns in _WIDEST for rest in ((16, False), (4, True), (16, True))),
+)
+CONFIGS = [Config(COLUMNS=c, LINES=n, STREAM=s) for c, n, s in PIXEL_TILES]
 
 
 @staged
@@ -77,12 +94,12 @@ def _locate(
 ) -> None:
     """Fill row `n` of the table with the addresses of a row of inputs."""
     row, itemsize = tile.spec.rows.offset(slot), x.start.dtype.itemsize
-    start = simd.address(strip.source + row * x.steps[1])
-    present = (strip.top + row >= 0) & (strip.top + row < x.shape[1])
+    start = simd.address(strip.source + row * x.steps.rows)
+    present = (strip.top + row >= 0) & (strip.top + row < x.shape.rows)
     for j in range(0, tile.width, 4):
         offsets = simd.constant([tile.spec.columns.offset(j + i) for i in range(4)], np.int64)
-        inside = (offsets + strip.left >= 0) & (offsets + strip.left < x.shape[2])
-        places = offsets * (x.steps[2] * itemsize) + start
+        inside = (offsets + strip.left >= 0) & (offsets + strip.left < x.shape.columns)
+        places = offsets * (x.steps.columns * itemsize) + start
         entries = simd.where(inside & present, places, simd.address(scratch.zeros))
         simd.store(scratch.table, n * tile.width + j, entries)
 
@@ -112,9 +129,9 @@ def _lookahead(row: Any, count: Any, step: Value, here: Pointer, there: Pointer)
 
 def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> Pointer:
     (strip, upcoming), rows = strips, tile.spec.rows
-    step = x.steps[1] * rows.dilation
+    step = x.steps.rows * rows.dilation
     ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
-    return strip.source + (rows.offset(slot) * x.steps[1] + ahead)
+    return strip.source + (rows.offset(slot) * x.steps.rows + ahead)
 
 
 def _walk(start: Pointer, step: Value, count: int) -> Iterator[Pointer]:
@@ -263,7 +280,7 @@ def _compute_row(
     (strip, upcoming), spec = strips, tile.spec
     first = row * spec.rows.step + tile.kept
     simd.loop(0, spec.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
-    down, across = out.steps[1] * spec.rows.spacing, out.steps[2] * spec.columns.spacing
+    down, across = out.steps.rows * spec.rows.spacing, out.steps.columns * spec.columns.spacing
     outputs = strip.target + (row * down - strip.channel)
     ahead = _lookahead(row, strip.rows, down, strip.target, upcoming.target)
 
@@ -284,29 +301,90 @@ def _compute_row(
     simd.loop(0, vectors, compute, unroll=False)
 
 
+def _pixel_tile(meta: Meta) -> PixelTile:
+    return PixelTile(meta["SPEC"], meta["COLUMNS"], meta["LINES"], meta["STREAM"])
+
+
+def obstacle(meta: Meta) -> str | None:
+    """Why a config cannot run a call, if it cannot."""
+    tile = _pixel_tile(meta)
+    if not tile.spec.channels_last:
+        return "needs channels last"
+    if (
+        tile.nbytes > (L2_BYTES if tile.lines > 1 else STACK_BYTES)
+        and tile.columns * tile.lines > 1
+    ):
+        return f"needs {tile.nbytes >> 10} KiB of scratch memory"
+    if tile.stream and (
+        tile.line * meta["out"].itemsize != CACHE_LINE
+        or any(step % tile.line for step in meta["out_steps"][:3])
+    ):
+        return "streaming needs pixels that are whole cache lines apart"
+    return None
+
+
+def prune(configs: list[Config], meta: Meta) -> list[Config]:
+    legal = {_pixel_tile({**meta, **config}): config for config in configs}
+    spec, sizes = meta["SPEC"], meta["sizes"]
+
+    def cost(tile: PixelTile) -> float:
+        strips = cdiv(sizes.out_width, tile.columns * spec.columns.spacing)
+        return strips * (max(tile.columns, PIPELINE) * spec.columns.size + tile.width)
+
+    # Shorter runs of channels waste the memory's bandwidth, unless the filter is large.
+    compact = any(
+        tile.lines == 4 and tile.nbytes <= 2 * L1_BYTES for tile in legal if tile.columns > 1
+    )
+    plain = [tile for tile in legal if tile.lines == (4 if compact else 1) and not tile.stream]
+    tiles = plausible({tile: cost(tile) for tile in plain}, 1.05)
+    if compact and is_large(meta):
+        # Long runs and streaming pay only for what comes from memory, in several lines a pixel.
+        others = [
+            t for t in legal if t not in plain and sizes.channels > max(2, t.lines // 4) * t.line
+        ]
+        least = min(map(cost, others), default=0)
+        tiles += [tile for tile in others if tile.lines > 1 and cost(tile) == least][:3]
+    return [legal[tile] for tile in tiles]
+
+
+@autotune(
+    configs=CONFIGS,
+    when=lambda meta: not obstacle(meta),
+    prune_configs_by={"early_config_prune": prune},
+)
+@njit(nogil=True, error_model="numpy")
 def channel_vectors(
     team: Array,
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    w_steps: FilterSteps,
+    out_steps: Dims,
     SPEC: constexpr,
     COLUMNS: constexpr,
     LINES: constexpr,
     STREAM: constexpr,
 ) -> None:
     def task(
-        index: int, thread: int, x: Any, filters: Any, out: Any, padding: Any, plan: Any, tasks: int
+        index: int,
+        thread: int,
+        x: Images,
+        filters: Filters,
+        out: Images,
+        padding: Padding,
+        grid: StripGrid,
+        tasks: int,
     ) -> None:
         tile = pixel_tile(SPEC, COLUMNS, LINES, STREAM)
         scratch = reserve_scratch(tile, x)
-        begin = plan.strips * index // tasks
-        upcoming = find_strip(tile, begin, plan, x, out, padding)
-        packed = out.shape[3]
-        for number in range(begin, plan.strips * (index + 1) // tasks):
-            strip, upcoming = upcoming, find_strip(tile, number + 1, plan, x, out, padding)
+        begin = grid.strips * index // tasks
+        upcoming = find_strip(tile, begin, grid, x, out, padding)
+        packed = out.shape.channels
+        for number in range(begin, grid.strips * (index + 1) // tasks):
+            strip, upcoming = upcoming, find_strip(tile, number + 1, grid, x, out, padding)
             vectors = list_vectors(tile, strip, scratch, x, out)
             if strip.channel != packed:
                 _pack_weights(tile, scratch, vectors, filters)
@@ -316,7 +394,9 @@ def channel_vectors(
                 _compute_row(tile, (strip, upcoming), row, scratch, vectors, x, out)
         simd.fence()
 
-    images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
-    plan = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs)
-    tasks = min(plan.strips, task_count(len(team), outputs, SPEC.taps))
-    parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, tasks))
+    images, filters, outputs, padding = describe_arrays(
+        SPEC, (x, w, bias, out), sizes, x_steps, w_steps, out_steps
+    )
+    grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs)
+    tasks = min(grid.strips, task_count(len(team), outputs, SPEC.taps))
+    parallel_for(team, tasks, task, (images, filters, outputs, padding, grid, tasks))

@@ -1,55 +1,69 @@
 """What the CPU kernels share.
 
-Each takes flat arrays and two tuples. `sizes` is x's and out's shapes as (batch, rows, columns,
-channels), the padding above and to the left, and whether there is a bias. `steps` is x's and out's
-strides in elements, and w's for (rows, columns, channels). `out` is dense along the axis that
-vectors run on, and so is `x` if that is the channels.
+Each takes flat arrays, their sizes, and their strides. `out` is dense along the axis that vectors
+run on, and so is `x` if that is the channels.
 """
 
 from __future__ import annotations
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from .. import _expr
 from .. import _simd as simd
 from .._simd import Pointer, Value, staged
-from ._spec import ConvSpec, FilterAxis
+from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis, FilterSteps, Meta
 
-Array = Any
-Ints = tuple[int, ...]
+Array = np.ndarray
+Tile = TypeVar("Tile")
 
 TASKS_PER_THREAD = 4  # so that a thread that was held up does not hold up the call
 SMALLEST_TASK = 100_000  # multiply-adds: a few microseconds, which is what waking a thread takes
+LARGE_BYTES = 8 << 20  # a smaller output is better left in the caches for the next layer
+PIPELINE = 8  # the sums that it takes to keep the multiply-add units busy
 
 simd.compile_time(FilterAxis)
 simd.compile_time(ConvSpec)
 
 
 class Images(NamedTuple):
-    start: Any
-    shape: Any
-    steps: Any
+    start: Pointer
+    shape: Dims
+    steps: Dims
 
 
 class Filters(NamedTuple):
-    weights: Any
-    steps: Any
-    bias: Any
-    biased: Any
+    weights: Pointer
+    steps: FilterSteps
+    bias: Pointer
+    biased: Value
+
+
+class Padding(NamedTuple):
+    top: Value
+    left: Value
 
 
 @staged
 def describe_arrays(
-    x: Pointer, w: Pointer, bias: Pointer, out: Pointer, sizes: Any, steps: Any
-) -> tuple[Images, Filters, Images, Any]:
+    spec: ConvSpec,
+    arrays: tuple[Pointer, ...],
+    sizes: ConvSizes,
+    x_steps: Dims,
+    w_steps: FilterSteps,
+    out_steps: Dims,
+) -> tuple[Images, Filters, Images, Padding]:
     """A kernel's arguments as inputs, filters, outputs and padding."""
-    filters = Filters(w, steps[8:], bias, sizes[10])
+    x, w, bias, out = arrays
+    x_shape = Dims(sizes.batch, sizes.height, sizes.width, sizes.channels // spec.multiplier)
+    out_shape = Dims(sizes.batch, sizes.out_height, sizes.out_width, sizes.channels)
     return (
-        Images(x, sizes[:4], steps[:4]),
-        filters,
-        Images(out, sizes[4:8], steps[4:8]),
-        sizes[8:10],
+        Images(x, x_shape, x_steps),
+        Filters(w, w_steps, bias, sizes.biased),
+        Images(out, out_shape, out_steps),
+        Padding(sizes.top, sizes.left),
     )
 
 
@@ -78,3 +92,15 @@ def digits(number: Value, radices: tuple[Value, ...]) -> list[Value]:
 
 def activate(spec: ConvSpec, sums: Value) -> Value:
     return _expr.evaluate(spec.epilogue, [sums])[0]
+
+
+def plausible(costs: dict[Tile, float], slack: float) -> list[Tile]:
+    """The cheapest tile, and the next if it comes close. Each takes most of a second to compile."""
+    best = min(costs.values())
+    return [
+        tile for tile in sorted(costs, key=costs.__getitem__)[:2] if costs[tile] <= slack * best
+    ]
+
+
+def is_large(meta: Meta) -> bool:
+    return meta["sizes"].outputs * meta["out"].itemsize >= LARGE_BYTES

@@ -11,19 +11,24 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from nbtune import cdiv, constexpr
+from numba import njit
+
+from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import Pointer, Value, load, parallel_for, staged
+from .._simd import REGISTERS, Pointer, Value, load, parallel_for, staged
 from ._cpu_common import (
+    PIPELINE,
     Array,
     Filters,
     Images,
-    Ints,
+    Padding,
     activate,
     describe_arrays,
     digits,
     even_parts,
+    is_large,
+    plausible,
     task_count,
 )
 from ._cpu_outbox import (
@@ -34,12 +39,22 @@ from ._cpu_outbox import (
     reserve_outbox,
     send,
 )
-from ._spec import ConvSpec
+from ._spec import ConvSizes, ConvSpec, Dims, FilterSteps, Meta
 
 BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
 BUFFER_BYTES = 256 << 10  # what it may reserve of the stack
 WIDEST_BAND = 512
 LONGEST_HALO = 64
+
+ROW_TILES = (  # rows x vectors
+    ((4, 3), (12, 1), (7, 2), (1, 8), (1, 1))
+    if REGISTERS == 32
+    else ((4, 2), (8, 1), (1, 8), (1, 1))
+)
+CONFIGS = [
+    *(Config(ROWS=r, VECTORS=v, STREAM=False) for r, v in ROW_TILES),
+    *(Config(ROWS=r, VECTORS=v, STREAM=True) for r, v in ROW_TILES if r > 1),
+]
 
 
 @simd.compile_time
@@ -123,17 +138,26 @@ def row_tile(spec: ConvSpec, rows: int, vectors: int, stream: bool = False) -> R
     return RowTile(spec, rows, vectors, stream)
 
 
+class BandGrid(NamedTuple):
+    """A plane is cut into `lattices` x `down` x `across` bands, each `height` x `width`."""
+
+    lattices: Value
+    down: Value
+    across: Value
+    height: Value
+    width: Value
+
+
 @staged
-def _plan(tile: RowTile, shape: tuple[Value, ...]) -> list[Value]:
-    """Cut a plane into bands: lattices x down x across of them, each height x width."""
+def _plan_bands(tile: RowTile, shape: Dims) -> BandGrid:
     rows = tile.spec.rows
-    across, width = even_parts(shape[2], tile.width // tile.columns, tile.columns)
+    across, width = even_parts(shape.columns, tile.width // tile.columns, tile.columns)
     row_bytes = (width + tile.halo + tile.lanes) * (len(tile.strips) * tile.spec.dtype.itemsize)
     # A band is at least twice its halo, or copying halos would cost more than L1 saves.
     slots = simd.maximum(BAND_BYTES // row_bytes, 2 * rows.size)
     depth = simd.minimum(simd.maximum(slots // (rows.step * tile.rows), 1), tile.depth)
-    down, height = even_parts((shape[1] + rows.spacing - 1) // rows.spacing, depth, tile.rows)
-    return [simd.minimum(shape[1], rows.spacing), down, across, height, width]
+    down, height = even_parts((shape.rows + rows.spacing - 1) // rows.spacing, depth, tile.rows)
+    return BandGrid(simd.minimum(shape.rows, rows.spacing), down, across, height, width)
 
 
 class Band(NamedTuple):
@@ -149,13 +173,13 @@ class Band(NamedTuple):
 
 
 @staged
-def _band(tile: RowTile, number: Value, plan: Any, shape: Any) -> Band:
-    lattices, down, across, height, width = plan
+def _band(tile: RowTile, number: Value, grid: BandGrid, shape: Dims) -> Band:
+    lattices, down, across, height, width = grid
     spacing = tile.spec.rows.spacing
-    right, lattice, below, channel, image = digits(number, (across, lattices, down, shape[3]))
+    right, lattice, below, channel, image = digits(number, (across, lattices, down, shape.channels))
     row, column = below * height * spacing + lattice, right * width
-    rows = simd.minimum(height, (shape[1] - row + spacing - 1) // spacing)
-    columns = simd.minimum(width, shape[2] - column)
+    rows = simd.minimum(height, (shape.rows - row + spacing - 1) // spacing)
+    columns = simd.minimum(width, shape.columns - column)
     return Band(image, channel, row, column, rows, columns, right + lattice == 0)
 
 
@@ -169,12 +193,14 @@ def _scratch(tile: RowTile) -> list[Pointer]:
 
 @staged
 def _plane(tile: RowTile, band: Band, x: Images) -> Pointer:
-    return x.start + (band.image * x.steps[0] + band.channel // tile.spec.multiplier * x.steps[3])
+    return x.start + (
+        band.image * x.steps.images + band.channel // tile.spec.multiplier * x.steps.channels
+    )
 
 
 @staged
 def _pack(
-    tile: RowTile, buffer: Pointer, band: Band, x: Images, padding: Any, clean: Value
+    tile: RowTile, buffer: Pointer, band: Band, x: Images, padding: Padding, clean: Value
 ) -> Pointer:
     """Copy a band's inputs into the buffer, and return where its first one went.
 
@@ -183,14 +209,14 @@ def _pack(
     """
     shape, (_, down, across, _) = x.shape, x.steps
     rows, stride, lanes = tile.spec.rows, tile.spec.columns.stride, tile.lanes
-    plane, top = _plane(tile, band, x), band.row * rows.stride - padding[0]
-    shift = (lanes - padding[1] // stride % lanes) % lanes
-    left, span = (band.column - shift) * stride - padding[1], lanes * stride
+    plane, top = _plane(tile, band, x), band.row * rows.stride - padding.top
+    shift = (lanes - padding.left // stride % lanes) % lanes
+    left, span = (band.column - shift) * stride - padding.left, lanes * stride
     slots = rows.slots(_round_up(band.rows, tile.rows))
     vectors = (shift + _round_up(band.columns, tile.columns) + tile.halo + lanes - 1) // lanes
 
     def inside(first: Value, step: int) -> Value:
-        below = [(edge - first + step - 1) // step for edge in (0, shape[2])]
+        below = [(edge - first + step - 1) // step for edge in (0, shape.columns)]
         return ~simd.first_lanes(below[0], lanes) & simd.first_lanes(below[1], lanes)
 
     def copy(start: Value, stop: Any, read: Any) -> None:
@@ -210,7 +236,7 @@ def _pack(
 
         def row(slot: Value, _: Any) -> None:
             y, target = top + rows.offset(slot), buffer + slot * tile.row_pitch
-            present = (y >= 0) & (y < shape[1])
+            present = (y >= 0) & (y < shape.rows)
             with simd.when(present):
                 fill(target, plane + y * down, read)
             with simd.when(~present):
@@ -233,14 +259,14 @@ def _pack(
     reach = (tile.strips[-1] // stride + lanes) * stride
     dense = (across == 1) & (stride <= 2)
     begin = (simd.maximum(-left, 0) + span - 1) // span
-    end = simd.minimum(simd.maximum(shape[2] - reach - left + span, 0) // span, vectors)
+    end = simd.minimum(simd.maximum(shape.columns - reach - left + span, 0) // span, vectors)
     if stride <= 2:
         with simd.when(dense & (begin < end)):
             copy(begin, end, adjacent)
 
     def edge(n: Value, _: Any) -> None:
         first = left + n * span
-        blank = (first + reach <= 0) | (first >= shape[2])
+        blank = (first + reach <= 0) | (first >= shape.columns)
         with simd.when(blank & ~clean):
             copy(n, n + 1, zeros)
         if stride <= 2:
@@ -330,18 +356,50 @@ def _write(
 @staged
 def _can_stream(tile: RowTile, out: Images, rows: Value) -> Value:
     """Whether this many rows of a plane are one run of memory that fits the outbox."""
-    fits = rows * out.shape[2] * out.start.bits.itemsize <= LONGEST_RUN
-    return fits & (out.steps[1] == out.shape[2]) & tile.stream
+    fits = rows * out.shape.columns * out.start.bits.itemsize <= LONGEST_RUN
+    return fits & (out.steps.rows == out.shape.columns) & tile.stream
 
 
+def obstacle(meta: Meta) -> str | None:
+    """Why a config cannot run a call, if it cannot."""
+    if meta["SPEC"].channels_last:
+        return "needs channels first"
+    fits = row_tile(meta["SPEC"], meta["ROWS"], meta["VECTORS"]).width
+    return None if fits else "the tile's inputs do not fit its buffer"
+
+
+def prune(configs: list[Config], meta: Meta) -> list[Config]:
+    spec, height, width = meta["SPEC"], meta["sizes"].out_height, meta["sizes"].out_width
+
+    def cost(config: Config) -> float:
+        rows, vectors = config["ROWS"], config["VECTORS"]
+        count = cdiv(height, rows * spec.rows.spacing) * cdiv(width, vectors * spec.vector)
+        loads = spec.rows.slots(rows) * vectors
+        return count * (max(rows * vectors, PIPELINE) * spec.rows.size + loads)
+
+    tiles = plausible({c: cost(c) for c in configs if not c["STREAM"]}, 1.25)
+    if not is_large(meta):
+        return tiles
+    streaming = [c for tile in tiles for c in configs if dict(c) == {**tile, "STREAM": True}]
+    return tiles[:1] + streaming if streaming else tiles
+
+
+@autotune(
+    configs=CONFIGS,
+    when=lambda meta: not obstacle(meta),
+    prune_configs_by={"early_config_prune": prune},
+)
+@njit(nogil=True, error_model="numpy")
 def row_vectors(
     team: Array,
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    w_steps: FilterSteps,
+    out_steps: Dims,
     SPEC: constexpr,
     ROWS: constexpr,
     VECTORS: constexpr,
@@ -350,48 +408,49 @@ def row_vectors(
     def task(
         index: int,
         thread: int,
-        x: Any,
-        filters: Any,
-        out: Any,
-        padding: Any,
-        plan: Any,
-        shares: Any,
+        x: Images,
+        filters: Filters,
+        out: Images,
+        padding: Padding,
+        grid: BandGrid,
+        shares: tuple[int, int],
     ) -> None:
         tile, (bands, tasks) = row_tile(SPEC, ROWS, VECTORS, STREAM), shares
         axis = tile.spec.rows
         buffer, weights = _scratch(tile)
-        x_steps, steps = x.steps, out.steps
         # Prefetching runs through memory in order, one range of rows ahead, across planes.
-        lead = min(plan[3] * axis.spacing, out.shape[1])
-        per_row = (out.shape[2] + tile.columns - 1) // tile.columns
-        x_pace = tile.rows * axis.stride * x_steps[1] // per_row
-        out_pace = tile.rows * steps[1] // per_row
+        lead = min(grid.height * axis.spacing, out.shape.rows)
+        per_row = (out.shape.columns + tile.columns - 1) // tile.columns
+        x_pace = tile.rows * axis.stride * x.steps.rows // per_row
+        out_pace = tile.rows * out.steps.rows // per_row
         x_ahead, out_ahead = x.start, out.start
         zeroed = 0
         outbox, streams = reserve_outbox(), _can_stream(tile, out, lead)
-        group = plan[0] * plan[2] if streams else 1  # the bands of one run stay together
+        group = grid.lattices * grid.across if streams else 1  # the bands of one run stay together
         groups = bands // group
         for number in range(groups * index // tasks * group, groups * (index + 1) // tasks * group):
-            band = _band(tile, number, plan, out.shape)
+            band = _band(tile, number, grid, out.shape)
             inputs = _pack(tile, buffer, band, x, padding, band.rows <= zeroed)
-            zeroed = max(zeroed, band.rows) if plan[2] == 1 else 0
+            zeroed = max(zeroed, band.rows) if grid.across == 1 else 0
             _gather_weights(tile, weights, filters, band.channel)
             start = filters.bias[band.channel] if filters.biased else 0
             outputs = out.start + (
-                band.image * steps[0] + band.row * steps[1] + band.channel * steps[3]
+                band.image * out.steps.images
+                + band.row * out.steps.rows
+                + band.channel * out.steps.channels
             )
             if band.opens:
                 x_ahead = (
                     _plane(tile, band, x)
-                    + ((band.row + lead) * axis.stride + axis.reach) * x_steps[1]
+                    + ((band.row + lead) * axis.stride + axis.reach) * x.steps.rows
                 )
-                out_ahead = outputs + lead * steps[1]
+                out_ahead = outputs + lead * out.steps.rows
                 if STREAM and streams:
-                    count = min(lead, out.shape[1] - band.row) * out.shape[2]
+                    count = min(lead, out.shape.rows - band.row) * out.shape.columns
                     outbox = begin_run(outbox, outputs, count)
             if STREAM:
                 outputs = redirect(outbox, outputs)
-            down = steps[1] * axis.spacing
+            down = out.steps.rows * axis.spacing
             for row in range(0, band.rows, tile.rows):
                 for column in range(0, band.columns, tile.columns):
                     corner = inputs + (row * axis.step * tile.row_pitch + column)
@@ -405,8 +464,10 @@ def row_vectors(
         if STREAM:
             close_outbox(outbox, out.start)
 
-    images, filters, outputs, padding = describe_arrays(x, w, bias, out, sizes, steps)
-    plan = _plan(row_tile(SPEC, ROWS, VECTORS), outputs.shape)
-    bands = outputs.shape[0] * outputs.shape[3] * plan[0] * plan[1] * plan[2]
+    images, filters, outputs, padding = describe_arrays(
+        SPEC, (x, w, bias, out), sizes, x_steps, w_steps, out_steps
+    )
+    grid = _plan_bands(row_tile(SPEC, ROWS, VECTORS), outputs.shape)
+    bands = outputs.shape.images * outputs.shape.channels * grid.lattices * grid.down * grid.across
     tasks = min(bands, task_count(len(team), outputs, SPEC.taps))
-    parallel_for(team, tasks, task, (images, filters, outputs, padding, plan, (bands, tasks)))
+    parallel_for(team, tasks, task, (images, filters, outputs, padding, grid, (bands, tasks)))

@@ -11,7 +11,7 @@ from nbtune import cdiv
 
 from .. import _simd as simd
 from .._simd import Value, staged
-from ._cpu_common import Images, digits, even_parts
+from ._cpu_common import Images, Padding, digits, even_parts
 from ._spec import ConvSpec
 
 TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
@@ -114,37 +114,39 @@ class Strip(NamedTuple):
 
 def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
     """A line that would overhang the channels moves inwards, and only its own part is written."""
-    return simd.maximum(0, simd.minimum(channel, out.shape[3] - tile.line))
+    return simd.maximum(0, simd.minimum(channel, out.shape.channels - tile.line))
 
 
 def _feeding(tile: PixelTile, channel: Value, x: Images) -> Value:
     """Where to read the inputs of the vector of outputs that starts at `channel`."""
     if tile.spec.multiplier == 1:
         return channel
-    return simd.minimum(channel // tile.spec.multiplier, x.shape[3] - tile.spec.source_vector)
+    return simd.minimum(channel // tile.spec.multiplier, x.shape.channels - tile.spec.source_vector)
 
 
 @staged
 def find_strip(
-    tile: PixelTile, number: Value, plan: StripGrid, x: Images, out: Images, pad: Any
+    tile: PixelTile, number: Value, grid: StripGrid, x: Images, out: Images, padding: Padding
 ) -> Strip:
     rows, columns = tile.spec.rows, tile.spec.columns
-    radices = plan.blocks, plan.across, plan.lattice_columns, plan.lattice_rows, plan.down
+    radices = grid.blocks, grid.across, grid.lattice_columns, grid.lattice_rows, grid.down
     block, across, column, row, down, image = digits(number, radices)
-    row += down * plan.height * rows.spacing
+    row += down * grid.height * rows.spacing
     column += across * (tile.columns * columns.spacing)
-    top, left = row * rows.stride - pad[0], column * columns.stride - pad[1]
-    first, stop = (plan.lines * n // plan.blocks for n in (block, block + 1))
-    channel = first * tile.line - plan.lead
+    top, left = row * rows.stride - padding.top, column * columns.stride - padding.left
+    first, stop = (grid.lines * n // grid.blocks for n in (block, block + 1))
+    channel = first * tile.line - grid.lead
     x_channel = _feeding(tile, _inwards(tile, channel, out), x)
     return Strip(
-        x.start + (image * x.steps[0] + top * x.steps[1] + left * x.steps[2] + x_channel),
-        out.start + (image * out.steps[0] + row * out.steps[1] + column * out.steps[2] + channel),
+        x.start
+        + (image * x.steps.images + top * x.steps.rows + left * x.steps.columns + x_channel),
+        out.start
+        + (image * out.steps.images + row * out.steps.rows + column * out.steps.columns + channel),
         channel,
         x_channel,
         stop - first,
-        simd.minimum(plan.height, cdiv(out.shape[1] - row, rows.spacing)),
-        simd.minimum(tile.columns, cdiv(out.shape[2] - column, columns.spacing)),
+        simd.minimum(grid.height, cdiv(out.shape.rows - row, rows.spacing)),
+        simd.minimum(tile.columns, cdiv(out.shape.columns - column, columns.spacing)),
         top,
         left,
     )
@@ -199,15 +201,15 @@ def list_vectors(
 ) -> Value:
     """Tabulate the strip's vectors, and return how many there are."""
     # Where the strip's rows are one run of memory, prefetching them in order is quicker.
-    pixel_step = x.steps[2] * tile.spec.columns.dilation
-    in_order = (pixel_step == x.shape[3]) & (strip.lines * tile.line >= out.shape[3])
-    requests = cdiv(out.shape[3], tile.lanes) * tile.share
+    pixel_step = x.steps.columns * tile.spec.columns.dilation
+    in_order = (pixel_step == x.shape.channels) & (strip.lines * tile.line >= out.shape.channels)
+    requests = cdiv(out.shape.channels, tile.lanes) * tile.share
     pace = simd.where(in_order, cdiv(tile.width * pixel_step, requests), pixel_step)
 
     def line(n: Value, v: Value) -> Value:
         start = strip.channel + n * tile.line
         channel, own = _inwards(tile, start, out), simd.maximum(start, 0)
-        skip, count = own - channel, simd.minimum(start + tile.line, out.shape[3]) - own
+        skip, count = own - channel, simd.minimum(start + tile.line, out.shape.channels) - own
         first, last = skip // tile.lanes, (skip + count - 1) // tile.lanes
         # Streaming takes whole lines. Otherwise it is enough that no vector is cut.
         uncut = start == channel if tile.stream else (skip | count) % tile.lanes == 0

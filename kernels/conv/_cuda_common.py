@@ -1,13 +1,12 @@
 """What the CUDA kernels share.
 
-Each takes flat arrays and three tuples. `sizes` is (batch, height, width, out height, out width,
-out channels, top padding, left padding, whether there is a bias). `x_steps` and `out_steps` are
-element strides for (batch, row, column, channel). Weights are dense: (channels, kh, kw) if the spec
-says `taps_last`, else (kh, kw, channels). Grids have one axis, since y and z stop at 65,535.
+Each takes flat arrays, their sizes, and the strides of x and out. Weights are dense: (channels, kh,
+kw) if the spec says `taps_last`, else (kh, kw, channels). Grids have one axis, since y and z stop
+at 65,535.
 """
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 from numba.cuda import cgutils, types
@@ -22,35 +21,55 @@ from ..primitives._memory import shared_address
 Array = Any
 Pointer = Any
 Index = Any
-Ints = tuple[int, ...]
 
 GLOBAL_SPACE = 1
+SHARED_BYTES = 48 << 10
+FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
 
 device = cuda.jit(device=True, forceinline=True)
 _inlined = lru_cache(maxsize=16)(device)  # a Numba type refers to its function weakly
 
 
+class Coverage(NamedTuple):
+    """How many blocks cover a call under one config, or else why the config cannot run it."""
+
+    blocks: int
+    obstacle: str | None
+
+
 @intrinsic
 def as_indices(typing_context: Any, numbers: Any, wide: Any) -> Any:
-    """A tuple of integers as 32-bit indices or, if `wide`, as int64. Arithmetic keeps the width."""
+    """A named tuple of integers as 32-bit indices or, if `wide`, as int64."""
     if not isinstance(wide, types.BooleanLiteral):
         return None
-    result = types.UniTuple(types.int64 if wide.literal_value else index_type, len(numbers))
+    kind = types.int64 if wide.literal_value else index_type
+    result = types.NamedUniTuple(kind, len(numbers), numbers.instance_class)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        members = cgutils.unpack_tuple(builder, context.cast(builder, values[0], numbers, result))
+        given = zip(cgutils.unpack_tuple(builder, values[0]), numbers, strict=True)
+        members = [context.cast(builder, *member, kind) for member in given]
         # Seeing a parameter, NVVM would fetch it and redo the arithmetic on it for every row.
-        move = f"mov.b{result.dtype.bitwidth} $0, $1;"
+        move = f"mov.b{kind.bitwidth} $0, $1;"
         moved = [ptx(builder, move, [member.type], [member])[0] for member in members]
         return context.make_tuple(builder, result, moved)
 
     return result(numbers, wide), lower
 
 
+@intrinsic
+def as_wide_as(typing_context: Any, number: Any, like: Any) -> Any:
+    """An integer as an index of the same width as `like`."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.cast(builder, values[0], number, like)
+
+    return like(number, like), lower
+
+
 @device
 def thread_number(like: Index) -> Index:
     """This thread's number in the grid, as wide as `like`."""
-    return (like * 0 + cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+    return as_wide_as(cuda.blockIdx.x, like) * cuda.blockDim.x + cuda.threadIdx.x
 
 
 @device

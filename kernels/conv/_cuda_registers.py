@@ -6,11 +6,12 @@ Neighbouring tiles read each other's borders again, from the L1 cache.
 
 from __future__ import annotations
 
+from math import gcd
 from typing import Any
 
 from numba import cuda
 
-from nbtune import constexpr
+from nbtune import Config, autotune, cdiv, constexpr
 
 from ..primitives import (
     convert,
@@ -27,31 +28,124 @@ from ..primitives import (
     unroll,
 )
 from ._cuda_common import (
+    FEWEST_BLOCKS,
+    SHARED_BYTES,
     Array,
+    Coverage,
     Index,
-    Ints,
     Pointer,
     activate,
     advance,
     as_indices,
+    as_wide_as,
     inside,
     load_afresh,
     repeat,
     split,
     thread_number,
 )
+from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis, Meta
 
 GROUP_CHANNELS = 64  # the most channels that a block of `channel_tiles` takes
+WARP = 32
+BLOCK = 128
+MOST_REGISTERS = 200  # for a tile's sums and the weights and inputs that are in use at one time
+MOST_UNROLLED = 3200  # multiply-adds in a thread's straight-line code
+NARROW = 2**31 - 2**22  # 32-bit indices stay below this, which leaves room for a tile's overhang
+LONGEST_STEP = 2**16  # strides and dilations beyond this are left to the plain kernel
+
+CHANNEL_CONFIGS = [Config(ROWS=r, COLUMNS=c) for r, c in ((2, 4), (4, 4), (2, 8), (2, 2), (1, 4))]
+ROW_CONFIGS = [Config(ROWS=rows, block=BLOCK) for rows in (8, 12, 4, 1)]
+PLAIN_CONFIGS = [Config(block=256)]
 
 
+def _tiles(axis: FilterAxis, outputs: int, size: int) -> int:
+    return cdiv(outputs, size * axis.spacing) * axis.spacing
+
+
+def _tile_obstacle(
+    spec: ConvSpec, sizes: ConvSizes, threads: int, held: int, outputs: int
+) -> str | None:
+    """Why a thread cannot compute `outputs` with `held` values in registers, if it cannot."""
+    if max(axis.stride * axis.dilation for axis in (spec.rows, spec.columns)) > LONGEST_STEP:
+        return "the stride or the dilation is too large"
+    if spec.rows.spacing > 4 * sizes.out_height or spec.columns.spacing > 4 * sizes.out_width:
+        return "the dilation is so large that most threads would have no output"
+    if (words := held * spec.dtype.itemsize // 4) > MOST_REGISTERS:
+        return f"needs {words} registers"
+    if outputs * spec.taps > MOST_UNROLLED:
+        return f"would unroll {outputs * spec.taps} multiply-adds"
+    return None if spec.wide or threads < NARROW else "needs too many threads"
+
+
+def _channel_block(spec: ConvSpec, channels: int) -> tuple[int, int]:
+    """Threads on neighbouring channels, for about a cache line with none idle; and tiles."""
+    vectors, line = channels // spec.vector, GROUP_CHANNELS // 2 // spec.vector
+    even = (lanes for lanes in range(line, 2 * line + 1, 2) if vectors % lanes == 0)
+    lanes = vectors if vectors <= 2 * line else next(even, line)
+    # Whole warps, unless that takes too many: 12 lanes take 16 tiles, not 10.
+    unit = WARP // gcd(lanes, WARP)
+    tiles = cdiv(BLOCK // lanes, unit) * unit
+    return lanes, tiles if lanes * tiles <= 1.5 * BLOCK else BLOCK // lanes
+
+
+def cover_channels(meta: Meta) -> Coverage:
+    spec, sizes, rows, columns = meta["SPEC"], meta["sizes"], meta["ROWS"], meta["COLUMNS"]
+    if not spec.channels_last:
+        return Coverage(0, "needs channels last")
+    if spec.taps * GROUP_CHANNELS * spec.dtype.itemsize > SHARED_BYTES:
+        return Coverage(0, "the weights do not fit in shared memory")
+    lanes, together = _channel_block(spec, sizes.channels)
+    down = _tiles(spec.rows, sizes.out_height, rows)
+    tiles = sizes.batch * down * _tiles(spec.columns, sizes.out_width, columns)
+    blocks = cdiv(tiles, together) * cdiv(sizes.channels // spec.vector, lanes)
+    held = (rows * columns + spec.columns.slots(columns) + spec.columns.size) * spec.vector
+    outputs = rows * columns * spec.vector
+    return Coverage(blocks, _tile_obstacle(spec, sizes, blocks * BLOCK, held, outputs))
+
+
+def cover_rows(meta: Meta) -> Coverage:
+    spec, sizes, rows = meta["SPEC"], meta["sizes"], meta["ROWS"]
+    if spec.channels_last:
+        return Coverage(0, "needs channels first")
+    span = spec.phase + (spec.run - 1) * spec.columns.stride + spec.columns.reach
+    down, across = _tiles(spec.rows, sizes.out_height, rows), cdiv(sizes.out_width, spec.run)
+    threads = sizes.batch * sizes.channels * down * across
+    held = rows * spec.run + min(rows, spec.rows.size) * spec.columns.size + span
+    obstacle = _tile_obstacle(spec, sizes, threads, held, rows * spec.run)
+    return Coverage(cdiv(threads, BLOCK), obstacle)
+
+
+def prune(configs: list[Config], meta: Meta) -> list[Config]:
+    """The three register tiles that do the least work, allowing for those that leave a GPU idle."""
+    spec = meta["SPEC"]
+    cover = cover_channels if spec.channels_last else cover_rows
+
+    def cost(config: Config) -> float:
+        rows, columns = config["ROWS"], config.get("COLUMNS", 1)
+        loads = spec.rows.slots(rows) * spec.columns.slots(columns)
+        work = rows * columns * spec.taps + 3 * loads + 30
+        return max(cover({**meta, **config}).blocks, FEWEST_BLOCKS) * work
+
+    return sorted(configs, key=cost)[:3]
+
+
+@autotune(
+    configs=CHANNEL_CONFIGS,
+    grid=lambda meta: cover_channels(meta).blocks,
+    block=lambda meta: _channel_block(meta["SPEC"], meta["sizes"].channels),
+    when=lambda meta: not cover_channels(meta).obstacle,
+    prune_configs_by={"early_config_prune": prune},
+)
+@cuda.jit
 def channel_tiles(
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    x_steps: Ints,
-    out_steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    out_steps: Dims,
     SPEC: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
@@ -65,53 +159,52 @@ def channel_tiles(
     HEIGHT, WIDTH = (ROWS - 1) * DOWN.step + DOWN.size, (COLUMNS - 1) * ACROSS.step + ACROSS.size
     LEAP = ACROSS.pitch - (ACROSS.step - 1) * ACROSS.dilation
     TALL, WIDE = ROWS * DOWN.spacing, COLUMNS * ACROSS.spacing
-    batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, SPEC.wide
-    )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
-    out_image, out_row, out_column, _ = as_indices(out_steps, SPEC.wide)
+    size = as_indices(sizes, SPEC.wide)
+    x_step, out_step = as_indices(x_steps, SPEC.wide), as_indices(out_steps, SPEC.wide)
 
     lanes, tiles = index(cuda.blockDim.x), index(cuda.blockDim.y)
-    number, first = split(batch * 0 + cuda.blockIdx.x, (channels // V + lanes - 1) // lanes)
+    block = as_wide_as(cuda.blockIdx.x, size.batch)
+    number, first = split(block, (size.channels // V + lanes - 1) // lanes)
     first *= lanes * V
     channel = first + index(cuda.threadIdx.x) * V
     filters = shared(SPEC.taps * GROUP_CHANNELS, SPEC.dtype)
     own = filters + index(cuda.threadIdx.x) * V
     if SPEC.taps_last:
-        count = min(lanes * V, channels - first) * SPEC.taps
+        count = min(lanes * V, size.channels - first) * SPEC.taps
         for item in index_range(lanes * cuda.threadIdx.y + cuda.threadIdx.x, count, lanes * tiles):
             c, tap = split(item, SPEC.taps)
             filters[tap * GROUP_CHANNELS + c] = pointer(w)[first * SPEC.taps + item]
-    elif channel < channels:
+    elif channel < size.channels:
         for tap in index_range(cuda.threadIdx.y, SPEC.taps, tiles):
-            store(
-                own + tap * GROUP_CHANNELS, load(advance(pointer(w), tap * channels + channel), V)
-            )
+            weights = load(advance(pointer(w), tap * size.channels + channel), V)
+            store(own + tap * GROUP_CHANNELS, weights)
     cuda.syncthreads()
 
-    number, column = split(number * tiles + cuda.threadIdx.y, (out_width + WIDE - 1) // WIDE)
-    number, row = split(number, (out_height + TALL - 1) // TALL)
+    number, column = split(number * tiles + cuda.threadIdx.y, (size.out_width + WIDE - 1) // WIDE)
+    number, row = split(number, (size.out_height + TALL - 1) // TALL)
     column = column * WIDE + number % ACROSS.spacing
     row = row * TALL + number // ACROSS.spacing % DOWN.spacing
     image = number // (ACROSS.spacing * DOWN.spacing)
-    if (image >= batch) | (channel >= channels):
+    if (image >= size.batch) | (channel >= size.channels):
         return
 
     sums = registers(ROWS * COLUMNS * V, x)
     for v in unroll(V):
-        (start,) = load(pointer(bias) + channel + v, 1, biased != 0)
+        (start,) = load(pointer(bias) + channel + v, 1, size.biased != 0)
         for n in unroll(ROWS * COLUMNS):
             sums[n * V + v] = start
 
     def add_row(r: Index, sums: Pointer, filters: Pointer, source: Pointer, place: Any) -> None:
-        first_row, first_column, height, width, x_row, x_column = place
+        (first_row, first_column), size, x_step = place
         values = registers(WIDTH * SOURCE, source)
-        y = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
-        pixel = advance(source, y * x_row)
+        in_row = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
+        pixel = advance(source, in_row * x_step.rows)
         for c in unroll(WIDTH):
-            z = first_column + (c // ACROSS.step * ACROSS.pitch + c % ACROSS.step * ACROSS.dilation)
-            store(values + c * SOURCE, load(pixel, SOURCE, inside(y, height * inside(z, width))))
-            pixel = advance(pixel, x_column * (ACROSS.dilation if (c + 1) % ACROSS.step else LEAP))
+            across = c // ACROSS.step * ACROSS.pitch + c % ACROSS.step * ACROSS.dilation
+            present = inside(in_row, size.height * inside(first_column + across, size.width))
+            store(values + c * SOURCE, load(pixel, SOURCE, present))
+            gap = ACROSS.dilation if (c + 1) % ACROSS.step else LEAP
+            pixel = advance(pixel, x_step.columns * gap)
         for i in unroll(ROWS):
             ky = r - i * DOWN.step
             if inside(ky, DOWN.size):
@@ -124,31 +217,41 @@ def channel_tiles(
                             weights[n % V], value, sums[i * COLUMNS * V + n]
                         )
 
-    place = row * DOWN.stride - top, column * ACROSS.stride - left, height, width, x_row, x_column
+    corner = row * DOWN.stride - size.top, column * ACROSS.stride - size.left
     source = pointer(x) + (
-        image * x_image + place[1] * x_column + channel // SPEC.multiplier * x_channel
+        image * x_step.images
+        + corner[1] * x_step.columns
+        + channel // SPEC.multiplier * x_step.channels
     )
-    repeat(HEIGHT, add_row, (sums, own, source, place))
+    repeat(HEIGHT, add_row, (sums, own, source, (corner, size, x_step)))
 
     activate(SPEC.epilogue, sums, ROWS * COLUMNS * V)
-    target = pointer(out) + (image * out_image + channel)
+    target = pointer(out) + (image * out_step.images + channel)
     for i in unroll(ROWS):
-        y = row + i * DOWN.spacing
-        line = advance(target, y * out_row)
+        out_row = row + i * DOWN.spacing
+        line = advance(target, out_row * out_step.rows)
         for j in unroll(COLUMNS):
-            z = column + j * ACROSS.spacing
-            wanted = inside(y, out_height * (z < out_width))
-            store(advance(line, z * out_column), load(sums + (i * COLUMNS + j) * V, V), wanted)
+            out_column = column + j * ACROSS.spacing
+            wanted = inside(out_row, size.out_height * (out_column < size.out_width))
+            pixel = advance(line, out_column * out_step.columns)
+            store(pixel, load(sums + (i * COLUMNS + j) * V, V), wanted)
 
 
+@autotune(
+    configs=ROW_CONFIGS,
+    grid=lambda meta: cover_rows(meta).blocks,
+    when=lambda meta: not cover_rows(meta).obstacle,
+    prune_configs_by={"early_config_prune": prune},
+)
+@cuda.jit
 def row_tiles(
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    x_steps: Ints,
-    out_steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    out_steps: Dims,
     SPEC: constexpr,
     ROWS: constexpr,
 ) -> None:
@@ -160,33 +263,30 @@ def row_tiles(
     # With a stride, loading both neighbours' vectors too would take 14 values for each output.
     SHUFFLED = VECTORS == 3 and ACROSS.stride > 1 and COLUMNS * ACROSS.stride == V
     END = SPEC.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach
-    batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, SPEC.wide
-    )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
-    out_image, out_row, _, out_channel = as_indices(out_steps, SPEC.wide)
+    size = as_indices(sizes, SPEC.wide)
+    x_step, out_step = as_indices(x_steps, SPEC.wide), as_indices(out_steps, SPEC.wide)
 
-    number, column = split(thread_number(batch), (out_width + COLUMNS - 1) // COLUMNS)
-    number, row = split(number, (out_height + TALL - 1) // TALL)
+    number, column = split(thread_number(size.batch), (size.out_width + COLUMNS - 1) // COLUMNS)
+    number, row = split(number, (size.out_height + TALL - 1) // TALL)
     column, row = column * COLUMNS, row * TALL + number % DOWN.spacing
-    image, channel = split(number // DOWN.spacing, channels)
-    if image >= batch:
+    image, channel = split(number // DOWN.spacing, size.channels)
+    if image >= size.batch:
         return
 
     sums, weights = registers(ROWS * COLUMNS, x), registers(SPEC.taps, x)
-    start = load(pointer(bias) + channel, 1, biased != 0)
+    start = load(pointer(bias) + channel, 1, size.biased != 0)
     for n in unroll(ROWS * COLUMNS):
         sums[n] = start[0]
     for tap in unroll(SPEC.taps):
         weights[tap] = advance(pointer(w), channel * SPEC.taps)[tap]
 
     def add_row(r: Index, sums: Pointer, weights: Pointer, source: Pointer, place: Any) -> None:
-        first_row, first_column, height, width, x_row, x_column, left_end, right_end, limits = place
+        (first_row, first_column), size, x_step, left_end, right_end, limits = place
         values = registers(VECTORS * V, source)
-        y = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
-        line = advance(source, y * x_row)
+        in_row = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
+        line = advance(source, in_row * x_step.rows)
         if SHUFFLED:
-            store(values + V, load(line + V, V, inside(y, limits[1])))
+            store(values + V, load(line + V, V, inside(in_row, limits[1])))
             zero = convert(0, values[V])
             for n in unroll(SPEC.phase, V):
                 passed = shuffle_up(values[n + V], 1)
@@ -195,12 +295,12 @@ def row_tiles(
                 passed = shuffle_down(values[n - V], 1)
                 values[n] = zero if right_end else passed
             for c in unroll(0, 3, 2):
-                if inside(y, limits[c]):
+                if inside(in_row, limits[c]):
                     store(values + c * V, load(line + c * V, V))
         else:
             for c in unroll(VECTORS):
-                present = inside(y, height * inside(first_column + c * V, width))
-                vector = advance(line, c * x_column) if V == 1 else line + c * V
+                present = inside(in_row, size.height * inside(first_column + c * V, size.width))
+                vector = advance(line, c * x_step.columns) if V == 1 else line + c * V
                 store(values + c * V, load(vector, V, present))
         for i in unroll(ROWS):
             ky = r - i * DOWN.step
@@ -211,71 +311,72 @@ def row_tiles(
                         n = i * COLUMNS + j
                         sums[n] = fma(weights[ky * ACROSS.size + kx], value, sums[n])
 
-    corner = row * DOWN.stride - top, column * ACROSS.stride - left - SPEC.phase
-    first = image * x_image + channel // SPEC.multiplier * x_channel + corner[1] * x_column
+    corner = row * DOWN.stride - size.top, column * ACROSS.stride - size.left - SPEC.phase
+    first = (
+        image * x_step.images
+        + channel // SPEC.multiplier * x_step.channels
+        + corner[1] * x_step.columns
+    )
     # A thread at either end of its row or its warp has no neighbour on that side.
     lane = index(cuda.threadIdx.x) % 32
     left_end = (column == 0) | (lane == 0)
-    right_end = (column + COLUMNS >= out_width) | (lane == 31)
-    limits = registers(3, height)  # how many of the image's rows it loads each vector from
+    right_end = (column + COLUMNS >= size.out_width) | (lane == 31)
+    limits = registers(3, size.height)  # how many of the image's rows it loads each vector from
     for c in unroll(3):
         loads = (c == 1) | (left_end if c == 0 else right_end)
-        limits[c] = height * (loads & inside(corner[1] + c * V, width))
-    place = (corner[0], corner[1], height, width, x_row, x_column, left_end, right_end, limits)
+        limits[c] = size.height * (loads & inside(corner[1] + c * V, size.width))
+    place = corner, size, x_step, left_end, right_end, limits
     repeat(HEIGHT, add_row, (sums, weights, pointer(x) + first, place))
 
     activate(SPEC.epilogue, sums, ROWS * COLUMNS)
-    target = pointer(out) + (image * out_image + channel * out_channel + column)
+    target = pointer(out) + (image * out_step.images + channel * out_step.channels + column)
     for i in unroll(ROWS):
-        y = row + i * DOWN.spacing
+        out_row = row + i * DOWN.spacing
         for j in unroll(0, COLUMNS, PIECE):
-            wanted = (y < out_height) & ((j == 0) | (column + j < out_width))
-            store(advance(target, y * out_row) + j, load(sums + (i * COLUMNS + j), PIECE), wanted)
+            wanted = (out_row < size.out_height) & ((j == 0) | (column + j < size.out_width))
+            piece = advance(target, out_row * out_step.rows) + j
+            store(piece, load(sums + (i * COLUMNS + j), PIECE), wanted)
 
 
+@autotune(configs=PLAIN_CONFIGS, grid=lambda meta: cdiv(meta["sizes"].outputs, 256))
+@cuda.jit
 def one_output(
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    x_steps: Ints,
-    out_steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    out_steps: Dims,
     SPEC: constexpr,
 ) -> None:
     """One output for each thread: any filter and view, and the most threads for small images."""
     DOWN, ACROSS = SPEC.rows, SPEC.columns
-    batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, SPEC.wide
-    )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
-    out_image, out_row, out_column, out_channel = as_indices(out_steps, SPEC.wide)
+    size = as_indices(sizes, SPEC.wide)
+    x_step, out_step = as_indices(x_steps, SPEC.wide), as_indices(out_steps, SPEC.wide)
 
-    number = thread_number(batch)
+    number = thread_number(size.batch)
     if SPEC.channels_last:
-        number, channel = split(number, channels)
-    number, column = split(number, out_width)
-    image, row = split(number, out_height)
+        number, channel = split(number, size.channels)
+    number, column = split(number, size.out_width)
+    image, row = split(number, size.out_height)
     if not SPEC.channels_last:
-        image, channel = split(image, channels)
-    if image >= batch:
+        image, channel = split(image, size.channels)
+    if image >= size.batch:
         return
 
     total = registers(1, x)
-    store(total, load(pointer(bias) + channel, 1, biased != 0))
-    source = pointer(x) + (image * x_image + channel // SPEC.multiplier * x_channel)
+    store(total, load(pointer(bias) + channel, 1, size.biased != 0))
+    source = pointer(x) + (image * x_step.images + channel // SPEC.multiplier * x_step.channels)
     for ky in index_range(DOWN.size):
-        y = row * DOWN.stride - top + (row * 0 + ky) * DOWN.dilation
+        in_row = row * DOWN.stride - size.top + as_wide_as(ky, row) * DOWN.dilation
         for kx in index_range(ACROSS.size):
-            z, tap = (
-                column * ACROSS.stride - left + (row * 0 + kx) * ACROSS.dilation,
-                ky * ACROSS.size + kx,
-            )
-            at = channel * SPEC.taps + tap if SPEC.taps_last else tap * channels + channel
-            (value,) = load(
-                source + (y * x_row + z * x_column), 1, inside(y, height) & inside(z, width)
-            )
+            in_column = column * ACROSS.stride - size.left + as_wide_as(kx, row) * ACROSS.dilation
+            tap = ky * ACROSS.size + kx
+            at = channel * SPEC.taps + tap if SPEC.taps_last else tap * size.channels + channel
+            pixel = source + (in_row * x_step.rows + in_column * x_step.columns)
+            (value,) = load(pixel, 1, inside(in_row, size.height) & inside(in_column, size.width))
             total[0] = fma(pointer(w)[at], value, total[0])
     activate(SPEC.epilogue, total, 1)
-    at = image * out_image + row * out_row + column * out_column + channel * out_channel
-    pointer(out)[at] = total[0]
+    at = image * out_step.images + row * out_step.rows + column * out_step.columns
+    pointer(out)[at + channel * out_step.channels] = total[0]

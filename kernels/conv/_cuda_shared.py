@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from numba import cuda
 
-from nbtune import cdiv, constexpr
+from nbtune import Config, autotune, cdiv, constexpr
 
 from ..primitives import (
     fma,
@@ -23,10 +23,34 @@ from ..primitives import (
     store,
     unroll,
 )
-from ._cuda_common import Array, Ints, activate, advance, as_indices, inside, split
-from ._spec import ConvSpec
+from ._cuda_common import (
+    FEWEST_BLOCKS,
+    SHARED_BYTES,
+    Array,
+    Coverage,
+    activate,
+    advance,
+    as_indices,
+    as_wide_as,
+    inside,
+    split,
+)
+from ._spec import ConvSizes, ConvSpec, Dims, Meta
 
 RUN = 4  # adjacent outputs of a thread
+_BLOCK_TILES = (  # planes, rows, columns, and rows for each thread
+    (1, 32, 32, 2),
+    (1, 32, 32, 4),
+    (2, 16, 16, 1),
+    (8, 8, 8, 1),
+    (4, 8, 16, 1),
+    (8, 16, 16, 2),
+    (4, 1, 128, 1),
+)
+CONFIGS = [
+    Config(PLANES=p, ROWS=r, COLUMNS=c, DEPTH=d, block=p * r * c // (RUN * d))
+    for p, r, c, d in _BLOCK_TILES
+]
 
 
 def _bank_shifted(size: int) -> int:
@@ -87,14 +111,52 @@ class BlockTile:
         return self.planes * (self.plane + self.filter) * self.spec.dtype.itemsize + 128
 
 
+def _tile_of(meta: Meta) -> BlockTile:
+    return BlockTile(meta["SPEC"], meta["PLANES"], meta["ROWS"], meta["COLUMNS"], meta["DEPTH"])
+
+
+def cover(meta: Meta) -> Coverage:
+    tile, spec, sizes = _tile_of(meta), meta["SPEC"], meta["sizes"]
+    if tile.nbytes > SHARED_BYTES:
+        return Coverage(0, f"needs {tile.nbytes >> 10} KiB of shared memory")
+    if (tile.span + tile.filter_width) * spec.dtype.itemsize > 512:
+        return Coverage(0, "a row of the filter does not fit in registers")
+    if spec.channels_last and tile.planes < 4:
+        return Coverage(0, "needs channels first")
+    tiles = cdiv(sizes.out_height, tile.rows) * cdiv(sizes.out_width, tile.columns)
+    return Coverage(sizes.batch * cdiv(sizes.channels, tile.planes) * tiles, None)
+
+
+def prune(configs: list[Config], meta: Meta) -> list[Config]:
+    """The tiles that fetch and compute the least. One is enough for a filter that is small."""
+    spec = meta["SPEC"]
+
+    def cost(config: Config) -> float:
+        tile = _tile_of({**meta, **config})
+        # Channels last, a tile of fewer than eight channels wastes some of each sector.
+        fetched = tile.height * tile.width * max(tile.planes, 8 * spec.channels_last)
+        work = tile.planes * tile.rows * tile.columns * (spec.taps + 20 / tile.depth) + 8 * fetched
+        return max(cover({**meta, **config}).blocks, FEWEST_BLOCKS) * work
+
+    return sorted(configs, key=cost)[: 1 if spec.taps <= 25 else 3]
+
+
+@autotune(
+    configs=CONFIGS,
+    grid=lambda meta: cover(meta).blocks,
+    heuristics={"TILE": _tile_of},
+    when=lambda meta: not cover(meta).obstacle,
+    prune_configs_by={"early_config_prune": prune},
+)
+@cuda.jit
 def shared_tiles(
     x: Array,
     w: Array,
     bias: Array,
     out: Array,
-    sizes: Ints,
-    x_steps: Ints,
-    out_steps: Ints,
+    sizes: ConvSizes,
+    x_steps: Dims,
+    out_steps: Dims,
     SPEC: constexpr,
     PLANES: constexpr,
     ROWS: constexpr,
@@ -103,27 +165,27 @@ def shared_tiles(
     TILE: constexpr,
 ) -> None:
     DOWN, ACROSS, FETCH = SPEC.rows, SPEC.columns, TILE.fetch
-    batch, height, width, out_height, out_width, channels, top, left, biased = as_indices(
-        sizes, SPEC.wide
-    )
-    x_image, x_row, x_column, x_channel = as_indices(x_steps, SPEC.wide)
-    out_image, out_row, out_column, out_channel = as_indices(out_steps, SPEC.wide)
+    size = as_indices(sizes, SPEC.wide)
+    x_step, out_step = as_indices(x_steps, SPEC.wide), as_indices(out_steps, SPEC.wide)
 
-    thread, number = index(cuda.threadIdx.x), batch * 0 + cuda.blockIdx.x
+    thread, number = index(cuda.threadIdx.x), as_wide_as(cuda.blockIdx.x, size.batch)
     if SPEC.channels_last:
-        number, channel = split(number, (channels + PLANES - 1) // PLANES)
-    number, column = split(number, (out_width + COLUMNS - 1) // COLUMNS)
-    image, row = split(number, (out_height + ROWS - 1) // ROWS)
+        number, channel = split(number, (size.channels + PLANES - 1) // PLANES)
+    number, column = split(number, (size.out_width + COLUMNS - 1) // COLUMNS)
+    image, row = split(number, (size.out_height + ROWS - 1) // ROWS)
     if not SPEC.channels_last:
-        image, channel = split(image, (channels + PLANES - 1) // PLANES)
+        image, channel = split(image, (size.channels + PLANES - 1) // PLANES)
     channel, row, column = channel * PLANES, row * ROWS, column * COLUMNS
 
     inputs, filters = (
         shared(PLANES * TILE.plane, SPEC.dtype),
         shared(PLANES * TILE.filter, SPEC.dtype),
     )
-    source = pointer(x) + image * x_image
-    first_row, first_column = row * DOWN.stride - top, column * ACROSS.stride - left - SPEC.phase
+    source = pointer(x) + image * x_step.images
+    first_row, first_column = (
+        row * DOWN.stride - size.top,
+        column * ACROSS.stride - size.left - SPEC.phase,
+    )
     # A thread keeps to one place in the row, and fetches it from every TOGETHER-th row.
     ITEMS = PLANES * TILE.width // FETCH
     TOGETHER = max(1, TILE.threads // ITEMS)
@@ -133,13 +195,15 @@ def shared_tiles(
             c, p = split(place * FETCH, PLANES)
         else:
             p, c = split(place * FETCH, TILE.width)
-        limit = height * (inside(first_column + c, width) & (channel + p < channels))
-        at = (channel + p) // SPEC.multiplier * x_channel + (first_column + c) * x_column
+        limit = size.height * (inside(first_column + c, size.width) & (channel + p < size.channels))
+        at = (channel + p) // SPEC.multiplier * x_step.channels + (
+            first_column + c
+        ) * x_step.columns
         strip, copy = advance(source, at), inputs + (p * TILE.plane + line * TILE.width + c)
         for r in unroll(0, TILE.height, TOGETHER):
             if (r + TOGETHER <= TILE.height) | (r + line < TILE.height):
-                y = first_row + line + r
-                fetched = load(advance(strip, y * x_row), FETCH, inside(y, limit))
+                in_row = first_row + line + r
+                fetched = load(advance(strip, in_row * x_step.rows), FETCH, inside(in_row, limit))
                 if SPEC.channels_last:
                     for v in unroll(FETCH):
                         copy[v * TILE.plane + r * TILE.width] = fetched[v]
@@ -151,9 +215,9 @@ def shared_tiles(
             at = channel * SPEC.taps + item
         else:
             tap, p = split(item, PLANES)
-            at = tap * channels + channel + p
+            at = tap * size.channels + channel + p
         place = p * TILE.filter + tap // ACROSS.size * TILE.filter_width + tap % ACROSS.size
-        store(filters + place, load(pointer(w) + at, 1, channel + p < channels))
+        store(filters + place, load(pointer(w) + at, 1, channel + p < size.channels))
     cuda.syncthreads()
 
     if SPEC.channels_last:
@@ -162,12 +226,12 @@ def shared_tiles(
         plane, spot = split(thread, TILE.threads // PLANES)
     down, across = spot // (COLUMNS // RUN) * DEPTH, spot % (COLUMNS // RUN) * RUN
     channel, row, column = channel + plane, row + down, column + across
-    if (channel >= channels) | (row >= out_height) | (column >= out_width):
+    if (channel >= size.channels) | (row >= size.out_height) | (column >= size.out_width):
         return
 
     sums, values = registers(DEPTH * RUN, x), registers(TILE.span, x)
     weights = registers(TILE.filter_width, x)
-    start = load(pointer(bias) + channel, 1, biased != 0)
+    start = load(pointer(bias) + channel, 1, size.biased != 0)
     for n in unroll(DEPTH * RUN):
         sums[n] = start[0]
     corner = inputs + (
@@ -192,9 +256,9 @@ def shared_tiles(
 
     activate(SPEC.epilogue, sums, DEPTH * RUN)
     PIECE = 1 if SPEC.channels_last else min(RUN, SPEC.vector)
-    target = pointer(out) + (image * out_image + channel * out_channel)
+    target = pointer(out) + (image * out_step.images + channel * out_step.channels)
     for i in unroll(DEPTH):
         for j in unroll(0, RUN, PIECE):
-            wanted = (row + i < out_height) & (column + j < out_width)
-            at = (row + i) * out_row + (column + j) * out_column
+            wanted = (row + i < size.out_height) & (column + j < size.out_width)
+            at = (row + i) * out_step.rows + (column + j) * out_step.columns
             store(advance(target, at), load(sums + (i * RUN + j), PIECE), wanted)

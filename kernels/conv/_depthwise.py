@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
 
 @cache
 def back_end(cuda: bool) -> Any:
-    """The module that has `tuned`, `STRATEGIES` and `launch_of`."""
+    """The module that has `tuned` and `launch_of`."""
     return import_module("._cuda" if cuda else "._cpu", __package__)
 
 
@@ -71,7 +71,7 @@ def prepare(
 
     shape, order, inner = problem.result_shape, problem.order, problem.inner_axis
     result = call.output(shape, x.dtype, order, strided=True)
-    if not problem.out_shape[0]:
+    if not problem.out_shape.images:
         return Prepared(call, None, (), {})
     if shape[inner] > 1 and result.strides[inner] != x.dtype.itemsize:
         result = call.output(shape, x.dtype, order)

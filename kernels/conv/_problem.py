@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _expr
-from ._spec import ConvSpec, FilterAxis
+from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -31,15 +31,18 @@ class ConvProblem:
     """One convolution. Kernels see every array as (batch, rows, columns, channels)."""
 
     spec: ConvSpec
-    x_shape: Shape
-    out_shape: Shape
+    x_shape: Dims
+    out_shape: Dims
     padding: Pair  # above and to the left
     axes: Shape  # of the caller's x and out, in the kernels' order; unbatched ones have three
     result_shape: Shape  # in the caller's order
 
-    def steps(self, strides: Sequence[int]) -> Shape:
+    def sizes(self, biased: bool) -> ConvSizes:
+        return ConvSizes(*self.x_shape[:3], *self.out_shape[1:], *self.padding, int(biased))
+
+    def steps(self, strides: Sequence[int]) -> Dims:
         """The caller's strides in the kernels' order."""
-        return (0, *(strides[axis] for axis in self.axes))[-4:]
+        return Dims(*(0, *(strides[axis] for axis in self.axes))[-4:])
 
     @cached_property
     def inner_axis(self) -> int:
@@ -169,8 +172,8 @@ def describe(
         activation = _expr.epilogue(_ACCUMULATORS[dtype.name], activation=activation)
     return ConvProblem(
         ConvSpec(rows, columns, multiplier, activation, channels_last),
-        (*(batch or [1]), height, width, channels),
-        (1, *out_shape)[-4:],
+        Dims(batch[0] if batch else 1, height, width, channels),
+        Dims(*(1, *out_shape)[-4:]),
         (extra[0] // 2, extra[1] // 2),
         axes,
         tuple(out_shape[axes.index(axis)] for axis in range(len(x))),

@@ -1,17 +1,57 @@
-"""What is compiled into a depthwise kernel. The arrays' sizes are not, so shapes share code."""
+"""What a depthwise kernel is told: a `ConvSpec` when it compiles, sizes and steps when it runs.
+
+Sizes are not compiled in, so that shapes share code.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._expr import Program
 
 Integer = Any  # Python's, or one that a kernel knows only at run time
+Meta = Mapping[str, Any]  # a call's arguments and a config's values, by name
+
+
+class Dims(NamedTuple):
+    """An array's shape, or its strides in elements, in the kernels' order of axes."""
+
+    images: Integer
+    rows: Integer
+    columns: Integer
+    channels: Integer
+
+
+class FilterSteps(NamedTuple):
+    """The weights' strides in elements."""
+
+    rows: Integer
+    columns: Integer
+    channels: Integer
+
+
+class ConvSizes(NamedTuple):
+    """One convolution's extents."""
+
+    batch: Integer
+    height: Integer
+    width: Integer
+    out_height: Integer
+    out_width: Integer
+    channels: Integer  # of the output
+    top: Integer  # rows of padding above the image
+    left: Integer  # columns of padding
+    biased: Integer  # 1 if there is a bias, else 0
+
+    @property
+    def outputs(self) -> int:
+        return self.batch * self.out_height * self.out_width * self.channels
 
 
 @dataclass(frozen=True)
@@ -105,3 +145,19 @@ class ConvSpec:
     def dtype(self) -> np.dtype:
         """What sums are accumulated in."""
         return np.dtype(self.epilogue.inputs[0])
+
+
+def shapes(meta: Meta) -> tuple[int, ...]:
+    """The sizes that the best config depends on: all but the padding and the bias."""
+    return meta["sizes"][:6]
+
+
+def flops(meta: Meta) -> int:
+    return 2 * meta["sizes"].outputs * meta["SPEC"].taps
+
+
+def nbytes(meta: Meta) -> int:
+    """The least memory traffic: each input read once, and each output written once."""
+    sizes: ConvSizes = meta["sizes"]
+    inputs = sizes.batch * sizes.height * sizes.width * sizes.channels // meta["SPEC"].multiplier
+    return (inputs + sizes.outputs) * meta["x"].dtype.itemsize

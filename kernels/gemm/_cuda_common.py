@@ -4,10 +4,15 @@ Every kernel takes flat arrays, `sizes` as (*batch, m, n, k), and `strides` with
 (*batch, row, column) element strides for each of A, B, the output and the epilogue's operands.
 """
 
+import math
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from numba import cuda, types
 from numba.cuda.extending import overload
+
+from nbtune import Config, cdiv
 
 from .. import _expr
 from ..primitives import index, is_aligned, load, pointer, store, unroll
@@ -16,12 +21,38 @@ Array = Any
 Pointer = Any
 Index = Any
 Ints = tuple[int, ...]
+Meta = Mapping[str, Any]
 
 WARP = 32
 RUN = 4  # adjacent elements that a thread reads, finishes or writes at once
 GROUP = 8  # rows of tiles whose blocks run together, so that they share A and B through L2
 
 device = cuda.jit(device=True, forceinline=True)
+
+
+@cache
+def _limits_of(ordinal: int) -> tuple[bool, int]:
+    device = cuda.gpus[ordinal]
+    return device.compute_capability >= (8, 0), device.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+
+
+def device_limits() -> tuple[bool, int]:
+    """Whether the current GPU is sm_80 or later, and the shared memory that a block may have."""
+    return _limits_of(cuda.current_context().device.id)
+
+
+def blocks(sizes: Ints, tile: Meta) -> int:
+    return math.prod(sizes[:-3]) * cdiv(sizes[-3], tile["BM"]) * cdiv(sizes[-2], tile["BN"])
+
+
+def grid(meta: Meta) -> int:
+    return blocks(meta["sizes"], meta)
+
+
+def is_filled(meta: Meta, smallest: Config) -> bool:
+    """Whether the result covers more than half a tile's height and width, or none is smaller."""
+    sides = zip(("BM", "BN"), meta["sizes"][-3:-1], strict=True)
+    return all(meta[side] <= max(2 * size - 1, smallest[side]) for side, size in sides)
 
 
 @device

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda
 
-from nbtune import constexpr
+from nbtune import Config, autotune, constexpr, specialize
 
 from ..primitives import (
     fma,
@@ -21,16 +21,33 @@ from ._cuda_common import (
     RUN,
     Array,
     Ints,
+    Meta,
     depth_of_block,
     finish,
+    grid,
     offset,
     read_run,
     tile_of_block,
 )
 
 VECTOR_THREADS = 256
+VECTOR = [
+    Config(BM=rows, BN=columns, block=VECTOR_THREADS) for rows in (1, 4) for columns in (4, 32)
+]
 
 
+def vector_tile(meta: Meta) -> Config:
+    """As many rows as A has, and as few columns as reading B in whole cache lines allows."""
+    return VECTOR[2 * (meta["sizes"][-3] > 1) + (meta["SPEC"].b.unit != "k")]
+
+
+def _fits(meta: Meta) -> bool:
+    tile = vector_tile(meta)
+    return meta["BM"] == tile["BM"] and meta["BN"] >= tile["BN"]
+
+
+@autotune(configs=VECTOR, grid=grid, when=_fits)
+@cuda.jit(lto=False)
 def matrix_vector(
     a: Array,
     b: Array,
@@ -102,6 +119,8 @@ def matrix_vector(
             finish(sums + i * RUN, out, operands, sizes, strides, place, SPEC.epilogue)
 
 
+@specialize
+@cuda.jit(lto=False)
 def add_parts(
     parts: Array, out: Array, operands: Any, sizes: Ints, strides: Any, count: int, SPEC: constexpr
 ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import cuda, float32, uint32
 
-from nbtune import constexpr
+from nbtune import Config, autotune, constexpr
 
 from ..primitives import (
     commit_copies,
@@ -33,10 +33,14 @@ from ._cuda_common import (
     Array,
     Index,
     Ints,
+    Meta,
     Pointer,
     depth_of_block,
     device,
+    device_limits,
     finish,
+    grid,
+    is_filled,
     offset,
     tile_of_block,
 )
@@ -45,6 +49,28 @@ CHUNK_BYTES = 16
 STEP_BYTES = 32  # the depth of one mma
 TF32_CHUNK = 4  # elements
 PAD = 8  # floats after each row of results in shared memory
+
+
+def _config(BM: int, BN: int, KB: int, WM: int, WN: int, STAGES: int) -> Config:
+    threads, nbytes = BM // WM * (BN // WN) * WARP, STAGES * (BM + BN) * KB
+    return Config(BM=BM, BN=BN, KB=KB, WM=WM, WN=WN, STAGES=STAGES, block=threads, sharedmem=nbytes)
+
+
+TENSOR = [  # The first fits every problem, and is the one that split-K launches.
+    _config(32, 64, 128, 16, 32, 4),
+    _config(64, 128, 64, 32, 64, 4),
+    _config(128, 128, 64, 64, 64, 4),
+    _config(128, 256, 64, 64, 64, 3),
+    _config(128, 256, 128, 64, 64, 3),
+]
+
+
+def _fits(meta: Meta) -> bool:
+    spec = meta["SPEC"]
+    if not (spec.a.aligned and spec.b.aligned) and meta["WM"] > 32:
+        return False  # an address for each element would spill
+    nbytes = meta["STAGES"] * (meta["BM"] + meta["BN"]) * meta["KB"]
+    return nbytes <= device_limits()[1] and is_filled(meta, TENSOR[0])
 
 
 @device
@@ -111,6 +137,8 @@ def _read_fragments(
                 target[i // 4 + j] = round_to_tf32(target[i // 4 + j])
 
 
+@autotune(configs=TENSOR, grid=grid, when=_fits)
+@cuda.jit(lto=False)
 def tensor(
     a: Array,
     b: Array,

@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import cuda
 
-from nbtune import constexpr
+from nbtune import Config, autotune, constexpr
 
 from ..primitives import (
     fma,
@@ -28,10 +28,13 @@ from ._cuda_common import (
     Array,
     Index,
     Ints,
+    Meta,
     Pointer,
     depth_of_block,
     device,
     finish,
+    grid,
+    is_filled,
     offset,
     read_run,
     tile_of_block,
@@ -39,6 +42,27 @@ from ._cuda_common import (
 
 LANES_DOWN, LANES_ACROSS = 4, 8
 PAD = 4  # shifts each row of a shared tile by four banks, for the stores that transpose
+
+
+def _config(BM: int, BN: int, BK: int, TM: int, TN: int, **options: int) -> Config:
+    return Config(BM=BM, BN=BN, BK=BK, TM=TM, TN=TN, block=BM * BN // (TM * TN), **options)
+
+
+TILED = [  # The first fits every problem, and is the one that split-K launches.
+    _config(32, 64, 16, 4, 4),
+    _config(128, 32, 16, 8, 4),
+    _config(64, 128, 8, 8, 8),
+    _config(128, 128, 8, 8, 8, max_registers=128),  # two blocks to a multiprocessor
+    _config(128, 256, 8, 8, 16),
+]
+
+
+def _fits(meta: Meta) -> bool:
+    spec, results = meta["SPEC"], meta["TM"] * meta["TN"]
+    room = 32 if spec.accumulator.itemsize == 8 else 128  # what the registers hold
+    if not (spec.a.aligned and spec.b.aligned) and meta["BM"] * meta["BN"] > 64 * 128:
+        return False  # an address for each element would spill
+    return results <= room and is_filled(meta, TILED[0])
 
 
 @device
@@ -80,6 +104,8 @@ def _publish(held: Pointer, target: Pointer, tile: Any) -> None:
             store(target + (k * (size + PAD) + mn), load(held + run * RUN, RUN))
 
 
+@autotune(configs=TILED, grid=grid, when=_fits)
+@cuda.jit(lto=False)
 def tiled(
     a: Array,
     b: Array,

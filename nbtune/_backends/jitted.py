@@ -59,7 +59,7 @@ class Jitted(Target):
         types = self.argument_types(runtime, operands)
         names = tuple(p.name for p in runtime)
         facts = jit_options(self.function), self.versions(), self.machine(operands), __version__
-        fingerprint = Fingerprint((function, facts, tuple(map(str, types))))
+        fingerprint = Fingerprint((function, facts, tuple(map(_text, types))))
         if (fingerprint.digest, types) not in self._built:
             # The name of compiled code must differ between builds that different processes made.
             function.__qualname__ += f"_{fingerprint.digest[:12]}"
@@ -126,10 +126,29 @@ def _locate(error: Exception, code: CodeType) -> None:
     error.args = (text,)
 
 
+def _classes(kind: Any) -> set[str]:
+    """The names of a type's classes, which Numba and numba-cuda each define."""
+    return {base.__name__ for base in type(kind).__mro__}
+
+
+def _text(kind: Any) -> str:
+    """A type in words. Numba's own leave out a named tuple's module and the order of its fields."""
+    if "BaseTuple" not in (classes := _classes(kind)):
+        return str(kind)
+    named = (kind.instance_class, kind.fields) if "BaseNamedTuple" in classes else ()
+    return f"{kind}{named}{list(map(_text, kind))}"
+
+
 def _is_portable(kind: Any) -> bool:
     """Whether a type's text means the same in another process."""
-    classes = {base.__name__ for base in type(kind).__mro__}
-    if "BaseAnonymousTuple" in classes:
+    classes = _classes(kind)
+    if "BaseNamedTuple" in classes:
+        # Stored code holds the class, and one that pickle cannot find by name comes back as a copy.
+        named = kind.instance_class
+        home = None if named.__module__ == "__main__" else sys.modules.get(named.__module__)
+        if getattr(home, named.__qualname__, None) is not named:
+            return False
+    if "BaseTuple" in classes:
         return all(map(_is_portable, kind))
     return not classes.isdisjoint(_PORTABLE_TYPES)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from kernels.conv import _cpu, _cuda
+from benchmarks._depthwise_layers import strategies
+from kernels.conv import _cuda
 from nbtune import Config
 from tests.kernels.conv.cases import Case, check, each_strategy, only
 from tests.kernels.helpers import both_devices, compile_for, launched_kernels, poisoned
@@ -14,9 +15,9 @@ sweep = pytest.mark.sweep
 layouts = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 
 
-def configs(back_end):
+def configs(cuda):
     """Each (strategy, config, layout) that is meant to run."""
-    for strategy in back_end.STRATEGIES:
+    for strategy in strategies(cuda):
         for config in strategy.configs:
             first = strategy.name.startswith(("row", "shared", "one"))
             last = not strategy.name.startswith("row") and config.get("PLANES", 4) >= 4
@@ -38,7 +39,7 @@ def shifted(shape, by):
     return room[-room.ctypes.data % 64 // 4 + by :][: np.prod(shape)].reshape(shape)
 
 
-@pytest.mark.parametrize(("select", "layout"), list(configs(_cpu)))
+@pytest.mark.parametrize(("select", "layout"), list(configs(cuda=False)))
 def test_cpu_config(select, layout):
     for shape in [*shapes_of_one_form((208, 336)), (1, 16, 1, 1), (3, 48, 3, 601)]:
         case = Case(shape, layout=layout)
@@ -76,7 +77,7 @@ def test_streamed_rows_reach_their_own_places_and_no_others(form):
             assert np.isnan(room).sum() == room.size - out.size
 
 
-@pytest.mark.parametrize(("select", "layout"), list(configs(_cuda)))
+@pytest.mark.parametrize(("select", "layout"), list(configs(cuda=True)))
 def test_cuda_config(select, layout):
     for shape in shapes_of_one_form((104, 208, 440)):
         check(Case(shape, layout=layout), "cuda", select)
@@ -97,7 +98,7 @@ def test_each_strategy_compiles_for_every_architecture(layout):
 
 
 @sweep
-@pytest.mark.parametrize(("select", "layout"), list(configs(_cuda)))
+@pytest.mark.parametrize(("select", "layout"), list(configs(cuda=True)))
 def test_every_config_compiles_for_every_architecture(select, layout):
     assert_compiles_everywhere(select, layout)
 

@@ -11,7 +11,7 @@ import pytest
 
 import kernels
 import nbtune
-from kernels.conv import _cpu, _cuda
+from benchmarks._depthwise_layers import strategies
 from tests.kernels.conv.cases import Case
 from tests.kernels.helpers import assert_close, both_devices
 
@@ -32,7 +32,6 @@ def test_a_race_agrees_and_is_remembered(device, layout, recwarn):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("size", [1, 3, 7, 31, 63])
 def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
-    strategies = (_cuda if device == "cuda" else _cpu).STRATEGIES
     for shape, stride, dtype in [
         ((1, 1, 1, 1), 1, "f2"),
         ((1, 80, 200, 200), 1, "f4"),
@@ -43,7 +42,7 @@ def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
         )
         _, tuned, arguments, _ = case.prepare(device)
         meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
-        kept = [config for strategy in strategies for config in strategy.contenders(meta)]
+        kept = [config for each in strategies(device == "cuda") for config in each.contenders(meta)]
         assert 1 <= len(kept) <= 7, case
 
 
@@ -93,17 +92,17 @@ def test_a_fork_the_thread_count_and_a_second_process(tmp_path):
 
 OTHER_PROCESSOR = """
 import numpy as np
-from kernels import _cpu
+from kernels import _simd
 {}
 from tests.kernels.conv.cases import Case, check
 for layout in "NCHW", "NHWC":
     check(Case((2, 48, 15, 37), layout=layout), "cpu", lambda choices: choices[::{}])
     half = Case((1, 21, 9, 20), stride=(2, 2), padding=(1, 1), layout=layout, dtype=np.float16)
     check(half, "cpu", lambda choices: choices[:1])
-print(_cpu.VECTOR_BYTES)
+print(_simd.VECTOR_BYTES)
 """
 AS_AVX512 = """
-for module in _cpu, _cpu.target, _cpu.memory:
+for module in _simd, _simd.memory:
     module.VECTOR_BYTES, module.REGISTERS = 64, 32
 """
 

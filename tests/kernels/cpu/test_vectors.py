@@ -12,7 +12,7 @@ import pytest
 from numba import njit
 from numba.core.errors import TypingError
 
-from kernels import _cpu as simd
+from kernels import _simd as simd
 from kernels._simd import as_storage, load, pointer, staged, store
 
 LANES = simd.lanes_of(np.float32)

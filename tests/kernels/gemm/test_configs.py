@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernels._simd import team
-from kernels.gemm import _cpu, _cuda
+from kernels.gemm import _cpu, _cpu_kernel, _cuda, _cuda_narrow
 from tests.kernels.gemm.cases import BF16, check_every_choice, pair, prepared, random
 from tests.kernels.helpers import both_devices, every_choice
 
@@ -32,7 +32,7 @@ def test_cpu():
     shapes = [*AWKWARD, *several_blocks, (300, 5, 4200), (1, 30000, 9), (5, 7, 0)]
     labels = check_shapes("cpu", shapes[:-1], layouts=("shifted", "shifted"))
     labels |= check_shapes("cpu", shapes, layouts=("rows", "columns"))
-    assert all(ran(labels, _cpu.CONFIGS))
+    assert all(ran(labels, _cpu_kernel.CONFIGS))
 
 
 def test_cpu_every_edge_of_a_tile():
@@ -135,4 +135,4 @@ def test_tf32_and_bfloat16(dtype, layouts, shape):
 @pytest.mark.sweep
 def test_every_matrix_vector_config():
     labels = check_shapes("cuda", [(1, 127, 1000), (7, 129, 1000)], layouts=("rows", "columns"))
-    assert all(ran(labels, _cuda.VECTOR))
+    assert all(ran(labels, _cuda_narrow.VECTOR))

@@ -7,7 +7,7 @@ from numba import cuda
 import kernels
 import nbtune
 from kernels import _expr
-from kernels.gemm import _cpu
+from kernels.gemm import _cpu_kernel
 from kernels.gemm._product import bind_product
 from tests import standin
 from tests.kernels.gemm.cases import check, expected, pair, prepared, random
@@ -32,11 +32,11 @@ def test_a_changing_batch_size_does_not_tune_again(device):
 
 
 def test_a_large_product_races_on_a_corner_and_is_computed_whole(monkeypatch):
-    monkeypatch.setattr(_cpu, "RACE_WORK", 1000)
+    monkeypatch.setattr(_cpu_kernel, "RACE_WORK", 1000)
     a, b = pair(1300, 1100, 5)
     _, args, _ = prepared("cpu", a, b)
     meta = dict(zip(("team", "batch", "m", "n", "k"), (args[0], *args[6:10]), strict=True))
-    assert _cpu._corner(meta) == {"batch": 1, "m": 256, "n": 1024}
+    assert _cpu_kernel._corner(meta) == {"batch": 1, "m": 256, "n": 1024}
     check("cpu", a, b)
 
 
