@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from nbtune.kernels.conv._reference import depthwise
 from nbtune.kernels.conv._spec import Meta
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nbtune import Config
 
@@ -63,12 +63,8 @@ class Layer(NamedTuple):
         def planes(images: np.ndarray) -> np.ndarray:
             return images.transpose([layout.index(axis) for axis in "NCHW"])[:, some].astype(float)
 
-        padded = np.pad(planes(x), [(0, 0), (0, 0), *((p, p) for p in self.padding)])
-        reach = tuple(self.dilation * (size - 1) + 1 for size in self.filter)
-        step, gap = slice(None, None, self.stride), slice(None, None, self.dilation)
-        windows = sliding_window_view(padded, reach, (2, 3))[:, :, step, step, gap, gap]
-        filters = (w[:, 0] if layout == "NCHW" else w.transpose(2, 0, 1))[some].astype(float)
-        expected = np.einsum("nchwij,cij->nchw", windows, filters)
+        filters = (w[:, 0] if layout == "NCHW" else w.transpose(2, 0, 1))[some]
+        expected = depthwise(planes(x), filters, **self.options)
         tolerance = 16 * np.finfo(x.dtype).eps * abs(expected).max()
         return lambda y: not np.isnan(y.max()) and abs(planes(y) - expected).max() <= tolerance
 

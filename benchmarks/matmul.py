@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from nbtune.kernels.gemm import _reference
 
 from benchmarks._harness import (
     Report,
@@ -109,8 +110,8 @@ def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
 
     # Rows from every part of the result are checked: all of them would take longer than the timing.
     rows = np.unique(np.linspace(0, shape.m - 1, 40).astype(int))
-    reference = a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
-    reference = np.maximum(reference + bias, 0) if fused else reference
+    epilogue: dict[str, Any] = {"bias": bias, "activation": "relu"} if fused else {}
+    reference = _reference.matmul(a[..., rows, :], b, **epilogue)
     tolerance = (64 if dtype == "float32" else 8) * np.finfo(dtype).eps * math.sqrt(shape.k)
     # A peer may add all k terms in one chain, whose error grows as k does.
     tolerance = max(tolerance, 4 * np.finfo(np.float32).eps * shape.k)

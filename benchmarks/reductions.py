@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from nbtune.kernels.reduction import _reference
 
 from benchmarks._harness import Report, device_of, geometric_mean, interleave, parser, threads
 from nbtune import kernels
@@ -50,28 +51,18 @@ def _cases(operation: str, device: str) -> Iterator[Case]:
         yield from (Case(operation, shape, 1) for shape in SHORT_ROWS)
 
 
-def _reference(case: Case, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The result in float64."""
-    operation, _, axis = case
-    if operation in REDUCTIONS:
-        return x.sum(axis, np.float64) if operation == "sum" else getattr(x, operation)(axis)
-    y = x.astype(np.float64)
-    if operation in NORMS:
-        is_layer = operation == "layer_norm"
-        y -= y.mean(1, keepdims=True) * is_layer
-        y /= np.sqrt(np.einsum("ij,ij->i", y, y)[:, None] / y.shape[1] + 1e-5)
-        y *= weight
-        return np.add(y, weight * is_layer, out=y)
-    y -= np.log(np.exp(y).sum(axis, keepdims=True))
-    return np.exp(y, out=y) if operation == "softmax" else y
+def _options(case: Case, weight: Any) -> dict[str, Any]:
+    if case.operation not in NORMS:
+        return {"axis": case.axis}
+    return {"weight": weight, "eps": 1e-5} | (
+        {"bias": weight} if case.operation == "layer_norm" else {}
+    )
 
 
 def _ours(case: Case, x: Any, weight: Any, out: Any, device: str) -> Callable[[], Any]:
     function = getattr(kernels, case.operation)
-    if case.operation not in NORMS:
-        return lambda: function(x, case.axis, out=out, device=device)
-    parameters = (weight, weight) if case.operation == "layer_norm" else (weight,)
-    return lambda: function(x, *parameters, eps=1e-5, device=device)
+    options = _options(case, weight) | ({} if case.operation in NORMS else {"out": out})
+    return lambda: function(x, **options, device=device)
 
 
 def _pytorch(case: Case, x: Any, weight: Any, out: Any) -> Callable[[], Any]:
@@ -99,7 +90,7 @@ def _contenders(case: Case, data: np.ndarray, device: str) -> Calls:
 
     x = data[: math.prod(case.shape)].reshape(case.shape)
     weight = np.linspace(0.5, 1.5, case.shape[1], dtype=np.float32)
-    reference = np.asarray(_reference(case, x, weight))
+    reference = _reference.reference(case.operation, x, **_options(case, weight))
     out = np.empty(reference.shape, np.intp if case.operation == "argmax" else np.float32)
     arrays: list[Any] = [x, weight, out]
     if device == "cuda":

@@ -9,7 +9,7 @@ as a `constexpr`, and `apply` it there, to scalars or to SIMD vectors, on the CP
     out[i] = apply(PROGRAM, total, bias[i])      # in the kernel
 """
 
-from .activations import ACTIVATIONS, activate, conversion, epilogue
+from .activations import ACTIVATION_REFERENCES, ACTIVATIONS, activate, conversion, epilogue
 from .graph import (
     Expr,
     constant,
@@ -28,6 +28,7 @@ from .table import ARITY, HALVES, REDUCTIONS, dtype_of, is_float
 
 __all__ = [
     "ACTIVATIONS",
+    "ACTIVATION_REFERENCES",
     "ARITY",
     "HALVES",
     "REDUCTIONS",

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from .graph import Expr, erf, fma, operate, variable, where
 from .program import Program
 from .table import is_float
@@ -34,6 +36,16 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "hardswish": lambda x: x * (_relu6(x + 3) * (1 / 6)),
 }
 ACTIVATIONS = tuple(_FUNCTIONS)
+
+# Their definitions, on NumPy's float64 arrays.
+ACTIVATION_REFERENCES: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "gelu": lambda x: x * 0.5 * (1 + np.vectorize(math.erf, [float])(x / math.sqrt(2))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+}
 
 
 def _check_name(name: Any) -> None:

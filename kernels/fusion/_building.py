@@ -11,7 +11,7 @@ from .._expr import Expr, Program, dtype_of, variable
 from .._expr.table import name_of
 from .._operands import frameworks
 from .._tracing import TRACE
-from ..reduction._arguments import Rows
+from ..reduction import Rows
 from ._errors import untraceable
 from ._graph import Node, is_number, make
 from ._numbers import Number, concrete, is_scalar, node_of, value_of
@@ -76,14 +76,13 @@ def reduction(
     build: Callable[..., Expr],
     operands: Sequence[Node | None],
     rows: Rows,
-    result: str,
     operator: Any = None,
 ) -> Node:
     """The node `build(*operands)` over the rows of the first operand."""
     values = [None if node is None else variable(node.dtype) for node in operands]
     program = Program.of([value for value in values if value is not None], [build(*values)])
     nodes = [node for node in operands if node is not None]
-    options = {"program": program, "axes": rows.axes, "result": result, "operator": operator}
+    options = {"program": program, "axes": rows.axes, "result": rows.result, "operator": operator}
     return make("reduction", *nodes, name=name, **options)
 
 

@@ -17,7 +17,7 @@ from .._operands import frameworks
 from .._operands.views import Shape, dense_strides
 from ..conv._problem import ConvProblem, check_dtypes, describe
 from ..gemm._plan import result_shape
-from ..reduction._arguments import rows_of
+from ..reduction import rows_of
 
 # Numbers live on the host, and a "scalar" is one of them as a kernel receives it. A "guard" is a
 # number whose value the function looked at while it was traced.

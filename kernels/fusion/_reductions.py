@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._expr import Expr, is_float, operate, reduce
 from .._expr.table import COMBINERS
-from ..reduction import _programs
-from ..reduction._arguments import Rows, real_number, rows_of, working_type
-from ..reduction._normalise import norm_rows
-from ..reduction._operators import program_for
+from .._operands.caller import warn
+from ..reduction import RULES, Recipe, program_for, programs, working_type
 from ._building import array, reduction, scalar
 from ._errors import untraceable
 from ._graph import Node
@@ -24,102 +20,77 @@ from ._numbers import concrete
 Build = Callable[..., Expr]
 
 
-def _rows(x: Node, axis: Any, keepdims: Any) -> tuple[Rows, str]:
-    result = "kept" if keepdims else "dropped"
-    return rows_of(x, concrete(axis), result), result
+def _recipe(rule: str, x: Node, axis: Any, **options: Any) -> Recipe:
+    return RULES[rule](x, concrete(axis), **options)
 
 
-def _in_dtype(build: Build, dtype: Any) -> Build:
-    """`build` under NumPy's `dtype=`, which converts the elements and the result."""
-    if dtype is None:
-        return build
-    return lambda x, *others: build(x.astype(dtype), *others).astype(dtype)
+def _node(name: str, recipe: Recipe, x: Node, *parameters: Node | None, dtype: Any = None) -> Node:
+    """`dtype` is NumPy's argument, which converts the elements and the result."""
+    if recipe.warning:
+        warn(recipe.warning, RuntimeWarning)
+    kind = working_type(x.dtype if dtype is None else np.dtype(dtype))
+    operands = [x, *(scalar(number, kind) for number in recipe.numbers), *parameters]
+
+    def converted(value: Expr, *others: Expr) -> Expr:
+        return recipe.build(value.astype(dtype), *others).astype(dtype)
+
+    return reduction(name, recipe.build if dtype is None else converted, operands, recipe.rows)
 
 
-def _working(number: Any, x: Node, dtype: Any = None) -> Node:
-    return scalar(number, working_type(x.dtype if dtype is None else np.dtype(dtype)))
+def _plain(name: str, rule: str = "", build: Build | None = None) -> Callable[..., Node]:
+    """NumPy's function `name`. One that the library lacks has another's `rule` and own `build`."""
 
-
-def _accumulating(name: str, build: Build) -> Callable[..., Node]:
-    def accumulate(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Node:
-        return reduction(name, _in_dtype(build, dtype), [a], *_rows(a, axis, keepdims))
-
-    return accumulate
-
-
-def _plain(name: str, build: Build, needs_elements: bool = False) -> Callable[..., Node]:
     def run(a: Node, axis: Any = None, *, keepdims: Any = False) -> Node:
-        rows, result = _rows(a, axis, keepdims)
-        if needs_elements and not rows.length:
-            raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
-        return reduction(name, build, [a], rows, result)
+        recipe = _recipe(rule or name, a, axis, keepdims=keepdims)
+        return _node(name, recipe._replace(build=build or recipe.build), a)
 
     return run
 
 
-def _index(op: str) -> Callable[..., Node]:
-    def find(a: Node, axis: Any = None, *, keepdims: Any = False) -> Node:
-        rows, result = _rows(a, axis, keepdims)
-        if not rows.length:
-            raise ValueError(f"attempt to get {op} of an empty sequence")
-        build = partial(_programs.index_of, op, long=rows.length >= 2**31)
-        return reduction(op, build, [a], rows, result)
+def _accumulating(name: str) -> Callable[..., Node]:
+    def run(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Node:
+        return _node(name, _recipe(name, a, axis, keepdims=keepdims), a, dtype=dtype)
 
-    return find
-
-
-def mean(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Node:
-    rows, result = _rows(a, axis, keepdims)
-    if not rows.length:
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
-    operands = [a, _working(rows.length, a, dtype)]
-    return reduction("mean", _in_dtype(_programs.average, dtype), operands, rows, result)
+    return run
 
 
 def _spread(name: str, build: Build) -> Callable[..., Node]:
-    def spread(
+    def run(
         a: Node, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False
     ) -> Node:
-        rows, result = _rows(a, axis, keepdims)
-        divisor = rows.length - real_number("ddof", ddof)
-        if divisor <= 0:
-            warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
-            divisor = 0
-        operands = [a, _working(rows.length, a, dtype), _working(divisor, a, dtype)]
-        return reduction(name, _in_dtype(build, dtype), operands, rows, result)
+        recipe = _recipe("var", a, axis, keepdims=keepdims, ddof=ddof)
+        return _node(name, recipe._replace(build=build), a, dtype=dtype)
 
-    return spread
+    return run
 
 
 def _deviation(x: Expr, count: Expr, divisor: Expr) -> Expr:
-    return operate("sqrt", _programs.variance(x, count, divisor))
+    return operate("sqrt", programs.variance(x, count, divisor))
 
 
 _NORMS: dict[float, Build] = {
-    1: lambda x: _programs.total(abs(x)),
-    2: lambda x: operate("sqrt", _programs.total(x * x)),
+    1: lambda x: programs.total(abs(x)),
+    2: lambda x: operate("sqrt", programs.total(x * x)),
     math.inf: lambda x: reduce(abs(x), "maximum", 0),
 }
 
 
 def norm(x: Node, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Node:
-    rows, result = _rows(x, axis, keepdims)
+    rows = _recipe("sum", x, axis, keepdims=keepdims).rows
     ord = concrete(ord)
     is_euclidean = ord is None or (ord == "fro" and len(rows.axes) == 2)
     if not is_euclidean and (ord not in _NORMS or len(rows.axes) != 1):
         raise untraceable(f"np.linalg.norm with ord={ord!r} here", "write it out with np.sum")
     dtype = x.dtype if is_float(x.dtype.name) else np.float64
-    return reduction(
-        "norm", _in_dtype(_NORMS[2 if is_euclidean else ord], dtype), [x], rows, result
-    )
+    return _node("norm", Recipe(rows, _NORMS[2 if is_euclidean else ord]), x, dtype=dtype)
 
 
 def reduce_with(x: Any, op: Any, identity: Any, axis: Any = None, *, keepdims: Any = False) -> Node:
     """`kernels.reduce`."""
     x = array(x)
     program, operator = program_for(op, concrete(identity), x.dtype.name)
-    rows, result = _rows(x, axis, keepdims)
-    return reduction("reduce", lambda value: program(value)[0], [x], rows, result, operator)
+    rows = _recipe("sum", x, axis, keepdims=keepdims).rows
+    return reduction("reduce", lambda value: program(value)[0], [x], rows, operator)
 
 
 def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Any = 0, **options: Any) -> Node:
@@ -134,19 +105,19 @@ def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Any = 0, **options: Any) -> Nod
 
 
 FUNCTIONS: dict[Any, Callable[..., Node]] = {
-    np.sum: _accumulating("sum", _programs.total),
-    np.prod: _accumulating("prod", _programs.product),
-    np.mean: mean,
-    np.var: _spread("var", _programs.variance),
+    np.sum: _accumulating("sum"),
+    np.prod: _accumulating("prod"),
+    np.mean: _accumulating("mean"),
+    np.var: _spread("var", programs.variance),
     np.std: _spread("std", _deviation),
-    **dict.fromkeys([np.max, np.amax], _plain("max", _programs.largest, True)),
-    **dict.fromkeys([np.min, np.amin], _plain("min", _programs.smallest, True)),
-    np.ptp: _plain("ptp", lambda x: _programs.largest(x) - _programs.smallest(x), True),
-    np.argmax: _index("argmax"),
-    np.argmin: _index("argmin"),
-    np.any: _plain("any", lambda x: reduce(x.astype(bool), "logical_or", False)),
-    np.all: _plain("all", lambda x: reduce(x.astype(bool), "logical_and", True)),
-    np.count_nonzero: _plain("count_nonzero", lambda x: _programs.total(x.astype(bool))),
+    **dict.fromkeys([np.max, np.amax], _plain("max")),
+    **dict.fromkeys([np.min, np.amin], _plain("min")),
+    np.ptp: _plain("ptp", "max", lambda x: programs.largest(x) - programs.smallest(x)),
+    np.argmax: _plain("argmax"),
+    np.argmin: _plain("argmin"),
+    np.any: _plain("any", "sum", lambda x: reduce(x.astype(bool), "logical_or", False)),
+    np.all: _plain("all", "sum", lambda x: reduce(x.astype(bool), "logical_and", True)),
+    np.count_nonzero: _plain("count_nonzero", "sum", lambda x: programs.total(x.astype(bool))),
     np.linalg.norm: norm,
 }
 
@@ -155,27 +126,24 @@ def _like_numpys(function: Any) -> Callable[..., Node]:
     return lambda x, axis=None, **options: FUNCTIONS[function](array(x), axis, **options)
 
 
-def _exponential(name: str, build: Build) -> Callable[..., Node]:
+def _exponential(name: str) -> Callable[..., Node]:
     def run(x: Any, axis: Any = -1) -> Node:
-        x = array(x)
-        return reduction(name, build, [x], rows_of(x, concrete(axis), "whole"), "whole")
+        return _node(name, _recipe(name, x := array(x), axis), x)
 
     return run
 
 
-def _norm(name: str, build: Build, x: Any, eps: Any, *given: Any) -> Node:
+def _norm(name: str, x: Any, eps: Any, *given: Any) -> Node:
     x, parameters = array(x), [None if each is None else array(each) for each in given]
-    rows = norm_rows(x, eps, *parameters)
-    operands = [x, _working(rows.length, x), _working(eps, x), *parameters]
-    return reduction(name, build, operands, rows, "whole")
+    return _node(name, RULES[name](x, *parameters, eps=eps), x, *parameters)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Node:
-    return _norm("layer_norm", _programs.layer_norm, x, eps, weight, bias)
+    return _norm("layer_norm", x, eps, weight, bias)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Node:
-    return _norm("rms_norm", _programs.rms_norm, x, eps, weight)
+    return _norm("rms_norm", x, eps, weight)
 
 
 LIBRARY: dict[str, Callable[..., Node]] = {
@@ -184,8 +152,8 @@ LIBRARY: dict[str, Callable[..., Node]] = {
         for name in ("sum", "prod", "mean", "var", "max", "min", "argmax", "argmin")
     },
     "reduce": reduce_with,
-    "softmax": _exponential("softmax", _programs.softmax),
-    "log_softmax": _exponential("log_softmax", _programs.log_softmax),
+    "softmax": _exponential("softmax"),
+    "log_softmax": _exponential("log_softmax"),
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
 }

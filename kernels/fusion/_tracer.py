@@ -15,7 +15,7 @@ import numpy as np
 from .._expr import dtype_of
 from .._operands import frameworks
 from .._tracing import TRACE
-from ..reduction._arguments import dtype_name
+from ..reduction import dtype_name
 from . import _products, _reductions, _ufuncs, _views
 from ._arguments import Arguments, is_array
 from ._array import Traced

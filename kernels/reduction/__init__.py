@@ -1,24 +1,48 @@
 """Reductions, softmax and the norms: row programs, on one kernel for each back end.
 
-`_programs` states each operation. `_rows.run` takes any such program, fused ones included, to
-`_cpu` or `_cuda`, where strategies race; both kernels are built on `_skeleton`.
+`_rules` checks a call and picks one of `_programs`. `_rows` takes any such program, fused ones
+included, to `_cpu` or `_cuda`, where strategies race. Both kernels are built on `_skeleton`.
 """
 
-from ._functions import argmax, argmin, max, mean, min, prod, reduce, sum, var
-from ._normalise import layer_norm, log_softmax, rms_norm, softmax
+from . import _programs as programs
+from ._functions import (
+    argmax,
+    argmin,
+    layer_norm,
+    log_softmax,
+    max,
+    mean,
+    min,
+    prod,
+    reduce,
+    rms_norm,
+    softmax,
+    sum,
+    var,
+)
+from ._operators import program_for
+from ._rules import RULES, Recipe, Rows, dtype_name, rows_of, working_type
 
 __all__ = [
+    "RULES",
+    "Recipe",
+    "Rows",
     "argmax",
     "argmin",
+    "dtype_name",
     "layer_norm",
     "log_softmax",
     "max",
     "mean",
     "min",
     "prod",
+    "program_for",
+    "programs",
     "reduce",
     "rms_norm",
+    "rows_of",
     "softmax",
     "sum",
     "var",
+    "working_type",
 ]

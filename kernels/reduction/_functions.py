@@ -1,129 +1,48 @@
-"""The reductions, as NumPy defines them."""
+"""The public functions: reductions as in NumPy, and softmax and the norms as in PyTorch."""
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from nbtune import replayable
 
-from .._expr import Expr, Program, dtype_of
+from .._expr import dtype_of
 from .._operands import Call, repeats
 from .._operands.caller import warn
 from .._operands.views import components
-from . import _programs, _rows
-from ._arguments import (
-    Rows,
-    dtype_name,
-    program_of,
-    real_number,
-    rows_of,
-    working_type,
-)
+from . import _rows
 from ._operators import program_for
+from ._rules import RULES, Axes, dtype_name, rows_of
 
 Array = Any
-Axes = int | Sequence[int] | None
-Build = Callable[..., Any]
-Method = tuple[Any, ...]  # What builds the program, and the numbers that it takes after x.
-
-_INDEX_OF = {
-    (op, long): partial(_programs.index_of, op, long=long)
-    for op in ("argmax", "argmin")
-    for long in (False, True)
-}
 
 
-def _complex_total(real: Expr, imaginary: Expr) -> list[Expr]:
-    return [_programs.total(real), _programs.total(imaginary)]
-
-
-def _complex_average(real: Expr, imaginary: Expr, count: Expr) -> list[Expr]:
-    return [_programs.average(real, count), _programs.average(imaginary, count)]
-
-
-_FOR_COMPLEX: dict[Build, Build] = {
-    _programs.total: _complex_total,
-    _programs.average: _complex_average,
-    _programs.variance: _programs.complex_variance,
-}
-
-
-def _begin(x: Array, axis: Axes, keepdims: bool, *options: Any) -> tuple[Call, Rows]:
-    call = Call(*options, x=x)
-    return call, rows_of(call.inputs[0], axis, "kept" if keepdims else "dropped")
-
-
-@lru_cache(maxsize=4096)
-def _recipe(build: Build, dtype: np.dtype, *numbers: float) -> tuple[Program, np.dtype, list[Any]]:
-    """The program `build(x, *numbers)`, its result's dtype, and the numbers as it takes them."""
-    parts = [dtype]
-    if dtype.kind == "c" and build in _FOR_COMPLEX:
-        parts, build = [np.finfo(dtype).dtype] * 2, _FOR_COMPLEX[build]
-    scalars = list(map(working_type(parts[0]), numbers))
-    program, result = program_of(build, *parts, *(scalar.dtype for scalar in scalars))
-    return program, dtype if len(program.outputs) == 2 else result, scalars
-
-
-def _averaging(rows: Rows) -> Method:
-    if not rows.length:
-        warn("Mean of empty slice", RuntimeWarning)
-    return _programs.average, rows.length
-
-
-def _spread(rows: Rows, ddof: float) -> Method:
-    divisor = builtins.max(rows.length - float(real_number("ddof", ddof)), 0)
-    if not divisor:
-        warn("Degrees of freedom <= 0 for slice", RuntimeWarning)
-    return _programs.variance, rows.length, divisor
-
-
-def _extreme(name: str, build: Build, rows: Rows) -> Method:
-    if not rows.length:
-        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
-    return (build,)
-
-
-def _index(op: str, rows: Rows) -> Method:
-    if not rows.length:
-        raise ValueError(f"attempt to get {op} of an empty sequence")
-    return (_INDEX_OF[op, rows.length >= 2**31],)
-
-
-_METHODS: dict[str, Callable[..., Method]] = {
-    "sum": lambda rows: (_programs.total,),
-    "prod": lambda rows: (_programs.product,),
-    "mean": _averaging,
-    "var": _spread,
-    "max": partial(_extreme, "maximum", _programs.largest),
-    "min": partial(_extreme, "minimum", _programs.smallest),
-    "argmax": partial(_index, "argmax"),
-    "argmin": partial(_index, "argmin"),
-}
-
-
-def _reduction(
-    name: str, x: Array, out: Array, stream: Any, device: Any, options: tuple[Any, ...]
+def _run(
+    name: str, inputs: tuple[Array, ...], out: Array, stream: Any, device: Any, **options: Any
 ) -> Array:
-    """`options` are the axis, `keepdims`, and any more that the operation has."""
-    signature = repeats.signature(name, options, stream, device, out, x)
-    if (result := repeats.run(signature, out, x)) is not None:
+    """`inputs` are x and, for a norm, its weight and bias."""
+    signature = repeats.signature(name, tuple(options.values()), stream, device, out, *inputs)
+    if (result := repeats.run(signature, out, *inputs)) is not None:
         return result
-    axis, keepdims, *more = options
-    call, rows = _begin(x, axis, keepdims, out, stream, device)
-    build, *numbers = _METHODS[name](rows, *more)
-    (data,) = call.inputs
-    program, dtype, scalars = _recipe(build, data.dtype, *numbers)
+    call = Call(out, stream, device, **dict(zip(("x", "weight", "bias"), inputs, strict=False)))
+    recipe, (x, *parameters) = RULES[name](*call.inputs, **options), call.inputs
+    if recipe.warning:
+        warn(recipe.warning, RuntimeWarning)
+    dtypes = [None if array is None else array.dtype for array in parameters]
+    rows, (program, dtype, scalars) = recipe.rows, recipe.program(x.dtype, *dtypes)
+
+    def after_x(*parameters: Array) -> list[Any]:
+        return [*scalars, *[array for array in parameters if array is not None]]
+
+    def repeat(y: Array, x: Array, *parameters: Array) -> None:
+        bound([x, *after_x(*parameters)], (y,))
+
     y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
-    bound = _rows.run(program, components(data) + scalars, components(y), rows.axes, call.stream)
-    if data.dtype.kind != "c" and all(numbers):  # A zero comes with a warning, every time.
-        repeats.remember(
-            signature, (out, x), (y, data), lambda y, x: bound((x, *scalars), (y,)), rows.order
-        )
+    operands = components(x) + after_x(*parameters)
+    bound = _rows.run(program, operands, components(y), rows.axes, call.stream)
+    if x.dtype.kind != "c" and not recipe.warning:
+        repeats.remember(signature, (out, *inputs), (y, *call.inputs), repeat, rows.order)
     return call.finish()
 
 
@@ -142,7 +61,7 @@ def sum(
     Integers and booleans are added in 64 bits, and half precision in float32. The rounding error
     does not grow with the number of elements.
     """
-    return _reduction("sum", x, out, stream, device, (axis, keepdims))
+    return _run("sum", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -156,7 +75,7 @@ def prod(
     device: str | None = None,
 ) -> Array:
     """The product over the given axes, as `np.prod`."""
-    return _reduction("prod", x, out, stream, device, (axis, keepdims))
+    return _run("prod", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -170,7 +89,7 @@ def mean(
     device: str | None = None,
 ) -> Array:
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
-    return _reduction("mean", x, out, stream, device, (axis, keepdims))
+    return _run("mean", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -185,7 +104,7 @@ def var(
     device: str | None = None,
 ) -> Array:
     """The sum of squared deviations from the mean, divided by `count - ddof`, as `np.var`."""
-    return _reduction("var", x, out, stream, device, (axis, keepdims, ddof))
+    return _run("var", (x,), out, stream, device, axis=axis, keepdims=keepdims, ddof=ddof)
 
 
 @replayable
@@ -199,7 +118,7 @@ def max(
     device: str | None = None,
 ) -> Array:
     """The largest value over the given axes, as `np.max`: NaN if there is one."""
-    return _reduction("max", x, out, stream, device, (axis, keepdims))
+    return _run("max", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -213,7 +132,7 @@ def min(
     device: str | None = None,
 ) -> Array:
     """The smallest value over the given axes, as `np.min`: NaN if there is one."""
-    return _reduction("min", x, out, stream, device, (axis, keepdims))
+    return _run("min", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -230,7 +149,7 @@ def argmax(
 
     Over several axes it is the index among them, flattened in C order.
     """
-    return _reduction("argmax", x, out, stream, device, (axis, keepdims))
+    return _run("argmax", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -244,7 +163,7 @@ def argmin(
     device: str | None = None,
 ) -> Array:
     """The index of the first smallest value, or of the first NaN. See `argmax`."""
-    return _reduction("argmin", x, out, stream, device, (axis, keepdims))
+    return _run("argmin", (x,), out, stream, device, axis=axis, keepdims=keepdims)
 
 
 @replayable
@@ -265,10 +184,62 @@ def reduce(
     commutative. `identity` is the value that `op` ignores, and the result for no elements. The
     result has the dtype of `x`, or for a ufunc that of its own `reduce`.
     """
-    call, rows = _begin(x, axis, keepdims, out, stream, device)
+    call = Call(out, stream, device, x=x)
+    rows = rows_of(call.inputs[0], axis, "kept" if keepdims else "dropped")
     program, operator = program_for(op, identity, dtype_name("x", call.inputs[0].dtype))
     y = call.output(
         rows.shape, dtype_of(program.output_dtypes[0]), rows.order, strided=True, may_overlap=True
     )
     _rows.run(program, call.inputs, [y], rows.axes, call.stream, operator)
     return call.finish()
+
+
+@replayable
+def softmax(
+    x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
+) -> Array:
+    """`exp(x) / sum(exp(x))` over an axis or a tuple of axes, without overflow.
+
+    Elements masked with -inf give 0, and a row of nothing else gives NaN. Integers give float64.
+    """
+    return _run("softmax", (x,), out, stream, device, axis=axis)
+
+
+@replayable
+def log_softmax(
+    x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
+) -> Array:
+    """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
+    return _run("log_softmax", (x,), out, stream, device, axis=axis)
+
+
+@replayable
+def layer_norm(
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    eps: float = 1e-5,
+    *,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+
+    If `weight` or `bias` has several axes, over that many. The result has the dtype of `x`.
+    """
+    return _run("layer_norm", (x, weight, bias), out, stream, device, eps=eps)
+
+
+@replayable
+def rms_norm(
+    x: Array,
+    weight: Array = None,
+    eps: float = 1e-6,
+    *,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
+    return _run("rms_norm", (x, weight), out, stream, device, eps=eps)

@@ -74,6 +74,14 @@ def variance(x: Expr, count: Expr, divisor: Expr) -> Expr:
     return _like(_centred(x, count)[2] / divisor, x)
 
 
+def complex_total(real: Expr, imaginary: Expr) -> list[Expr]:
+    return [total(real), total(imaginary)]
+
+
+def complex_average(real: Expr, imaginary: Expr, count: Expr) -> list[Expr]:
+    return [average(real, count), average(imaginary, count)]
+
+
 def complex_variance(real: Expr, imaginary: Expr, count: Expr, divisor: Expr) -> Expr:
     return (_centred(real, count)[2] + _centred(imaginary, count)[2]) / divisor
 

@@ -1,4 +1,4 @@
-"""Depthwise test cases, their float64 reference, and running every choice against it."""
+"""Depthwise test cases, and running every choice against the reference."""
 
 import math
 from dataclasses import dataclass
@@ -6,31 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernels.conv._depthwise import prepare
+from kernels.conv._reference import depthwise as reference
 from tests.kernels.helpers import assert_close, place, poison, poisoned
 
-ACTIVATIONS = {
-    None: lambda v: v,
-    "relu": lambda v: np.maximum(v, 0),
-    "relu6": lambda v: np.clip(v, 0, 6),
-    "gelu": lambda v: v * (1 + np.vectorize(math.erf)(v / math.sqrt(2))) / 2,
-    "silu": lambda v: v / (1 + np.exp(-v)),
-    "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
-}
 EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
-
-
-def convolve(x, w, stride=(1, 1), padding=(0, 0), dilation=(1, 1)):
-    """PyTorch's definition in float64, for x of (N, C, H, W) and w of (C*m, kh, kw)."""
-    reach = [(size - 1) * gap for size, gap in zip(w.shape[1:], dilation, strict=True)]
-    pads = [(r // 2, r - r // 2) for r in reach] if padding == "same" else [(p, p) for p in padding]
-    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *pads]).repeat(len(w) // x.shape[1], 1)
-    rows, columns = x.shape[2] - reach[0], x.shape[3] - reach[1]
-    total = 0
-    with np.errstate(invalid="ignore"):
-        for i, j in np.ndindex(w.shape[1:]):
-            shifted = x[..., i * dilation[0] :, j * dilation[1] :][..., :rows, :columns]
-            total += shifted[..., :: stride[0], :: stride[1]] * w[:, i, j, None, None].astype(float)
-    return total
 
 
 @dataclass
@@ -80,10 +59,10 @@ class Case:
     def expected(self):
         """The result, and `assert_close`'s bounds: a rounding for each addition and the store."""
         options = self.stride, self.padding, self.dilation
-        bias = self.bias.astype(float)[:, None, None] if self.biased else 0
-        with np.errstate(invalid="ignore", over="ignore"):
-            result = ACTIVATIONS[self.activation](convolve(self.x, self.w, *options) + bias)
-        magnitude = convolve(abs(self.x), abs(self.w), *options) + abs(bias)
+        result = reference(self.x, self.w, *options, self.bias, activation=self.activation)
+        magnitude = reference(
+            abs(self.x), abs(self.w), *options, abs(self.bias) if self.biased else None
+        )
         stored = EPSILON[np.dtype(self.dtype).name]
         roundings = math.prod(self.filter) + (8 if self.activation else 2)
         atol = magnitude * roundings * min(stored, EPSILON["float32"])
@@ -92,7 +71,8 @@ class Case:
 
     def output(self, device):
         """A poisoned output in the case's layout."""
-        shape = convolve(self.x[:1, :1], self.w[:1], self.stride, self.padding, self.dilation).shape
+        options = self.stride, self.padding, self.dilation
+        shape = reference(self.x[:1, :1], self.w[:1], *options).shape
         images = poisoned((len(self.x), len(self.w), *shape[2:]), self.dtype)
         return place(self.arranged(images), device)
 

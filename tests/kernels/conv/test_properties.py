@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from kernels._expr import ACTIVATIONS
 from kernels.conv._depthwise import prepare
-from tests.kernels.conv.cases import ACTIVATIONS, Case, check, each_strategy
+from tests.kernels.conv.cases import Case, check, each_strategy
 from tests.kernels.helpers import assert_close, both_devices
 
 
@@ -20,7 +21,7 @@ def random_form(draw):
         "stride": pair(draw, 1, 3),
         "dilation": pair(draw, 1, 3),
         "multiplier": draw.choice([1, 1, 2, 3]),
-        "activation": draw.choice(list(ACTIVATIONS)),
+        "activation": draw.choice([None, *ACTIVATIONS]),
     }
 
 

@@ -5,7 +5,17 @@ import math
 import numpy as np
 import pytest
 
-from kernels._expr import ACTIVATIONS, ARITY, Program, dtype_of, epilogue, operate, variable, where
+from kernels._expr import (
+    ACTIVATION_REFERENCES,
+    ACTIVATIONS,
+    ARITY,
+    Program,
+    dtype_of,
+    epilogue,
+    operate,
+    variable,
+    where,
+)
 from kernels._expr.table import DTYPES, is_float
 
 from .running import run
@@ -119,15 +129,6 @@ def test_vectorised_functions_are_within_a_few_ulp(dtype, lanes):
         assert ulps.max() <= (4 if name == "expm1" else 2), name
 
 
-REFERENCES = {
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: np.clip(x, 0, 6),
-    "gelu": lambda x: x * 0.5 * (1 + erf(x / math.sqrt(2))),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
-}
-
-
 @pytest.mark.parametrize("target", [16, "cuda"])
 def test_activations_follow_their_definitions(target):
     values = np.concatenate([awkward("float32"), np.linspace(-8, 8, 161, dtype=np.float32)])
@@ -136,7 +137,7 @@ def test_activations_follow_their_definitions(target):
     outputs = [epilogue(np.float32, True, name)(*inputs)[0] for name in ACTIVATIONS]
     results = run(Program.of(inputs, outputs), [values, bias], target)
     for name, result in zip(ACTIVATIONS, results, strict=True):
-        expected = REFERENCES[name]((values + bias).astype(float))
+        expected = ACTIVATION_REFERENCES[name]((values + bias).astype(float))
         np.testing.assert_allclose(result, expected, 1e-6, 3e-7, err_msg=name)
 
 
@@ -145,4 +146,4 @@ def test_the_definitions_treat_inf_and_nan_as_pytorch_does(name):
     torch = pytest.importorskip("torch")
     values = np.array([np.inf, -np.inf, np.nan, 1.5, -1.5])
     expected = getattr(torch.nn.functional, name)(torch.from_numpy(values)).numpy()
-    np.testing.assert_allclose(REFERENCES[name](values), expected, 1e-12)
+    np.testing.assert_allclose(ACTIVATION_REFERENCES[name](values), expected, 1e-12)

@@ -9,12 +9,12 @@ from numba.core import event
 
 import kernels
 import nbtune
+from kernels.conv._reference import depthwise as convolve
 from kernels.fusion import _launch
 from kernels.fusion._grouping import MOST_ARRAYS
 from kernels.gemm._product import bind_product
 from kernels.reduction import _rows
 from tests import standin
-from tests.kernels.conv.cases import convolve
 from tests.kernels.helpers import assert_close, both_devices, fetch, launched_kernels, place, poison
 
 from .checks import assert_like_numpy, assert_same, normal

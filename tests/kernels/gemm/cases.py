@@ -9,6 +9,7 @@ import numpy as np
 import kernels
 from kernels._operands import address, flat
 from kernels.gemm._matmul import prepare
+from kernels.gemm._reference import matmul
 from tests.kernels.helpers import assert_close, every_choice, fetch, place, poisoned
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -59,11 +60,15 @@ def expected(a, b, bias=None, tf32=False):
     if not is_float(np.result_type(a, b)):
         product = a @ b if bias is None else a @ b + bias
         return product.astype("f8") if is_float(dtype) else product, dtype, {}
-    x, y, z = a.astype("f8"), b.astype("f8"), np.asarray(0 if bias is None else bias, "f8")
     step = TF32_STEP if tf32 else 4 * np.finfo(np.result_type(a, b, "f4")).eps
-    with np.errstate(invalid="ignore"):
-        atol = step * (abs(x) @ abs(y) + abs(z)) + float(ml_dtypes.finfo(dtype).smallest_subnormal)
-        return x @ y + z, dtype, {"rtol": float(ml_dtypes.finfo(dtype).eps) / 2, "atol": atol}
+    magnitude = matmul(
+        abs(a.astype("f8")),
+        abs(b.astype("f8")),
+        bias=None if bias is None else abs(np.asarray(bias, "f8")),
+    )
+    atol = step * magnitude + float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    bounds = {"rtol": float(ml_dtypes.finfo(dtype).eps) / 2, "atol": atol}
+    return matmul(a, b, bias=bias), dtype, bounds
 
 
 def check(device, a, b, bias=None):

@@ -13,6 +13,7 @@ import kernels
 from kernels._operands import repeats
 from kernels._simd import team
 from kernels.reduction import _rows
+from kernels.reduction._reference import reference
 from tests.kernels.helpers import (
     ARCHITECTURES,
     assert_close,
@@ -51,28 +52,6 @@ def under_every_choice(function, device, *args, only=None, **options):
             return
 
 
-def _log_softmax(x, axis=-1):
-    shifted = x - x.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-
-
-def _rms_norm(x, weight=None, eps=1e-6):
-    axes = tuple(range(-np.ndim(weight), 0)) or -1
-    y = x / np.sqrt((x * x).mean(axes, keepdims=True) + eps)
-    return y if weight is None else y * weight
-
-
-def _layer_norm(x, weight=None, bias=None, eps=1e-5):
-    axes = tuple(range(-np.ndim(weight), 0)) or -1
-    return _rms_norm(x - x.mean(axes, keepdims=True), weight, eps) + (0 if bias is None else bias)
-
-
-REFERENCES = {
-    "softmax": lambda x, axis=-1: np.exp(_log_softmax(x, axis)),
-    "log_softmax": _log_softmax,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-}
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
@@ -85,21 +64,20 @@ def check(name, device, *args, only=None, **options):
 
     Returns the strategies and configs that ran.
     """
-    x, reference = args[0], REFERENCES.get(name) or getattr(np, name)
-    wide = [arg.astype(np.float64) if is_float(arg) else arg for arg in args]
+    x = args[0]
     with warnings.catch_warnings(action="ignore"):
-        expected = np.asarray(reference(*wide, **options))
+        expected = reference(name, *args, **options)
         dtype = x.dtype if is_float(x) and is_float(expected) else expected.dtype
         rtol, atol = 8 * EPSILON.get(dtype.name, 0), 0
         if name in ("sum", "mean"):
             # Cancellation leaves an error in proportion to the terms, not to the result.
-            scale = np.nan_to_num(abs(wide[0].astype(float)), posinf=0)
-            atol = min(rtol, 2.0**-20) / 4 * reference(scale, *wide[1:], **options)
+            scale = np.nan_to_num(abs(x.astype(float)), posinf=0)
+            atol = min(rtol, 2.0**-20) / 4 * reference(name, scale, *args[1:], **options)
         elif name == "prod":
             rtol *= max(1, (x.size / expected.size) ** 0.5)
         elif name in ("max", "min"):
             rtol = 0
-        elif name in REFERENCES:
+        elif name.endswith(("softmax", "norm")):
             atol = rtol * (1e-3 if name == "softmax" else 1)
     ran = set()
     function = getattr(kernels, name)

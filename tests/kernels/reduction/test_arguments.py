@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import kernels
+from kernels.reduction._reference import reference
 from tests.kernels.helpers import assert_close, both_devices, place, poisoned
 
-from .forcing import REFERENCES, random
+from .forcing import random
 
 X = random((19, 100))
 
@@ -24,7 +25,7 @@ def test_out_is_filled_and_returned(device):
 def test_softmax_in_place(device):
     x = place(X.copy(), device)
     assert kernels.softmax(x, out=x, device=device) is x
-    assert_close(x, REFERENCES["softmax"](X.astype(float)), rtol=1e-6)
+    assert_close(x, reference("softmax", X.astype(float)), rtol=1e-6)
 
 
 def test_results_are_laid_out_like_numpys():
@@ -35,7 +36,7 @@ def test_results_are_laid_out_like_numpys():
 
 def test_softmax_of_integers_is_float64():
     result = kernels.softmax([1, 2, 3], device="cpu")
-    assert_close(result, REFERENCES["softmax"](np.arange(3.0)), rtol=1e-15)
+    assert_close(result, reference("softmax", np.arange(3.0)), rtol=1e-15)
 
 
 @pytest.mark.parametrize(

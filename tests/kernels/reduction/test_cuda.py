@@ -6,8 +6,8 @@ import pytest
 import kernels
 from kernels._operands.views import device_view
 from kernels.reduction import _cuda, _rows
-from kernels.reduction._arguments import program_of
 from kernels.reduction._programs import total
+from kernels.reduction._rules import program_of
 from tests import standin
 from tests.kernels.helpers import assert_close, place, poisoned
 

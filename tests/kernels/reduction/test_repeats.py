@@ -8,8 +8,9 @@ import pytest
 import kernels
 import nbtune
 from kernels.reduction import _rows
+from kernels.reduction._reference import reference
 from tests.kernels.helpers import assert_close, poisoned
-from tests.kernels.reduction.forcing import REFERENCES, random
+from tests.kernels.reduction.forcing import random
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +20,7 @@ def _untuned_on_the_cpu():
 
 
 def check(name, x, *args, out=None, **options):
-    expected = (REFERENCES.get(name) or getattr(np, name))(x.astype("f8"), *args, **options)
+    expected = reference(name, x.astype("f8"), *args, **options)
     result = getattr(kernels, name)(x, *args, out=out, **options)
     assert out is None or result is out
     assert_close(np.asarray(result), np.asarray(expected), rtol=1e-5, atol=1e-5)

@@ -5,10 +5,11 @@ import pytest
 
 from kernels._expr import Program, reduce, variable
 from kernels.reduction import _programs, _rows
+from kernels.reduction._reference import reference
 from kernels.reduction._stages import stages_of
 from tests.kernels.helpers import assert_close, both_devices, place, poison, poisoned
 
-from .forcing import REFERENCES, random
+from .forcing import random
 
 
 def assert_every_choice(device, program, inputs, axes, expected):
@@ -22,8 +23,8 @@ def assert_every_choice(device, program, inputs, axes, expected):
         for output in outputs:
             poison(output)
         choice.launch()
-        for output, reference in zip(outputs, expected, strict=True):
-            assert_close(output, reference, rtol=2e-6, atol=1e-6, label=choice.candidate)
+        for output, wanted in zip(outputs, expected, strict=True):
+            assert_close(output, wanted, rtol=2e-6, atol=1e-6, label=choice.candidate)
 
 
 @both_devices
@@ -38,7 +39,7 @@ def test_masked_softmax_with_its_normaliser(device, length):
     x, keep, offset = random((2, 3, length)), random((2, 1, length), bool), random((3, 1))
     scores = np.where(keep, x / 2.0, -np.inf).astype(float)
     log_total = np.log(np.exp(scores - scores.max(2, keepdims=True)).sum(2))
-    expected = [REFERENCES["softmax"](scores), log_total + offset[:, 0]]
+    expected = [reference("softmax", scores), log_total + offset[:, 0]]
     assert_every_choice(device, program, [x, keep, offset, np.float32(0.5)], (2,), expected)
 
 

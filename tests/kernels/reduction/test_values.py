@@ -11,9 +11,10 @@ import pytest
 from numba import njit
 
 import kernels
+from kernels.reduction._reference import reference
 from tests.kernels.helpers import assert_close, both_devices
 
-from .forcing import REFERENCES, check, cuda_in_the_sweep, random, under_every_choice
+from .forcing import check, cuda_in_the_sweep, random, under_every_choice
 
 sweep = pytest.mark.sweep
 REDUCTIONS = ["sum", "mean", "prod", "min", "max", "argmin", "argmax", "var"]
@@ -147,7 +148,7 @@ def test_the_references_are_pytorchs():
     }
     for name, (args, result) in expected.items():
         with np.errstate(invalid="ignore"):
-            np.testing.assert_allclose(REFERENCES[name](*(a.numpy() for a in args)), result, 1e-12)
+            np.testing.assert_allclose(reference(name, *(a.numpy() for a in args)), result, 1e-12)
 
 
 USUAL = [("sum", "bool"), ("sum", "int8"), ("mean", "uint16"), ("prod", "int32")]
