@@ -5,10 +5,13 @@ from __future__ import annotations
 import html
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ._config import spelled
 from ._store.records import Record
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 Row = dict[str, str]
 _MOST_SKIPPED = 3  # More configs than this that were never tried share one row.
@@ -76,7 +79,7 @@ def race_rows(record: Record) -> list[Row]:
     return [{name: row[name] for name in used} for row in rows]
 
 
-def rich_table(rows: Sequence[Row]) -> Any:
+def rich_table(rows: Sequence[Row]) -> Table:
     from rich.table import Table
     from rich.text import Text
 

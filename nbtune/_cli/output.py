@@ -6,7 +6,6 @@ import datetime
 import json
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from .._tables import Row, printable, rich_table
 
@@ -34,7 +33,7 @@ def when(timestamp: float) -> str:
         return "?"
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     """Print JSON, with a line for each item of a list."""
     if isinstance(value, list) and value:
         print("[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n]")

@@ -8,12 +8,15 @@ import runpy
 import sys
 import traceback
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import nbtune
 
 from .._store import files
 from .output import Mistake, complain, count, print_json
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _TUNE_OPTIONS = ["max_trials_global", "max_trials_per_task", "num_trials_per_iter", "max_seconds"]
 _TUNE_OPTIONS += ["trial_timeout", "scheduler", "strategy", "seed"]
@@ -79,7 +82,7 @@ def tune(args: Namespace) -> int:
     return int(any(task.status == "failed" for task in report.tasks))
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> Client:
     try:
         from distributed import Client
     except ImportError:

@@ -73,8 +73,7 @@ def _call(job: Job, folder: Path) -> dict[str, Any]:
 
 def read(path: Path) -> list[Job]:
     """The saved jobs. One whose function cannot be found comes with that as its `problem`."""
-    data = read_document(path, FORMAT, VERSION)
-    items = fields_of(data, {"tasks": list}, str(path), required=["tasks"])["tasks"]
+    items = read_document(path, FORMAT, VERSION, "tasks")
     script = functools.cache(_script)
     jobs = []
     for index, item in enumerate(items):

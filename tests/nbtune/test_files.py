@@ -4,6 +4,7 @@ import random
 import re
 import tempfile
 import threading
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -29,14 +30,14 @@ def rewritten(text, **options):
 SAVED_AS = {
     "as written": lambda text: text.encode(),
     "BOM": lambda text: text.encode("utf-8-sig"),
-    "two BOMs": lambda text: ("\ufeff" + text).encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
-    "Ctrl-Z": lambda text: text.encode() + b"\x1a",
     "UTF-16": lambda text: rewritten(text, indent=4).replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 LE, no BOM": lambda text: text.encode("utf-16-le"),
     "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 BE, no BOM": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-32 BE, no BOM": lambda text: text.encode("utf-32-be"),
     "tabs, sorted": lambda text: rewritten(text, indent="\t", sort_keys=True).encode(),
     "one line": lambda text: rewritten(text, separators=(",", ":")).encode(),
     "whole numbers": lambda text: re.sub(r"\.0\b", "", text).encode(),
@@ -62,6 +63,10 @@ def test_the_order_is_stable_and_each_result_has_a_line(path):
 
 
 MISTAKES = {
+    "has 'records' twice": lambda text: text.replace('"version"', '"records": [], "version"', 1),
+    "lacks 'version'": lambda text: text.replace('"version": 1,', "", 1),
+    "records must be a list": lambda text: text.replace('"records"', '"records": 1, "other"'),
+    "Extra data": lambda text: text + text,
     "is empty": lambda text: " \n",
     r"line \d+, column \d+: not valid JSON": lambda text: text[:-40],
     "line 3, column 1: resolve this merge": lambda text: text.replace(
@@ -75,12 +80,12 @@ MISTAKES = {
         '"time_ms": 1.0', '"time_ms": "1,0"', 1
     ),
     r"records\[1\].results\[2\] needs either": lambda text: text.replace('"no room"', "null"),
-    "line 11, .*NaN is not": lambda text: text.replace("1024", "NaN").replace("GPU", "NaN"),
+    "line 5, .*NaN is not": lambda text: text.replace("1024", "NaN").replace("GPU", "NaN"),
     "1e999 is not a finite": lambda text: text.replace("1024", "1e999"),
     "digits": lambda text: text.replace("1024", "9" * 9000),
     "has 'n' twice": lambda text: text.replace('"n": 1024', '"n": 1024, "m": 1, "n": 1'),
-    "line 2: nested more than 64": lambda text: "\n" + "[" * 1_000_000,
-    "line 1: nested more than 64": lambda text: '{"a":' * 65 + "1" + "}" * 65,
+    "line 2, .*nested more than 64": lambda text: "\n" + "[" * 1_000_000,
+    "line 1, .*nested more than 64": lambda text: '{"a":' * 66 + "1" + "}" * 66,
 }
 
 
@@ -112,8 +117,8 @@ def test_any_cut_or_changed_byte_gives_records_or_a_format_error(path):
 
 
 def test_nesting_up_to_the_limit_is_read(path):
-    path.write_text('{"format": "x", "version": 1, "a": ' + "[" * 63 + "]" * 63 + "}")
-    assert files.read_document(path, "x", 1)["a"]
+    path.write_text('{"format": "x", "version": 1, "a": ' + "[" * 65 + "]" * 65 + "}")
+    assert len(list(files.read_document(path, "x", 1, "a"))) == 1
 
 
 @pytest.mark.parametrize("occurrence", [0, 1])
@@ -139,6 +144,51 @@ def test_the_size_limit_holds_for_an_endless_stream_and_for_writing(path, monkey
     with pytest.raises(FormatError, match="would be larger"):
         files.write_results(path, RECORDS * 2)
     assert path.read_bytes() == before
+
+
+HEAD = '{"format": "nbtune results", "version": 1, '
+FLOODS = {
+    r"records\[0\] lacks 'version'": (HEAD + '"records": [', "{},", "{}]}"),
+    r"records\[0\] must be an object": (HEAD + '"records": [', "[],", "[]]}"),
+    "column 56: .*more than 20,000 values": (HEAD + '"records": [{"results": [', "{},", "{}]}]}"),
+    "column 52: .*more than 20,000 values": (HEAD + '"notes":[', "[],", '[]], "records": []}'),
+    "column 1: .*more than 20,000 values": ("[", "{},", "{}]"),
+    "has 'a' twice": (HEAD, '"a":0,', '"records": []}'),
+}
+
+
+@pytest.mark.parametrize("message", FLOODS)
+def test_a_flood_of_small_values_takes_no_more_memory_than_its_text(path, monkeypatch, message):
+    monkeypatch.setattr(files, "MAX_BYTES", 8 << 20)
+    monkeypatch.setattr(files, "MAX_RECORD_VALUES", 20_000)
+    head, unit, tail = FLOODS[message]
+    path.write_text(head + unit * (6_000_000 // len(unit)) + tail)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FormatError, match=message):
+            files.shipped(path)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20  # As objects: 140 MiB.
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_on_values_is_for_each_record_and_holds_for_writing(path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_RECORD_VALUES", 20_000)
+    rng = random.Random(0)
+    sizes = [rng.choice([1, 30, 1800]) for _ in range(20)]
+    records = [
+        make_record(f"k{k:02}", times=[({"i": i}, 1.0 + i) for i in range(size)])
+        for k, size in enumerate(sizes)
+    ]
+    files.write_results(path, records)
+    assert files.read_results(path) == records
+    lines = path.read_text().splitlines()
+    lines[-99] += "?"
+    path.write_text("\n".join(lines))
+    with pytest.raises(FormatError, match=f"line {len(lines) - 98}, .*Expecting"):
+        files.read_results(path)
+    with pytest.raises(FormatError, match="3,000 configs, too many"):
+        files.write_results(path, [make_record(times=[({"i": i}, 1.0) for i in range(3000)])])
 
 
 def test_a_pipe_can_be_written_and_read(tmp_path):

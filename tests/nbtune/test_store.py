@@ -116,7 +116,7 @@ def test_settings_in_the_database_cannot_evict_or_turn_on_wal(store):
         store.database.parent, eviction_policy="least-recently-used", **settings
     ).close()
     sql(store, "UPDATE Cache SET expire_time = 1")
-    sql(store, "INSERT INTO Settings VALUES ('set', 'not a method')")
+    sql(store, "INSERT INTO Settings VALUES ('set', 'not a method'), ('disk_odd', 1), (x'00', 1)")
     assert sql(store, "PRAGMA journal_mode") == [("wal",)]
     store.put(*(make_record(n=n) for n in range(50)))
     assert len(kernels(store)) == 51
@@ -198,6 +198,11 @@ def _repeat_rows(store):
     sql(store, "INSERT INTO Cache (key, raw, mode, value) SELECT key, raw, mode, value FROM Cache")
 
 
+def _leave_only_an_odd_setting(store):
+    sql(store, "DROP TABLE Cache")
+    sql(store, "INSERT INTO Settings VALUES ('disk_odd', 1)")
+
+
 DAMAGE = {
     "repeated rows": _repeat_rows,
     "noise": lambda store: store.database.write_bytes(random.Random(0).randbytes(20_000)),
@@ -205,8 +210,7 @@ DAMAGE = {
     "cut short": lambda store: os.truncate(store.database, 5000),
     "no column": lambda store: sql(store, "ALTER TABLE Cache RENAME COLUMN mode TO other"),
     "no column to write": lambda store: sql(store, "ALTER TABLE Cache RENAME COLUMN tag TO other"),
-    "odd setting": lambda store: sql(store, "INSERT INTO Settings VALUES ('disk_odd', 1)"),
-    "odd setting name": lambda store: sql(store, "INSERT INTO Settings VALUES (x'00', 1)"),
+    "no table, odd setting": _leave_only_an_odd_setting,
     "a folder": _replace_by_folder,
 }
 
@@ -303,8 +307,9 @@ def test_a_folder_that_cannot_be_made_is_trouble(tmp_path):
 @pytest.mark.parametrize("room", [0, 10_000, 60_000])
 def test_a_full_disk_loses_nothing(store, room):
     store.put(SAXPY, SCALE)
-    with full_disk(room), pytest.raises(TROUBLE):
+    with full_disk(room), pytest.raises(TROUBLE) as caught:
         store.put(*(make_record(n=n) for n in range(200)))
+    assert not database.is_damage(caught.value) and not database.is_busy(caught.value)
     assert kernels(store) == ["saxpy", "scale"] and store.survey().trouble is None
 
 
