@@ -10,21 +10,19 @@ import dataclasses
 import dis
 import inspect
 import itertools
-import opcode
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Collection, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-_JUMPS = frozenset(dis.hasjrel)
-_VARIABLES = frozenset(dis.haslocal) | frozenset(dis.hasfree)
-# Python 3.13 and 3.14 fuse neighbours on one line and have shorter spellings of some operations.
+_PYTHONS = ((3, 11), (3, 12), (3, 13))
+_JUMPS = frozenset(dis.opname[number] for number in dis.hasjrel)
+# Python 3.13 fuses neighbours on one line.
 _PARTS = {
     "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
-    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST", "LOAD_FAST"),
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_SYNONYMS = {"LOAD_FAST_BORROW": "LOAD_FAST", "LOAD_SMALL_INT": "LOAD_CONST"}
 _FLOW_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
@@ -59,10 +57,15 @@ class Op:
 
 def decode(code: CodeType) -> list[Op]:
     """The operations of `code`, with jumps pointing at operations instead of offsets."""
+    if sys.version_info[:2] not in _PYTHONS:
+        raise RuntimeError(
+            f"nbtune edits bytecode, and does not know that of Python {sys.version_info[0]}."
+            f"{sys.version_info[1]}; use Python 3.11, 3.12 or 3.13, or a later release of nbtune"
+        )
     ops: list[Op] = []
     offsets: list[int] = []
     for instruction in dis.get_instructions(code):
-        name = _SYNONYMS.get(instruction.opname, instruction.opname)
+        name = instruction.opname
         line = instruction.positions.lineno if instruction.positions else None
         if name in _PARTS:
             parts = zip(_PARTS[name], instruction.argval, strict=True)
@@ -77,9 +80,9 @@ def decode(code: CodeType) -> list[Op]:
             ops.append(Op(name, value, instruction.arg or 0, line))
         offsets += [instruction.offset] * (len(ops) - len(offsets))
     at = dict(zip(reversed(offsets), reversed(ops), strict=True))
-    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    entries = code.co_exceptiontable and dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     for op, offset in zip(ops, offsets, strict=True):
-        if dis.opmap[op.name] in _JUMPS:
+        if op.name in _JUMPS:
             op.target, op.value, op.arg = at[op.value], None, 0
         for entry in entries:
             if entry.start <= offset < entry.end:
@@ -125,99 +128,61 @@ def parameters(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
-def assemble(ops: list[Op], like: CodeType, without: Sequence[str] = ()) -> CodeType:
+def assemble(ops: list[Op], like: CodeType, without: Collection[str] = ()) -> CodeType:
     """A code object for `ops`, whose parameters are those of `like` less `without`."""
-    kept = [name for name in parameters(like) if name not in without]
-    varnames = (*kept, *(n for n in like.co_varnames if n not in (*kept, *without)))
-    varnames += tuple(name for name in without if name not in like.co_cellvars)
-    slots = [*varnames, *(n for n in like.co_cellvars if n not in varnames), *like.co_freevars]
-    names, constants = list(like.co_names), [None]
-    args: dict[Op, int] = {}
-    for op in ops:
-        number = dis.opmap[op.name]
-        if number in dis.hasconst:
-            args[op] = len(constants)
-            constants.append(op.value)
-        elif number in _VARIABLES:
-            free = "DEREF" in op.name and op.value in like.co_freevars
-            args[op] = slots.index(op.value, -len(like.co_freevars) if free else 0)
-        elif op.name == "LOAD_GLOBAL":
-            names += [op.value] * (op.value not in names)
-            args[op] = names.index(op.value) << 1 | op.arg & 1
-        else:
-            args[op] = op.arg
-    starts, sizes = _lay_out(ops, args)
+    from bytecode import Bytecode, Instr, Label, TryBegin, TryEnd  # 9 ms, and launchers need none.
 
     def remaining(first: int, count: int) -> int:
         return sum(name not in without for name in like.co_varnames[first : first + count])
 
-    return like.replace(
-        co_code=b"".join(_encode(op, args[op], sizes[op]) for op in ops),
-        co_consts=tuple(constants),
-        co_names=tuple(names),
-        co_varnames=varnames,
-        co_nlocals=len(varnames),
-        co_argcount=remaining(0, like.co_argcount),
-        co_posonlyargcount=remaining(0, like.co_posonlyargcount),
-        co_kwonlyargcount=remaining(like.co_argcount, like.co_kwonlyargcount),
-        co_stacksize=like.co_stacksize + 2,
-        co_linetable=bytes(_line_table(ops, sizes, like.co_firstlineno)),
-        co_exceptiontable=bytes(_exception_table(ops, starts, sizes)),
-    )
-
-
-def _cache_words(name: str) -> int:
-    table = opcode._inline_cache_entries  # type: ignore[attr-defined]
-    return table.get(name, 0) if isinstance(table, dict) else table[dis.opmap[name]]
-
-
-def _lay_out(ops: list[Op], args: dict[Op, int]) -> tuple[dict[Op, int], dict[Op, int]]:
-    """Each operation's start and size in words. Fills in jumps, which lengthen as they grow."""
-    sizes = dict.fromkeys(ops, 0)
-    while True:
-        starts, position, settled = {}, 0, True
-        for op in ops:
-            size = max(1, (args[op].bit_length() + 7) // 8) + _cache_words(op.name)
-            if size > sizes[op]:
-                sizes[op], settled = size, False
-            starts[op], position = position, position + sizes[op]
-        if settled:
-            return starts, sizes
-        for op in ops:
-            if op.target:
-                args[op] = abs(starts[op.target] - starts[op] - sizes[op])
-
-
-def _encode(op: Op, arg: int, size: int) -> bytes:
-    caches = _cache_words(op.name)
-    *high, low = arg.to_bytes(size - caches, "big")
-    prefix = [byte for part in high for byte in (dis.EXTENDED_ARG, part)]
-    return bytes([*prefix, dis.opmap[op.name], low, *[0, 0] * caches])
-
-
-def _line_table(ops: list[Op], sizes: dict[Op, int], line: int) -> Iterator[int]:
-    """CPython's location table, in its form without columns."""
-    for op in ops:
-        for start in range(0, sizes[op], 8):
-            delta = 0 if op.line is None else op.line - line
-            line += delta
-            yield 0x80 | 13 << 3 | min(8, sizes[op] - start) - 1
-            number = abs(delta) << 1 | (delta < 0)
-            while number >= 64:
-                yield 64 | number & 63
-                number >>= 6
-            yield number
-
-
-def _exception_table(ops: list[Op], starts: dict[Op, int], sizes: dict[Op, int]) -> Iterator[int]:
-    """CPython's exception table: start, size, target and depth of each protected run."""
-    for handler, group in itertools.groupby(ops, key=lambda op: op.handler):
+    labels = {op: Label() for op in targets(ops)}
+    result = Bytecode()
+    for handler, run in itertools.groupby(ops, key=lambda op: op.handler):
         if handler:
-            run = list(group)
-            size = sum(sizes[op] for op in run)
-            depth = handler.depth << 1 | handler.lasti
-            for field, number in enumerate((starts[run[0]], size, starts[handler.target], depth)):
-                shifts = range(max(number.bit_length() - 1, 0) // 6 * 6, -1, -6)
-                for shift in shifts:
-                    first = field == 0 and shift == shifts[0]
-                    yield first << 7 | (shift > 0) << 6 | number >> shift & 63
+            result.append(begin := TryBegin(labels[handler.target], handler.lasti, handler.depth))
+        for op in run:
+            if op in labels:
+                result.append(labels[op])
+            argument = labels[op.target] if op.target else _argument(op, like, without)
+            result.append(Instr(op.name, argument, lineno=op.line or None))
+        if handler:
+            result.append(TryEnd(begin))
+    result.argnames = [name for name in parameters(like) if name not in without]
+    result.argcount = remaining(0, like.co_argcount)
+    result.posonlyargcount = remaining(0, like.co_posonlyargcount)
+    result.kwonlyargcount = remaining(like.co_argcount, like.co_kwonlyargcount)
+    result.cellvars, result.freevars = list(like.co_cellvars), list(like.co_freevars)
+    result.name, result.qualname, result.filename = like.co_name, like.co_qualname, like.co_filename
+    result.first_lineno, result.docstring = like.co_firstlineno, None
+    code = result.to_code(stacksize=like.co_stacksize + 2, compute_exception_stack_depths=False)
+    return code.replace(co_flags=like.co_flags)
+
+
+def _argument(op: Op, like: CodeType, without: Collection[str]) -> Any:
+    """The argument of `op` as the `bytecode` package spells it."""
+    from bytecode import instr
+
+    number, name = dis.opmap[op.name], op.value
+    if number in dis.hasconst:
+        return op.value
+    if number in dis.hasfree:
+        is_free = name in like.co_freevars and op.name != "MAKE_CELL"
+        return instr.FreeVar(name) if is_free else instr.CellVar(name)
+    if number in dis.haslocal:  # From Python 3.13, these also fetch cells for closures.
+        if sys.version_info < (3, 13) or (name in like.co_varnames and name not in without):
+            return name
+        if name in like.co_cellvars:
+            return instr.CellVar(name)
+        return instr.FreeVar(name) if name in like.co_freevars else name
+    if op.name == "LOAD_GLOBAL" or (op.name == "LOAD_ATTR" and sys.version_info >= (3, 12)):
+        return bool(op.arg & 1), name
+    if op.name == "LOAD_SUPER_ATTR":
+        return bool(op.arg & 1), bool(op.arg & 2), name
+    if number in dis.hasname:
+        return name
+    if op.name == "COMPARE_OP":
+        to_bool = op.arg & 16 if sys.version_info >= (3, 13) else 0
+        return instr.Compare(dis.cmp_op.index(op.value) | to_bool)
+    if op.name.startswith("CALL_INTRINSIC"):
+        return (instr.Intrinsic1Op if op.name[-1] == "1" else instr.Intrinsic2Op)(op.arg)
+    return op.arg if instr.opcode_has_argument(number) else instr.UNSET

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
 import math
 import operator
 import sys
@@ -46,6 +47,7 @@ _PURE = (abs, bool, cdiv, float, int, len, max, min, math.ceil, math.floor)
 _LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
 _STORES = ("STORE_FAST", "STORE_DEREF")
 _WRITES = (*_STORES, "DELETE_FAST", "DELETE_DEREF", "LOAD_FAST_AND_CLEAR")
+_MODULE = ("__name__", "__package__", "__builtins__")
 _PROLOGUE = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "RESUME")
 
 
@@ -67,8 +69,9 @@ def fold(function: FunctionType, values: Mapping[str, Any], keep: Collection[str
 
     Local variables named in `keep` stay variables.
     """
-    scope = dict(function.__globals__)
-    code = function.__code__
+    code, outside = function.__code__, function.__globals__
+    # A copy of all the globals would keep them alive, arrays on a device included.
+    scope = {name: outside[name] for name in (*_MODULE, *_globals(code)) if name in outside}
     captured = {k: v for k, v in closure_of(function).items() if _is_immutable(v)}
     folder = _Folder(code, scope, keep)
     folder.assign(values)
@@ -111,6 +114,14 @@ def _is_immutable(value: Any) -> bool:
 def _is_compilers(module: ModuleType) -> bool:
     """In Numba's modules, a name such as `cuda.laneid` holds a placeholder for the real value."""
     return module.__name__.partition(".")[0] in ("numba", "numba_cuda", "numba_cuda_mlir")
+
+
+@functools.lru_cache(maxsize=256)
+def _globals(code: CodeType) -> frozenset[str]:
+    """The globals that `code`, or a function or class inside it, reads."""
+    names = {op.value for op in decode(code) if op.name in ("LOAD_GLOBAL", "LOAD_NAME")}
+    inner = (_globals(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(names.union(*inner))
 
 
 def _written(code: CodeType) -> Iterator[str]:
@@ -156,12 +167,12 @@ class _Folder:
                 op.value = _Folder(op.value, self.scope, ()).run(self.constants)
             elif op.name == "LOAD_CONST" and not _is_literal(op.value):
                 self._move_to_globals(op)
-        return assemble(self.ops, self.code, list(without))
+        return assemble(self.ops, self.code, without)
 
     def _move_to_globals(self, op: Op) -> None:
         """Numba types functions, dtypes and the like as it does any global."""
         if not isinstance(op.value, frozenset | slice):  # The compiler's own constants.
-            name = f"constant_{sum(key.startswith('constant_') for key in self.scope)}_"
+            name = f"constant_{len(self.scope)}_"
             self.scope[name] = op.value
             op.become("LOAD_GLOBAL", name)
 
@@ -294,7 +305,7 @@ def _operands(stack: list[_Known], count: int) -> list[Any]:
 def _evaluate(op: Op, stack: list[_Known]) -> tuple[int, list[Any]]:
     """How many values `op` takes from the stack, and those it leaves in their place."""
     match op.name:
-        case "BINARY_SUBSCR" | "BINARY_OP" if op.name == "BINARY_SUBSCR" or op.value == "[]":
+        case "BINARY_SUBSCR":
             items, index = _operands(stack, 2)
             if isinstance(items, tuple) and type(index) is int:
                 return 2, [items[index]]

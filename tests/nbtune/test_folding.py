@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import re
+import weakref
 
 import numba
 import numpy as np
@@ -213,3 +214,19 @@ def test_the_names_that_cuda_fills_in_are_no_constants():
     autotune([{"A": 3, "block": 64}], grid=1)(cuda.jit(lanes))(out)
     expected = [[n == 0, 1, 3 if n else -3, n in (1, 3), n + 32] for n in range(32)]
     assert out.copy_to_host().tolist() == 2 * expected
+
+
+def test_globals_that_a_kernel_does_not_read_are_not_kept_alive():
+    scope = {"size": np.ones(9), "unused": np.ones(9), "__name__": "made"}
+    exec("def first(x, A): return x.size + A", scope)
+    kernel = autotune(space(A=[1]))(njit(scope["first"]))
+    assert kernel(np.ones(2)) == 3
+    arrays = [weakref.ref(scope.pop(name)) for name in ("size", "unused")]
+    assert [array() for array in arrays] == [None, None]
+
+
+def test_an_untried_python_is_refused(monkeypatch):
+    kernel = autotune(space(A=[1]))(njit(lambda x, A: x - 17 * A))
+    monkeypatch.setattr("sys.version_info", (3, 99, 0, "final", 0))
+    with pytest.raises(RuntimeError, match=r"Python 3\.99; use Python 3\.11"):
+        kernel(1)
