@@ -116,7 +116,7 @@ def _add_workloads(command: _Command) -> None:
         "Interrupted, it resumes from the cache.",
     )
     tune.add_argument("file", type=_path, metavar="FILE", help="a workload from `nbtune record`")
-    options: list[tuple[str, Any, str, str]] = [
+    options: list[tuple[str, Callable[[str], object], str, str]] = [
         ("max-trials-global", _whole_number(1), "N", "the most trials in all"),
         ("max-trials-per-task", _whole_number(1), "N", "the most trials for one kernel and key"),
         ("num-trials-per-iter", _whole_number(1), "N", "the trials that a task gets at a time"),
@@ -158,7 +158,7 @@ def _add_shipping(command: _Command) -> None:
     _json(merge)
 
 
-def _cache_dir(parser: argparse.ArgumentParser, default: Any) -> None:
+def _cache_dir(parser: argparse.ArgumentParser, default: str | None) -> None:
     text = "use this cache folder, whatever NBTUNE_CACHE_DIR says"
     parser.add_argument("--cache-dir", type=_path, default=default, metavar="DIR", help=text)
 

@@ -7,7 +7,6 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Iterable
-from typing import Any
 
 from .._config import spelled
 from .._settings import current_settings
@@ -51,7 +50,7 @@ class _Selection:
     def notes(self, record: Record) -> list[str]:
         return [name for name, applies in self.flags(record).items() if applies]
 
-    def summary(self, record: Record) -> dict[str, Any]:
+    def summary(self, record: Record) -> dict[str, object]:
         """The JSON object for one race. Where it has no winner, the winner's fields are null."""
         fields = ("config", "candidate", "time_ms", "spread_ms")
         winner = record.winner

@@ -90,13 +90,13 @@ def is_damage(error: BaseException) -> bool:
 @contextlib.contextmanager
 def transaction(path: Path) -> Iterator[diskcache.Cache]:
     """A cache whose changes are kept, all at once, if the block ends normally."""
-    import diskcache
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         connect(path, create=True) as connection,
         contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as scratch,
     ):
+        import diskcache  # Here, so that no fork falls in the middle of the import.
+
         # A rollback journal and no memory map are safe on network file systems; WAL is not.
         connection.execute("PRAGMA journal_mode = truncate")
         connection.execute("PRAGMA mmap_size = 0")

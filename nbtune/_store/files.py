@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from .records import FormatError, Record, check_version, fields_of, latest
 
@@ -25,7 +26,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 def read_document(
     path: Path, kind: str, newest: int, name: str, most_values: float = math.inf
-) -> Iterator[object]:
+) -> Iterator[Any]:
     """The items of the list `name` in a JSON file of the format `kind`, up to version `newest`.
 
     Each is parsed only when it is asked for, so a caller that refuses one pays for no more. The
@@ -97,7 +98,7 @@ class _Reader(json.JSONDecoder):
         super().__init__(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
         self._most_values = most_values
 
-    def decode(self, s: str, *_: object) -> _Reader:  # type: ignore[override]
+    def decode(self, s: str, *_: object) -> _Reader:
         """Start on the text that `json.loads` has made of a file's bytes."""
         self._text, self._at = s, 0
         self._move_window()

@@ -147,7 +147,7 @@ class Record:
         return {"version": FORMAT_VERSION, **self.address._asdict(), **fields, "results": results}
 
     @classmethod
-    def from_json(cls, data: Any, place: str = "record") -> Record:
+    def from_json(cls, data: object, place: str = "record") -> Record:
         check_version(data, FORMAT_VERSION, place)
         address = Address(**fields_of(data, _ADDRESS, place, required=_ADDRESS))
         results = []
@@ -175,7 +175,7 @@ _NAMES = {str: "text", dict: "an object", list: "a list", bool: "true or false"}
 _NAMES |= {int: "a whole number of 0 or more", float: "a number of 0 or more"}
 
 
-def check_version(data: Any, newest: int, place: str) -> None:
+def check_version(data: object, newest: int, place: str) -> None:
     """Refuse data that has no version, or one from a later release."""
     version = fields_of(data, {"version": int}, place, required=["version"])["version"]
     if version > newest:
@@ -186,7 +186,7 @@ def check_version(data: Any, newest: int, place: str) -> None:
 
 
 def fields_of(
-    data: Any, kinds: Mapping[str, type], place: str, required: Iterable[str] = ()
+    data: object, kinds: Mapping[str, type], place: str, required: Iterable[str] = ()
 ) -> dict[str, Any]:
     """Those fields of a JSON object that `kinds` names and that are not null, checked by type."""
     if not isinstance(data, dict):
@@ -244,7 +244,7 @@ def in_reading_order(records: Iterable[Record]) -> list[Record]:
     return sorted(records, key=order)
 
 
-def _order(value: Any) -> tuple[int, Any]:
+def _order(value: object) -> tuple[int, object]:
     if isinstance(value, dict | list):
         return 2, [_order(item) for item in (value.values() if isinstance(value, dict) else value)]
     return (0, value) if isinstance(value, int | float) else (1, str(value))

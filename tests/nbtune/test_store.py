@@ -482,6 +482,28 @@ assert not os.waitpid(fork(store.put, make_record()), 0)[1]
     assert kernels(store) == ["saxpy"]
 
 
+def test_a_child_forked_while_a_thread_imports_diskcache_can_write(store):
+    script = """
+importing = threading.Event()
+
+def work():
+    signal.alarm(60)
+    store.put(make_record())
+
+def dawdle(event, arguments):
+    if event == "import" and arguments[0] == "diskcache.core" and not importing.is_set():
+        importing.set()
+        time.sleep(0.2)
+
+sys.addaudithook(dawdle)
+threading.Thread(target=store.put, args=[make_record("scale")]).start()
+assert importing.wait(60)
+assert not os.waitpid(fork(work), 0)[1]
+"""
+    run_script(PRELUDE.replace("database._cache_class()", "") + script, store.root)
+    assert kernels(store) == ["saxpy", "scale"]
+
+
 def test_200_kills_at_random_moments_lose_no_committed_record(store):
     script = """
 def work(pipe, first):
