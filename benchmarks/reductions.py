@@ -51,7 +51,7 @@ def _cases(operation: str, device: str) -> Iterator[Case]:
         yield from (Case(operation, shape, 1) for shape in SHORT_ROWS)
 
 
-def _options(case: Case, weight: Any) -> dict[str, Any]:
+def _arguments(case: Case, weight: Any) -> dict[str, Any]:
     if case.operation not in NORMS:
         return {"axis": case.axis}
     return {"weight": weight, "eps": 1e-5} | (
@@ -61,7 +61,7 @@ def _options(case: Case, weight: Any) -> dict[str, Any]:
 
 def _ours(case: Case, x: Any, weight: Any, out: Any, device: str) -> Callable[[], Any]:
     function = getattr(kernels, case.operation)
-    options = _options(case, weight) | ({} if case.operation in NORMS else {"out": out})
+    options = _arguments(case, weight) | ({} if case.operation in NORMS else {"out": out})
     return lambda: function(x, **options, device=device)
 
 
@@ -90,7 +90,7 @@ def _contenders(case: Case, data: np.ndarray, device: str) -> Calls:
 
     x = data[: math.prod(case.shape)].reshape(case.shape)
     weight = np.linspace(0.5, 1.5, case.shape[1], dtype=np.float32)
-    reference = _reference.reference(case.operation, x, **_options(case, weight))
+    reference = _reference.reference(case.operation, x, **_arguments(case, weight))
     out = np.empty(reference.shape, np.intp if case.operation == "argmax" else np.float32)
     arrays: list[Any] = [x, weight, out]
     if device == "cuda":

@@ -4,28 +4,33 @@ A `@staged` function gets a kernel's run-time numbers as `Value`s, whose operato
 instructions, and branches and loops on them with `where`, `when` and `loop`.
 """
 
-from .staging import ConstantType, compile_time, loop, staged, when
-from .values import Pointer, Value, as_value, builder, lanewise, llvm_type, spread
-from .vectors import bitcast, cast, fma, iota, maximum, minimum, where
+from .staging import ConstantType, compile_time, loop, staged, statement, when
+from .values import PointerValue, Value, as_value, builder, lanewise, llvm_type, on_cuda, spread
+from .vectors import bitcast, cast, each_lane, fma, iota, lanes_from, maximum, minimum, pack, where
 
 __all__ = [
     "ConstantType",
-    "Pointer",
+    "PointerValue",
     "Value",
     "as_value",
     "bitcast",
     "builder",
     "cast",
     "compile_time",
+    "each_lane",
     "fma",
     "iota",
+    "lanes_from",
     "lanewise",
     "llvm_type",
     "loop",
     "maximum",
     "minimum",
+    "on_cuda",
+    "pack",
     "spread",
     "staged",
+    "statement",
     "when",
     "where",
 ]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from llvmlite import ir
 from numba import TypingError, typeof, types
-from numba.extending import lower_builtin, models, register_model, typeof_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 from .internals import (
     AbstractTemplate,
@@ -32,7 +32,7 @@ from .internals import (
     lower_getattr_generic,
     target_override,
 )
-from .values import BYTE_POINTER, Pointer, Value, as_value, builder, emitting, llvm_type
+from .values import BYTE_POINTER, PointerValue, Value, as_value, builder, emitting, llvm_type
 
 Class = TypeVar("Class", bound=type)
 
@@ -125,10 +125,10 @@ def unwrap(context: Any, kind: Any, value: ir.Value) -> Any:
     if isinstance(kind, VectorType):
         return Value(value, kind.element, kind.lanes)
     if isinstance(kind, PointerType):
-        return Pointer(value, kind.element)
+        return PointerValue(value, kind.element)
     if isinstance(kind, types.Array):
         data = context.make_array(kind)(context, builder(), value).data
-        return Pointer(data, as_dtype(kind.dtype))
+        return PointerValue(data, as_dtype(kind.dtype))
     if isinstance(kind, types.BaseTuple):
         members = cgutils.unpack_tuple(builder(), value, len(kind))
         items = [unwrap(context, *member) for member in zip(kind, members, strict=True)]
@@ -140,7 +140,7 @@ def wrap(context: Any, result: Any) -> tuple[Any, ir.Value]:
     """The Numba type and value of what a staged function returned."""
     if result is None:
         return types.none, context.get_dummy_value()
-    if isinstance(result, Pointer):
+    if isinstance(result, PointerValue):
         return PointerType(result.dtype), builder().bitcast(result.ir, BYTE_POINTER)
     if isinstance(result, list | tuple):
         members = [wrap(context, item) for item in result]
@@ -201,11 +201,11 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
     - literal integers, strings and booleans, None, dtypes, other staged functions and instances
       of `compile_time` classes as themselves;
     - other numbers (float literals too) and vectors as `Value`;
-    - pointers, and arrays, as `Pointer`;
+    - pointers, and arrays, as `PointerValue`;
     - tuples as tuples of these.
 
     It may call any Python, other staged functions included, and returns None, a number, a Value,
-    a Pointer or nested lists of them, which the kernel sees as tuples. Branch and loop on
+    a PointerValue or nested lists of them, which the kernel sees as tuples. Branch and loop on
     run-time values in the kernel, or here with `where`, `when` and `loop`.
     """
     parameters = inspect.signature(function)
@@ -223,6 +223,26 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
 
     _register(function, typer, (types.VarArg(types.Any),))
     return function
+
+
+def statement(function: Callable[..., None]) -> Any:
+    """Like `staged`, for a function that returns nothing and takes Numba's context first.
+
+    It is emitted once, where `staged` emits a draft to learn the result's type.
+    """
+
+    @intrinsic
+    def call(typing_context: Any, *arguments: Any) -> Any:
+        packed = types.StarArgTuple.from_types(arguments)
+
+        def lower(context: Any, into: Any, signature: Any, values: Any) -> Any:
+            with emitting(into):
+                function(context, *unwrap(context, packed, values[0]))
+            return context.get_dummy_value()
+
+        return types.none(packed), lower
+
+    return call
 
 
 @contextmanager
@@ -243,20 +263,20 @@ def loop(
 ) -> Any:
     """In a staged function, a run-time loop: `state = body(i, state)` for each `i`.
 
-    `state` is a Value, a Pointer or nested lists of them. Returns the last one.
+    `state` is a Value, a PointerValue or nested lists of them. Returns the last one.
     `unroll=False` forbids LLVM to unroll it, which also saves compile time.
     """
     emit = builder()
     first, last = as_value(start, np.int64), as_value(stop, np.int64)
     before = emit.block
     head, inside, after = (emit.append_basic_block(name) for name in ("head", "body", "after"))
-    state = _map(lambda item: item if isinstance(item, Pointer) else as_value(item), state)
+    state = _map(lambda item: item if isinstance(item, PointerValue) else as_value(item), state)
     emit.branch(head)
 
     def carry(item: Any) -> Any:
         phi = emit.phi(item.ir.type)
         phi.add_incoming(item.ir, before)
-        return Pointer(phi, item.dtype) if isinstance(item, Pointer) else item.like(phi)
+        return PointerValue(phi, item.dtype) if isinstance(item, PointerValue) else item.like(phi)
 
     emit.position_at_end(head)
     index, carried = _map(carry, [first, state])

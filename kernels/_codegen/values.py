@@ -42,6 +42,11 @@ def builder() -> ir.IRBuilder:
     return _builders[-1]
 
 
+def on_cuda() -> bool:
+    """Whether the function being compiled is for a GPU."""
+    return builder().module.triple.startswith("nvptx")
+
+
 def llvm_type(dtype: np.dtype, lanes: int | None = None) -> ir.Type:
     """The LLVM type of a scalar, or of a vector of `lanes`."""
     if dtype.kind == "f":
@@ -276,7 +281,7 @@ def narrow(value: Value) -> Value:
     return convert(bits | word >> 16 & 0x8000, np.uint16)
 
 
-class Pointer:
+class PointerValue:
     """The address of an element. Offsets count elements, and are neither checked nor wrapped.
 
     `dtype` is what memory holds. `p + n` moves; `p[i]` reads and `p[i] = x` writes a scalar.
@@ -302,10 +307,12 @@ class Pointer:
             return narrow(as_value(value, np.float32))
         return as_value(as_value(value, BOOL) if self.dtype == BOOL else value, self.bits)
 
-    def __add__(self, offset: Value | int) -> Pointer:
-        return Pointer(builder().gep(self.typed(), [as_value(offset, np.int64).ir]), self.dtype)
+    def __add__(self, offset: Value | int) -> PointerValue:
+        return PointerValue(
+            builder().gep(self.typed(), [as_value(offset, np.int64).ir]), self.dtype
+        )
 
-    def __sub__(self, offset: Value | int) -> Pointer:
+    def __sub__(self, offset: Value | int) -> PointerValue:
         return self + -as_value(offset, np.int64)
 
     def __getitem__(self, offset: Value | int) -> Value:

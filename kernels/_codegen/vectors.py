@@ -97,6 +97,30 @@ def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
     return Value(permute(first.ir, second.ir, order), first.dtype, len(order))
 
 
+def each_lane(function: Callable[..., Sequence[Value]], *operands: Value) -> Sequence[Value]:
+    """Apply a function of scalars, which returns a list of them, to each lane of vectors."""
+    lanes = next((operand.lanes for operand in operands if operand.lanes), None)
+    if lanes is None:
+        return function(*operands)
+    results = [function(*(v[lane] if v.lanes else v for v in operands)) for lane in range(lanes)]
+    return [pack(column) for column in zip(*results, strict=True)]
+
+
+def pack(scalars: Sequence[Value]) -> Value:
+    """A vector of the given lanes."""
+    vector = ir.Constant(llvm_type(scalars[0].dtype, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = builder().insert_element(vector, scalar.ir, I32(lane))
+    return Value(vector, scalars[0].dtype, len(scalars))
+
+
+def lanes_from(vector: Value, start: int, count: int) -> Value:
+    """`count` neighbouring lanes of a vector."""
+    if count == vector.lanes:
+        return vector
+    return Value(permute(vector.ir, vector.ir, range(start, start + count)), vector.dtype, count)
+
+
 @staged
 def pick(vector: Value, lanes: Value) -> Value:
     """`vector[lanes]`, for a vector of lane numbers that is only known at run time."""

@@ -9,33 +9,48 @@ as a `constexpr`, and `apply` it there, to scalars or to SIMD vectors, on the CP
     out[i] = apply(PROGRAM, total, bias[i])      # in the kernel
 """
 
-from .activations import ACTIVATION_REFERENCES, ACTIVATIONS, activate, conversion, epilogue
 from .graph import (
+    ARITY,
+    COMBINERS,
+    COMPARISONS,
+    DTYPES,
+    HALVES,
+    OPERATOR,
+    REDUCTIONS,
     Expr,
     constant,
+    dtype_of,
     erf,
     first_extreme,
     fma,
+    is_float,
+    name_of,
     operate,
     position,
     reduce,
+    resolve,
     variable,
     where,
 )
-from .lowering import apply, emit, evaluate
-from .program import Program
-from .table import ARITY, HALVES, REDUCTIONS, dtype_of, is_float
+from .lowering import OPERATIONS, apply, boundary_dtype, emit, evaluate, register_dtype
+from .program import ACTIVATION_REFERENCES, ACTIVATIONS, Program, activate, conversion, epilogue
 
 __all__ = [
     "ACTIVATIONS",
     "ACTIVATION_REFERENCES",
     "ARITY",
+    "COMBINERS",
+    "COMPARISONS",
+    "DTYPES",
     "HALVES",
+    "OPERATIONS",
+    "OPERATOR",
     "REDUCTIONS",
     "Expr",
     "Program",
     "activate",
     "apply",
+    "boundary_dtype",
     "constant",
     "conversion",
     "dtype_of",
@@ -46,9 +61,12 @@ __all__ = [
     "first_extreme",
     "fma",
     "is_float",
+    "name_of",
     "operate",
     "position",
     "reduce",
+    "register_dtype",
+    "resolve",
     "variable",
     "where",
 ]

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .._codegen import Value, bitcast, cast, fma, lanewise, where
+from .._codegen import Value, bitcast, cast, each_lane, fma, lanes_from, lanewise, on_cuda, where
 from .._codegen.internals import CPU_FEATURES
-from .._codegen.values import I32, builder, call, llvm_type, permute
+from .._codegen.values import I32, call, permute
 
 # fmt: off
 # By itemsize, lowest power first. (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2:
@@ -60,35 +60,6 @@ _ERF_SATURATES = {4: 4.0, 8: 6.0}
 _LOG2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 
 _LLVM_HAS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
-
-
-def on_cuda() -> bool:
-    """Whether the function being compiled is for a GPU."""
-    return builder().module.triple.startswith("nvptx")
-
-
-def each_lane(function: Callable[..., Sequence[Value]], *operands: Value) -> Sequence[Value]:
-    """Apply a function of scalars, which returns a list of them, to each lane of vectors."""
-    lanes = next((operand.lanes for operand in operands if operand.lanes), None)
-    if lanes is None:
-        return function(*operands)
-    results = [function(*(v[lane] if v.lanes else v for v in operands)) for lane in range(lanes)]
-    return [pack(column) for column in zip(*results, strict=True)]
-
-
-def pack(scalars: Sequence[Value]) -> Value:
-    """A vector of the given lanes."""
-    vector = ir.Constant(llvm_type(scalars[0].dtype, len(scalars)), ir.Undefined)
-    for lane, scalar in enumerate(scalars):
-        vector = builder().insert_element(vector, scalar.ir, I32(lane))
-    return Value(vector, scalars[0].dtype, len(scalars))
-
-
-def lanes_from(vector: Value, start: int, count: int) -> Value:
-    """`count` neighbouring lanes of a vector."""
-    if count == vector.lanes:
-        return vector
-    return Value(permute(vector.ir, vector.ir, range(start, start + count)), vector.dtype, count)
 
 
 def function(name: str, *operands: Value) -> Value:

@@ -1,4 +1,7 @@
-"""Building expressions, with NumPy's rules for dtypes."""
+"""Building expressions from a closed table of operations, with NumPy's rules for dtypes.
+
+Operations have the names of NumPy's ufuncs.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,76 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from . import table
-from .table import dtype_of, is_float, name_of
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+DTYPES = ("bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)), *FLOATS)
+
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+_UNARY = """
+    negative positive absolute fabs sign signbit square reciprocal sqrt cbrt floor ceil trunc rint
+    exp exp2 expm1 log log2 log10 log1p erf sin cos tan arcsin arccos arctan
+    sinh cosh tanh arcsinh arccosh arctanh isnan isinf isfinite logical_not invert
+"""
+_BINARY = """
+    add subtract multiply divide floor_divide remainder fmod power copysign arctan2 hypot
+    maximum minimum fmax fmin logical_and logical_or logical_xor
+    bitwise_and bitwise_or bitwise_xor left_shift right_shift
+"""
+
+# How many arguments each elementwise operation takes.
+ARITY = {
+    **dict.fromkeys([*_UNARY.split(), "cast"], 1),
+    **dict.fromkeys([*_BINARY.split(), *COMPARISONS], 2),
+    **dict.fromkeys(["where", "fma"], 3),
+}
+
+# Operations over a whole row, of two arguments each. Only kernels.reduction runs them.
+REDUCTIONS = ("reduce", "argmax", "argmin")
+
+# What "reduce" can combine with: the table's associative and commutative operations, and
+# OPERATOR, a function that is supplied beside the program.
+OPERATOR = "operator"
+COMBINERS = (
+    *("add", "multiply", "maximum", "minimum", "fmax", "fmin", "hypot", OPERATOR),
+    *(f"{family}_{name}" for family in ("logical", "bitwise") for name in ("and", "or", "xor")),
+)
+
+# The ufunc whose dtype rules an operation follows, where NumPy has none of its name.
+_TYPED_LIKE = {"erf": "exp"}
+
+
+def name_of(dtype: Any) -> str:
+    """The table's name for a dtype."""
+    name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+    if name not in DTYPES:
+        raise TypeError(f"dtype {name} is not supported; convert to one of {', '.join(DTYPES)}")
+    return name
+
+
+def dtype_of(name: str) -> np.dtype:
+    """The NumPy dtype of one of the table's names."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def is_float(name: str) -> bool:
+    """Whether one of the table's names is a floating type. NumPy's kind for bfloat16 is not 'f'."""
+    return name in FLOATS
+
+
+def resolve(op: str, operands: list[Any]) -> list[str]:
+    """The dtypes in which NumPy takes `op`'s arguments, followed by that of its result.
+
+    An operand is a dtype name, or `int` or `float` for a Python number, which widens nothing.
+    """
+    ufunc = getattr(np, _TYPED_LIKE.get(op, op))
+    if "bfloat16" in operands:
+        operands = ["bfloat16" if operand in (int, float) else operand for operand in operands]
+    given = [dtype_of(operand) if isinstance(operand, str) else operand for operand in operands]
+    return [name_of(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
 
 
 class Expr(NDArrayOperatorsMixin):
@@ -73,23 +144,23 @@ def _typed(operand: Any, dtype: str) -> Expr:
 def _common(*operands: Any) -> list[Expr]:
     kind = _kind(operands[0])
     for operand in operands[1:]:
-        kind = table.resolve("add", [kind, _kind(operand)])[-1]
+        kind = resolve("add", [kind, _kind(operand)])[-1]
     return [_typed(operand, kind) for operand in operands]
 
 
 def operate(op: str, *operands: Any) -> Expr:
     """Apply an operation of the table, by name, to expressions and numbers."""
-    if op not in table.ARITY or op == "cast":
+    if op not in ARITY or op == "cast":
         raise TypeError(f"{op!r} is not a supported elementwise operation")
-    if len(operands) != table.ARITY[op]:
-        raise TypeError(f"{op} takes {table.ARITY[op]} arguments, not {len(operands)}")
+    if len(operands) != ARITY[op]:
+        raise TypeError(f"{op} takes {ARITY[op]} arguments, not {len(operands)}")
     if op in ("where", "fma"):
         return (where if op == "where" else fma)(*operands)
     kinds = [_kind(operand) for operand in operands]
-    if op in table.COMPARISONS and int in kinds:
+    if op in COMPARISONS and int in kinds:
         # NumPy compares integers by value, so 300 may meet a uint8.
         kinds = [_holding(*each) for each in zip(operands, kinds, kinds[::-1], strict=True)]
-    *wanted, result = table.resolve(op, kinds)
+    *wanted, result = resolve(op, kinds)
     args = tuple(_typed(*pair) for pair in zip(operands, wanted, strict=True))
     if op == "power" and args[1].op == "constant":
         return _constant_power(*args)
@@ -110,7 +181,7 @@ def _constant_power(base: Expr, exponent: Expr) -> Expr:
     number = float(exponent.detail)
     if number < 0 and not is_float(base.dtype):
         raise ValueError("integers to negative integer powers are not allowed")
-    x = base.astype("float32") if base.dtype in table.HALVES else base
+    x = base.astype("float32") if base.dtype in HALVES else base
     shortcuts = {
         -1.0: lambda: 1 / x,
         0.5: lambda: operate("sqrt", x),
@@ -148,11 +219,11 @@ def position(dtype: Any = "int64") -> Expr:
 
 def reduce(x: Expr, combiner: str, identity: Any) -> Expr:
     """`x` combined over its row, in at least single precision. Only kernels.reduction runs it."""
-    if x.dtype in table.HALVES:
+    if x.dtype in HALVES:
         return reduce(x.astype("float32"), combiner, identity).astype(x.dtype)
     return Expr("reduce", (x, constant(identity, x.dtype)), x.dtype, combiner)
 
 
 def first_extreme(op: str, x: Expr, index: Expr) -> Expr:
     """`index` where `x` first reaches its row's "argmax" or "argmin". `index` grows along rows."""
-    return Expr(op, (x.astype("float32") if x.dtype in table.HALVES else x, index), index.dtype)
+    return Expr(op, (x.astype("float32") if x.dtype in HALVES else x, index), index.dtype)

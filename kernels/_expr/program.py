@@ -1,25 +1,46 @@
-"""An expression frozen into plain data: hashable, printable, and safe to read back from JSON."""
+"""An expression frozen into plain data: hashable, printable, and safe to read back from JSON.
+
+Depthwise and matmul end with such a program, their *epilogue*: a bias, an activation and a cast.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba.extending import models, register_model
 
 from .._codegen.staging import ConstantType
-from . import table
-from .graph import Expr, constant
+from .graph import (
+    ARITY,
+    COMBINERS,
+    COMPARISONS,
+    DTYPES,
+    HALVES,
+    OPERATOR,
+    REDUCTIONS,
+    Expr,
+    constant,
+    erf,
+    fma,
+    is_float,
+    operate,
+    resolve,
+    variable,
+    where,
+)
 
 _SYMBOLS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"},
     **{"floor_divide": "//", "remainder": "%", "left_shift": "<<", "right_shift": ">>"},
     **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
-    **dict(zip(table.COMPARISONS, ("<", "<=", ">", ">=", "==", "!="), strict=True)),
+    **dict(zip(COMPARISONS, ("<", "<=", ">", ">=", "==", "!="), strict=True)),
 }
 
 
@@ -155,7 +176,7 @@ def _source(step: Instruction, args: list[str]) -> str:
 def _check(program: Program) -> None:
     dtypes = program.dtypes
     for dtype in dtypes:
-        if dtype not in table.DTYPES:
+        if dtype not in DTYPES:
             raise ValueError(f"unknown dtype {dtype!r}")
     for count, step in enumerate(program.steps, len(program.inputs)):
         _check_references(step.args, count)
@@ -173,28 +194,105 @@ def _check_references(numbers: tuple[int, ...], count: int) -> None:
 def _is_well_typed(step: Instruction, args: list[str]) -> bool:
     op, _, dtype, detail = step
     if op == "constant":
-        number = float(detail) if table.is_float(dtype) else int(detail)
+        number = float(detail) if is_float(dtype) else int(detail)
         return not args and constant(number, dtype).detail == detail
-    if op in table.REDUCTIONS and any(arg in table.HALVES for arg in args):
+    if op in REDUCTIONS and any(arg in HALVES for arg in args):
         return False
     if op == "reduce":
         return (
             args == [dtype, dtype]
-            and detail in table.COMBINERS
-            and (detail == table.OPERATOR or table.resolve(detail, args) == [dtype] * 3)
+            and detail in COMBINERS
+            and (detail == OPERATOR or resolve(detail, args) == [dtype] * 3)
         )
     if detail != "":
         return False
     if op == "position":
         return not args and dtype in ("int32", "int64")
-    if op in table.REDUCTIONS:
+    if op in REDUCTIONS:
         return args[1:] == [dtype] and dtype in ("int32", "int64")
-    if op not in table.ARITY:
+    if op not in ARITY:
         raise ValueError(f"unknown operation {op!r}")
-    if len(args) != table.ARITY[op]:
+    if len(args) != ARITY[op]:
         return False
     if op == "where":
         return args == ["bool", dtype, dtype]
     if op == "fma":
-        return args == [dtype] * 3 and table.is_float(dtype)
-    return op == "cast" or table.resolve(op, args) == [*args, dtype]
+        return args == [dtype] * 3 and is_float(dtype)
+    return op == "cast" or resolve(op, args) == [*args, dtype]
+
+
+def _relu(x: Expr) -> Expr:
+    # A NaN fails the comparison and passes through, in one instruction where maximum() takes two.
+    return where(x < 0, 0, x)
+
+
+def _relu6(x: Expr) -> Expr:
+    x = _relu(x)
+    return where(x > 6, 6, x)
+
+
+def _gelu(x: Expr) -> Expr:
+    return x * fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": _relu,
+    "relu6": _relu6,
+    "gelu": _gelu,
+    "silu": lambda x: x / (1 + operate("exp", -x)),
+    "hardswish": lambda x: x * (_relu6(x + 3) * (1 / 6)),
+}
+ACTIVATIONS = tuple(_ACTIVATIONS)
+
+# Their definitions, on NumPy's float64 arrays.
+ACTIVATION_REFERENCES: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "gelu": lambda x: x * 0.5 * (1 + np.vectorize(math.erf, [float])(x / math.sqrt(2))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+}
+
+
+def _check_name(name: Any) -> None:
+    if name is not None and not (isinstance(name, str) and name in _ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {ACTIVATIONS}, not {name!r}")
+
+
+def activate(name: str | None, x: Expr) -> Expr:
+    """A named activation of `x`, as PyTorch defines it; `x` itself for None."""
+    _check_name(name)
+    if name is None:
+        return x
+    if not is_float(x.dtype) and name not in ("relu", "relu6"):
+        raise TypeError(f"activation {name!r} needs floating-point inputs, not {x.dtype}")
+    return _ACTIVATIONS[name](x).astype(x.dtype)
+
+
+def epilogue(
+    dtype: Any, bias: Any = False, activation: str | None = None, result: Any = None
+) -> Program:
+    """The program `result(activation(total + bias))`, computed in `dtype`.
+
+    Its inputs are the total and, unless `bias` is False, the bias: of that dtype, or of `dtype`
+    for True.
+    """
+    _check_name(activation)
+    return _epilogue(dtype, bias, activation, result)
+
+
+@cache
+def _epilogue(dtype: Any, bias: Any, activation: str | None, result: Any) -> Program:
+    inputs = [total := variable(dtype)]
+    if bias is not False and bias is not None:
+        inputs.append(variable(dtype if bias is True else bias))
+        total = total + inputs[1].astype(dtype)
+    return Program.of(
+        inputs, [activate(activation, total).astype(dtype if result is None else result)]
+    )
+
+
+def conversion(source: Any, target: Any) -> Program:
+    """The program that casts its input."""
+    return _epilogue(source, False, None, target)

@@ -20,7 +20,7 @@ from .._codegen.values import (
     BYTE_POINTER,
     I32,
     X86,
-    Pointer,
+    PointerValue,
     Value,
     as_value,
     builder,
@@ -42,7 +42,7 @@ def lanes_of(dtype: DTypeLike) -> int:
 
 
 @staged
-def pointer(array: Pointer) -> Pointer:
+def pointer(array: PointerValue) -> PointerValue:
     """The address of an array's first element. It does not keep the array alive.
 
     An array that the kernel allocated is freed after its last use: pass the array itself to
@@ -52,15 +52,15 @@ def pointer(array: Pointer) -> Pointer:
 
 
 @staged
-def address(source: Pointer) -> Value:
+def address(source: PointerValue) -> Value:
     """A pointer as a number, to test its alignment."""
     return Value(builder().ptrtoint(source.ir, ir.IntType(64)), np.int64)
 
 
 @staged
-def at_address(number: Value, dtype: Any) -> Pointer:
+def at_address(number: Value, dtype: Any) -> PointerValue:
     """The pointer that `address` gave as a number."""
-    return Pointer(builder().inttoptr(number.ir, BYTE_POINTER), dtype)
+    return PointerValue(builder().inttoptr(number.ir, BYTE_POINTER), dtype)
 
 
 @staged
@@ -70,14 +70,16 @@ def reload() -> None:
 
 
 @staged
-def pinned(place: Pointer) -> Pointer:
+def pinned(place: PointerValue) -> PointerValue:
     """The same pointer, computed here once, where LLVM would fold it into each later address."""
     signature = ir.FunctionType(BYTE_POINTER, [BYTE_POINTER])
-    return Pointer(builder().asm(signature, "", "=r,0", [place.ir], side_effect=True), place.dtype)
+    return PointerValue(
+        builder().asm(signature, "", "=r,0", [place.ir], side_effect=True), place.dtype
+    )
 
 
 @staged
-def stack(size: int, dtype: Any) -> Pointer:
+def stack(size: int, dtype: Any) -> PointerValue:
     """Uninitialised room for `size` elements on the thread's stack, aligned to a cache line.
 
     It lasts until the calling function returns. Keep it under a few hundred kilobytes.
@@ -86,7 +88,7 @@ def stack(size: int, dtype: Any) -> Pointer:
     with emit.goto_entry_block():
         room = emit.alloca(ir.ArrayType(ir.IntType(8), size * np.dtype(dtype).itemsize))
     room.align = CACHE_LINE
-    return Pointer(room, dtype)
+    return PointerValue(room, dtype)
 
 
 @staged
@@ -101,7 +103,9 @@ def _as_mask(mask: Any, lanes: int) -> ir.Value:
 
 
 @staged
-def load(source: Pointer, offset: Any, lanes: int, mask: Any = None, fill: Any = None) -> Value:
+def load(
+    source: PointerValue, offset: Any, lanes: int, mask: Any = None, fill: Any = None
+) -> Value:
     """The `lanes` elements from `source[offset]`; float16 arrives as float32.
 
     Lanes that `mask` turns off hold `fill`, or zero.
@@ -116,7 +120,7 @@ def load(source: Pointer, offset: Any, lanes: int, mask: Any = None, fill: Any =
 
 
 @staged
-def gather(source: Pointer, offset: Any, step: Any, lanes: int, mask: Any = None) -> Value:
+def gather(source: PointerValue, offset: Any, step: Any, lanes: int, mask: Any = None) -> Value:
     """Like `load`, for elements that are `step` apart. Several times slower."""
     emit = builder()
     kind = llvm_type(source.bits, lanes)
@@ -128,7 +132,7 @@ def gather(source: Pointer, offset: Any, step: Any, lanes: int, mask: Any = None
 
 
 @staged
-def store(target: Pointer, offset: Any, value: Value, mask: Any = None) -> None:
+def store(target: PointerValue, offset: Any, value: Value, mask: Any = None) -> None:
     """Write a vector from `target[offset]` on, converted to the target's dtype."""
     lanes = value.lanes or 1
     at, stored = (target + offset).typed(lanes), spread(target.encode(value), lanes).ir
@@ -140,7 +144,7 @@ def store(target: Pointer, offset: Any, value: Value, mask: Any = None) -> None:
 
 
 @staged
-def store_first(target: Pointer, offset: Any, value: Value, count: Value) -> None:
+def store_first(target: PointerValue, offset: Any, value: Value, count: Value) -> None:
     """Write the first `count` lanes, from none to all but one, in pieces that halve.
 
     Before AVX-512, a masked `store` takes several times as long on AMD's processors.
@@ -156,7 +160,7 @@ def store_first(target: Pointer, offset: Any, value: Value, count: Value) -> Non
 
 
 @staged
-def store_streaming(target: Pointer, offset: Any, value: Value) -> None:
+def store_streaming(target: PointerValue, offset: Any, value: Value) -> None:
     """Like `store`, past the caches, so that the old contents are not read first.
 
     The address must be a multiple of the bytes written, or the process crashes. Write whole cache
@@ -178,7 +182,7 @@ def fence() -> None:
 
 
 @staged
-def prefetch(source: Pointer, offset: Any, level: int = 1, write: bool = False) -> None:
+def prefetch(source: PointerValue, offset: Any, level: int = 1, write: bool = False) -> None:
     """Ask for the cache line of `source[offset]` in cache `level` (1 to 3). Never faults."""
     at = (source + offset).ir
     call("llvm.prefetch.p0", ir.VoidType(), at, I32(int(write)), I32(4 - level), I32(1))

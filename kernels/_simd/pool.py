@@ -27,7 +27,7 @@ from .._codegen.values import (
     BYTE_POINTER,
     I32,
     X86,
-    Pointer,
+    PointerValue,
     Value,
     as_value,
     builder,
@@ -46,18 +46,18 @@ def _word(number: Any) -> ir.Value:
 
 
 @staged
-def read(words: Pointer, index: Any) -> Value:
+def read(words: PointerValue, index: Any) -> Value:
     return Value(builder().load_atomic((words + index).typed(), "seq_cst", 8), np.int64)
 
 
 @staged
-def exchange(words: Pointer, index: Any, new: Any) -> Value:
+def exchange(words: PointerValue, index: Any, new: Any) -> Value:
     old = builder().atomic_rmw("xchg", (words + index).typed(), _word(new), "seq_cst")
     return Value(old, np.int64)
 
 
 @staged
-def fetch_add(words: Pointer, index: Any, amount: Any) -> Value:
+def fetch_add(words: PointerValue, index: Any, amount: Any) -> Value:
     old = builder().atomic_rmw("add", (words + index).typed(), _word(amount), "seq_cst")
     return Value(old, np.int64)
 
@@ -305,7 +305,7 @@ def parallel_for(typing_context: Any, team: Any, count: Any, task: Any, argument
 
         rows = context.make_array(team)(context, builder, values[0])
         with emitting(builder):
-            state = Pointer(rows.data, "int64")
+            state = PointerValue(rows.data, "int64")
         words = [builder.extract_value(rows.shape, 0), values[1]]
         words += [builder.ptrtoint(place, WORD) for place in (entry, job)]
         callee = types.Dispatcher(dispatch)

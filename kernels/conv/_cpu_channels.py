@@ -18,7 +18,7 @@ from numba import njit
 from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import CACHE_LINE, REGISTERS, Pointer, Value, load, parallel_for, staged
+from .._simd import CACHE_LINE, REGISTERS, PointerValue, Value, load, parallel_for, staged
 from ._cpu_common import (
     PIPELINE,
     Array,
@@ -120,28 +120,28 @@ def _reader(
     return read
 
 
-def _lookahead(row: Any, count: Any, step: Value, here: Pointer, there: Pointer) -> Value:
+def _lookahead(row: Any, count: Any, step: Value, here: PointerValue, there: PointerValue) -> Value:
     """From `row` of a strip's `count` to the row to prefetch, which may be in the next strip."""
     distance = simd.minimum(count, PREFETCH_ROWS)
     leap = (simd.address(there) - simd.address(here)) // here.dtype.itemsize - count * step
     return distance * step + simd.where(row + distance < count, 0, leap)
 
 
-def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> Pointer:
+def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> PointerValue:
     (strip, upcoming), rows = strips, tile.spec.rows
     step = x.steps.rows * rows.dilation
     ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
     return strip.source + (rows.offset(slot) * x.steps.rows + ahead)
 
 
-def _walk(start: Pointer, step: Value, count: int) -> Iterator[Pointer]:
+def _walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue]:
     """`count` pointers, at an addition each."""
     for _ in range(count):
         yield (start := simd.pinned(start))
         start += step
 
 
-def _prefetch_inputs(tile: PixelTile, row: Pointer, vector: ChannelVector) -> None:
+def _prefetch_inputs(tile: PixelTile, row: PointerValue, vector: ChannelVector) -> None:
     for at in _walk(row + vector.prefetched, vector.pace, tile.share):
         simd.prefetch(at, 0, 2)
 
@@ -168,7 +168,7 @@ def _fill_ring(
     simd.loop(0, tile.kept, row, unroll=False)
 
 
-def _add_row(tile: PixelTile, sums: list[Value], weights: Pointer, read: Any) -> list[Value]:
+def _add_row(tile: PixelTile, sums: list[Value], weights: PointerValue, read: Any) -> list[Value]:
     """Add one row of the filter. As many weights as fit stay in registers while the inputs pass."""
     columns, sums = tile.spec.columns, list(sums)
     rounds = cdiv(columns.size, simd.REGISTERS - tile.columns - 1)
@@ -184,11 +184,13 @@ def _add_row(tile: PixelTile, sums: list[Value], weights: Pointer, read: Any) ->
     return sums
 
 
-def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fresh: Any) -> Any:
+def _convolve(
+    tile: PixelTile, ring: PointerValue, weights: PointerValue, row: Value, fresh: Any
+) -> Any:
     """One vector of channels of a row of outputs. `fresh(n)` gives a reader of its new row `n`."""
     rows, lanes = tile.spec.rows, tile.lanes
 
-    def kept_row(ky: Any) -> Pointer:
+    def kept_row(ky: Any) -> PointerValue:
         return simd.pinned(ring + (row * rows.step + ky) % tile.kept * (tile.width * lanes))
 
     def from_ring(ky: Any) -> Any:
@@ -230,7 +232,7 @@ def _convolve(tile: PixelTile, ring: Pointer, weights: Pointer, row: Value, fres
 
 
 def _write(
-    tile: PixelTile, strip: Strip, vector: ChannelVector, sums: Any, held: Pointer, target: Any
+    tile: PixelTile, strip: Strip, vector: ChannelVector, sums: Any, held: PointerValue, target: Any
 ) -> None:
     """Store a vector's results. `target` is (its first pixel, their step, where to prefetch)."""
     (start, step, ahead), lanes = target, tile.lanes

@@ -16,28 +16,26 @@ from numba import njit
 from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import REGISTERS, Pointer, Value, load, parallel_for, staged
+from .._simd import REGISTERS, PointerValue, Value, load, parallel_for, staged
 from ._cpu_common import (
+    LONGEST_RUN,
     PIPELINE,
     Array,
     Filters,
     Images,
     Padding,
     activate,
+    begin_run,
+    close_outbox,
     describe_arrays,
     digits,
     even_parts,
     is_large,
     plausible,
-    task_count,
-)
-from ._cpu_outbox import (
-    LONGEST_RUN,
-    begin_run,
-    close_outbox,
     redirect,
     reserve_outbox,
     send,
+    task_count,
 )
 from ._spec import ConvSizes, ConvSpec, Dims, FilterSteps, Meta
 
@@ -184,7 +182,7 @@ def _band(tile: RowTile, number: Value, grid: BandGrid, shape: Dims) -> Band:
 
 
 @staged
-def _scratch(tile: RowTile) -> list[Pointer]:
+def _scratch(tile: RowTile) -> list[PointerValue]:
     buffer = simd.stack(
         tile.bytes_for(tile.width, tile.depth) // tile.spec.dtype.itemsize, tile.spec.dtype
     )
@@ -192,7 +190,7 @@ def _scratch(tile: RowTile) -> list[Pointer]:
 
 
 @staged
-def _plane(tile: RowTile, band: Band, x: Images) -> Pointer:
+def _plane(tile: RowTile, band: Band, x: Images) -> PointerValue:
     return x.start + (
         band.image * x.steps.images + band.channel // tile.spec.multiplier * x.steps.channels
     )
@@ -200,8 +198,8 @@ def _plane(tile: RowTile, band: Band, x: Images) -> Pointer:
 
 @staged
 def _pack(
-    tile: RowTile, buffer: Pointer, band: Band, x: Images, padding: Padding, clean: Value
-) -> Pointer:
+    tile: RowTile, buffer: PointerValue, band: Band, x: Images, padding: Padding, clean: Value
+) -> PointerValue:
     """Copy a band's inputs into the buffer, and return where its first one went.
 
     The copy is shifted so that the image's edge falls between two vectors. If `clean`, the last
@@ -222,7 +220,7 @@ def _pack(
     def copy(start: Value, stop: Any, read: Any) -> None:
         """Fill a range of vectors in each row; `read(line, first column, strip)` gives one."""
 
-        def fill(target: Pointer, line: Any, read: Any) -> None:
+        def fill(target: PointerValue, line: Any, read: Any) -> None:
             def vector(n: Value, _: Any) -> None:
                 for i, value in enumerate([read(line, left + n * span, s) for s in tile.strips]):
                     simd.store(target, i * tile.pitch + n * lanes, value)
@@ -247,12 +245,12 @@ def _pack(
     def zeros(*_: Any) -> Value:
         return simd.broadcast(0, lanes, tile.spec.dtype)
 
-    def adjacent(line: Pointer, first: Value, strip: int, masked: bool = False) -> Value:
+    def adjacent(line: PointerValue, first: Value, strip: int, masked: bool = False) -> Value:
         places = [first + (strip - strip % stride + i * lanes) for i in range(stride)]
         parts = [load(line, at, lanes, inside(at, 1) if masked else None) for at in places]
         return simd.shuffle(parts[0], parts[-1], range(strip % stride, span, stride))
 
-    def scattered(line: Pointer, first: Value, strip: int) -> Value:
+    def scattered(line: PointerValue, first: Value, strip: int) -> Value:
         on = inside(first + strip, stride)
         return simd.gather(line, (first + strip) * across, across * stride, lanes, on)
 
@@ -284,7 +282,7 @@ def _round_up(count: Value, unit: int) -> Value:
 
 
 @staged
-def _gather_weights(tile: RowTile, weights: Pointer, filters: Filters, channel: Value) -> None:
+def _gather_weights(tile: RowTile, weights: PointerValue, filters: Filters, channel: Value) -> None:
     """Copy one channel's filter, column by column."""
     w, (down, across, step) = filters.weights, filters.steps
     size = tile.spec.rows.size
@@ -297,7 +295,9 @@ def _gather_weights(tile: RowTile, weights: Pointer, filters: Filters, channel: 
 
 
 @staged
-def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahead: Any) -> Any:
+def _convolve(
+    tile: RowTile, corner: PointerValue, weights: PointerValue, bias: Value, ahead: Any
+) -> Any:
     """The tile whose inputs start at `corner`. An input serves every output row that it reaches.
 
     Between multiply-adds it prefetches a tile's worth of memory from each pointer in `ahead`.
@@ -336,7 +336,7 @@ def _convolve(tile: RowTile, corner: Pointer, weights: Pointer, bias: Value, ahe
 
 @staged
 def _write(
-    tile: RowTile, sums: Any, outputs: Pointer, down: Value, rows: Value, columns: Value
+    tile: RowTile, sums: Any, outputs: PointerValue, down: Value, rows: Value, columns: Value
 ) -> None:
     """Store as much of a tile as lies within `rows` and `columns`."""
     results = [[activate(tile.spec, vector) for vector in line] for line in sums]

@@ -16,13 +16,12 @@ from .. import _expr
 from ..primitives import unroll
 from ..primitives._index import index_type
 from ..primitives._llvm import I64, ptx
-from ..primitives._memory import shared_address
+from ..primitives._memory import GLOBAL_SPACE, shared_address
 
 Array = Any
 Pointer = Any
 Index = Any
 
-GLOBAL_SPACE = 1
 SHARED_BYTES = 48 << 10
 FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
 

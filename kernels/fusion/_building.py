@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._expr import Expr, Program, dtype_of, variable
-from .._expr.table import name_of
+from .._expr import Expr, Program, dtype_of, name_of, variable
 from .._operands import frameworks
 from .._tracing import TRACE
 from ..reduction import Rows

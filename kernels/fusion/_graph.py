@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .._expr import ARITY, Program, dtype_of
-from .._expr.table import name_of
+from .._expr import ARITY, Program, dtype_of, name_of
 from .._operands import frameworks
 from .._operands.views import Shape, dense_strides
 from ..conv._problem import ConvProblem, check_dtypes, describe
 from ..gemm._plan import result_shape
-from ..reduction import rows_of
+from ..reduction import ReducedAxes, rows_of
 
 # Numbers live on the host, and a "scalar" is one of them as a kernel receives it. A "guard" is a
 # number whose value the function looked at while it was traced.
@@ -179,9 +178,8 @@ def _elementwise(*args: Node, program: Program) -> Signature:
 
 
 def _reduction(
-    x: Node, *others: Node, program: Program, axes: Shape, result: str, operator: Any
+    x: Node, *others: Node, program: Program, axes: Shape, result: ReducedAxes, operator: Any
 ) -> Signature:
-    """`result` has the reduced axes "dropped", "kept" with size one, or "whole"."""
     _require(result in ("dropped", "kept", "whole"), f"unknown result {result!r}")
     dtype, rows = _result_of(program, (x, *others)), rows_of(x, _sizes(axes), result)
     needs_operator = any(step.detail == "operator" for step in program.steps)

@@ -17,8 +17,7 @@ from .._simd import team
 from ..conv import _depthwise
 from ..gemm._product import bind_product
 from ..reduction import _rows
-from ..reduction._problem import power_of_two
-from ..reduction._stages import COSTLY
+from ..reduction._problem import COSTLY, power_of_two
 from ._memory import temporaries
 from ._steps import Kernel
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._expr import Expr, is_float, operate, reduce
-from .._expr.table import COMBINERS
+from .._expr import COMBINERS, Expr, is_float, operate, reduce
 from .._operands.caller import warn
 from ..reduction import RULES, Recipe, program_for, programs, working_type
 from ._building import array, reduction, scalar

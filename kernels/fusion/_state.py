@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._expr import Program, dtype_of
-from .._expr.table import DTYPES, is_float
+from .._expr import DTYPES, Program, dtype_of, is_float
 from .._operands import Call, frameworks
 from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, portable
 from ._graph import RULES, Node, is_number, make

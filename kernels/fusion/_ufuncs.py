@@ -10,7 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from .._expr import ARITY, Expr, constant, dtype_of, erf, is_float, operate, table, where
+from .._expr import (
+    ARITY,
+    COMPARISONS,
+    Expr,
+    constant,
+    dtype_of,
+    erf,
+    is_float,
+    operate,
+    resolve,
+    where,
+)
 from ._building import Kind, array, cast, elementwise, kind_of, operand, scalar
 from ._errors import untraceable
 from ._graph import Node, make
@@ -68,7 +79,7 @@ def call(ufunc: np.ufunc, inputs: list[Any], dtype: Any = None) -> Any:
         signature = (*[None] * ufunc.nin, np.dtype(dtype))
         dtypes = [d.name for d in ufunc.resolve_dtypes((*given, None), signature=signature)[:-1]]
     else:
-        dtypes = table.resolve(name, kinds)[:-1]
+        dtypes = resolve(name, kinds)[:-1]
     composed = _COMPOSED.get(name)
     if name == "power" and type(operands[1]) is Number and is_float(dtypes[1]):
         composed = _power_by_argument
@@ -81,7 +92,7 @@ def call(ufunc: np.ufunc, inputs: list[Any], dtype: Any = None) -> Any:
 def _passed_as(name: str, operands: list[Any], kinds: list[Kind], dtypes: list[str]) -> list[Any]:
     """The dtype in which each operand would be passed by value, if it is a number."""
     passed: list[Any] = list(dtypes)
-    if name in table.COMPARISONS and not is_float(dtypes[0]):
+    if name in COMPARISONS and not is_float(dtypes[0]):
         # NumPy compares Python's integers by value, so 300 may meet a uint8.
         for position in (i for i, kind in enumerate(kinds) if kind is int):
             number = operands[position]
@@ -98,7 +109,7 @@ def _passed_as(name: str, operands: list[Any], kinds: list[Kind], dtypes: list[s
 def _common(operands: list[Any]) -> str:
     """The dtype that NumPy promotes operands to. Arrays come first, as numbers bend to them."""
     kinds = sorted(map(kind_of, operands), key=lambda kind: not isinstance(kind, str))
-    return reduce(lambda a, b: table.resolve("add", [a, b])[-1], kinds, kinds[0])
+    return reduce(lambda a, b: resolve("add", [a, b])[-1], kinds, kinds[0])
 
 
 def choose(condition: Any, x: Any = None, y: Any = None, /) -> Node:

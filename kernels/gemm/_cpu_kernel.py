@@ -11,10 +11,9 @@ from numba import njit
 from nbtune import Config, autotune, bucket, constexpr
 
 from .. import _simd as simd
-from .._simd import REGISTERS, VECTOR_BYTES, Pointer, Value, parallel_for, staged
-from ._cpu_methods import METHODS, Block
-from ._cpu_packing import cdiv, matrices
-from ._cpu_tiling import FEW_ROWS, BlockGrid, Blocking
+from .._simd import REGISTERS, VECTOR_BYTES, PointerValue, Value, parallel_for, staged
+from ._cpu_blocks import FEW_ROWS, METHODS, Block, BlockGrid, Blocking
+from ._cpu_tiles import cdiv, matrices
 from ._spec import GemmSpec, tolerance
 
 Array = np.ndarray
@@ -81,7 +80,9 @@ def _share(number: Value, shares: Value, size: Value, unit: int) -> tuple[Value,
 
 
 @staged
-def _run_block(index: Value, room: Pointer, axes: Pointer, count: Value, job: Any) -> None:
+def _run_block(
+    index: Value, room: PointerValue, axes: PointerValue, count: Value, job: Any
+) -> None:
     arrays, (_, m, n, k), blocking, cut = job
     a, b, *targets = matrices(arrays, axes, count, index // (cut.down * cut.across))
     a = {"k": a._replace(across=1), "mn": a._replace(down=1), "none": a}[blocking.spec.a.unit]

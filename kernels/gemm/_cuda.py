@@ -64,7 +64,8 @@ products.candidate(tensor, when=lambda meta: _family(meta) == "tensor")
 products.candidate(matrix_vector, when=lambda meta: _family(meta) == "matrix_vector")
 
 # Split-K launches the same kernels under a config of its own choice, with no race.
-_PARTIAL = {each.__name__: specialize(each.__wrapped__) for each in (tiled, tensor, matrix_vector)}
+_KERNELS: tuple[Any, ...] = tiled, tensor, matrix_vector
+_PARTIAL = {kernel.__name__: specialize(kernel.__wrapped__) for kernel in _KERNELS}
 
 
 @cache

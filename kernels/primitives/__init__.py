@@ -15,11 +15,29 @@ instructions. Counts, widths and dtypes must be compile-time constants: literals
 See docs/primitives.md.
 """
 
-from ._arithmetic import convert, fma, shuffle, shuffle_down, shuffle_up, shuffle_xor
-from ._async import commit_copies, copy_async, wait_copies
+from ._arithmetic import (
+    convert,
+    fma,
+    load_matrices,
+    mma,
+    round_to_tf32,
+    shuffle,
+    shuffle_down,
+    shuffle_up,
+    shuffle_xor,
+)
 from ._index import index, index_range, unroll
-from ._memory import is_aligned, load, pointer, registers, shared, store
-from ._tensor import load_matrices, mma, round_to_tf32
+from ._memory import (
+    commit_copies,
+    copy_async,
+    is_aligned,
+    load,
+    pointer,
+    registers,
+    shared,
+    store,
+    wait_copies,
+)
 
 __all__ = [
     "commit_copies",

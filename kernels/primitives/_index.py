@@ -5,13 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core.errors import TypingError
+from numba import TypingError
 from numba.cuda import cgutils, types
-from numba.cuda.core.imputils import RefType, iternext_impl, lower_builtin
 from numba.cuda.extending import intrinsic, models, register_model
-from numba.cuda.typeconv import Conversion
 
-from ._llvm import I32, Builder, Context, Type, Typed, Value, define_operator, optional
+from ._llvm import (
+    I32,
+    Builder,
+    Context,
+    Conversion,
+    RefType,
+    Type,
+    Typed,
+    Value,
+    define_operator,
+    iternext_impl,
+    lower_builtin,
+    optional,
+)
 
 
 class Index(types.Integer):

@@ -21,11 +21,12 @@ from ._functions import (
     var,
 )
 from ._operators import program_for
-from ._rules import RULES, Recipe, Rows, dtype_name, rows_of, working_type
+from ._rules import RULES, Recipe, ReducedAxes, Rows, dtype_name, rows_of, working_type
 
 __all__ = [
     "RULES",
     "Recipe",
+    "ReducedAxes",
     "Rows",
     "argmax",
     "argmin",

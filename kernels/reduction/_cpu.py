@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtune import OperationSet, autotune, cdiv, space
 
-from .._expr.casts import register_dtype
+from .._expr import register_dtype
 from .._simd import VECTOR_BYTES
 from ._cpu_kernel import CpuTiling, kernel
 from ._problem import RowProblem, power_of_two

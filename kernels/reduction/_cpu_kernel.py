@@ -11,12 +11,12 @@ from numba import njit
 
 import nbtune
 
+from .._codegen import statement
 from .._codegen.values import spread
-from .._expr import evaluate
-from .._expr.casts import boundary_dtype
+from .._expr import boundary_dtype, evaluate
 from .._simd import (
     CACHE_LINE,
-    Pointer,
+    PointerValue,
     Value,
     first_lanes,
     gather,
@@ -29,18 +29,17 @@ from .._simd import (
     store,
     when,
 )
-from ._accumulators import State
+from ._problem import Stage
 from ._schedule import RowSpec
 from ._skeleton import (
     Cursor,
     Skeleton,
+    State,
     advance,
     divide,
     divide_up,
     locate,
-    statement,
 )
-from ._stages import Stage
 
 Array = Any
 
@@ -108,14 +107,14 @@ class _CpuRows(Skeleton):
         last = divide_up(count, lanes)
         return loop(steps * vectors, last, ragged, narrow(state) if narrow else state, unroll=False)
 
-    def load(self, source: Pointer, stride: Any, lanes: int | None, live: Any) -> Value:
+    def load(self, source: PointerValue, stride: Any, lanes: int | None, live: Any) -> Value:
         if lanes is None or (isinstance(stride, int) and not stride):
             return source[0]
         if isinstance(stride, int):
             return load(source, 0, lanes, live)
         return gather(source, 0, stride, lanes, live)
 
-    def store(self, target: Pointer, stride: Any, value: Value, live: Any) -> None:
+    def store(self, target: PointerValue, stride: Any, value: Value, live: Any) -> None:
         if value.lanes is None:
             target[0] = value
         elif not isinstance(stride, int):
@@ -180,7 +179,7 @@ class _Across(_CpuRows):
             origin = locate(origin, outer, above)
         self.strip = advance(origin, columns, number * width)
         self.width = minimum(columns.size - number * width, width)
-        self.results: list[Pointer] = []
+        self.results: list[PointerValue] = []
         for stage in self.stages.passes:
             self._stage(stage)
         if self.stages.writes:
@@ -236,16 +235,16 @@ class _Across(_CpuRows):
         self.results += results
 
 
-def _read(rooms: Sequence[Pointer], offset: Value, lanes: int) -> State:
+def _read(rooms: Sequence[PointerValue], offset: Value, lanes: int) -> State:
     return [load(room, offset, lanes) for room in rooms]
 
 
-def _write(rooms: Sequence[Pointer], offset: Value, values: State) -> None:
+def _write(rooms: Sequence[PointerValue], offset: Value, values: State) -> None:
     for room, value in zip(rooms, values, strict=True):
         store(room, offset, value)
 
 
-def _scatter(target: Pointer, stride: Value, value: Value, live: Value | None) -> None:
+def _scatter(target: PointerValue, stride: Value, value: Value, live: Value | None) -> None:
     lanes = value.lanes or 1
     held, wanted = stack(lanes, target.dtype), stack(lanes, np.bool_)
     store(held, 0, value)
@@ -259,7 +258,9 @@ def _scatter(target: Pointer, stride: Value, value: Value, live: Value | None) -
 
 
 @statement
-def _process(context: Any, spec: RowSpec, operands: Cursor, numbers: Pointer, index: Value) -> None:
+def _process(
+    context: Any, spec: RowSpec, operands: Cursor, numbers: PointerValue, index: Value
+) -> None:
     given = map(numbers.__getitem__, itertools.count())
     units, shares, _, width = itertools.islice(given, 4)
     part, share = divide(index, shares)

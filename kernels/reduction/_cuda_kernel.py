@@ -11,13 +11,22 @@ from numba import cuda
 
 import nbtune
 
-from .._codegen import Pointer, Value, cast, loop, minimum, when, where
+from .._codegen import (
+    PointerValue,
+    Value,
+    cast,
+    each_lane,
+    loop,
+    minimum,
+    pack,
+    statement,
+    when,
+    where,
+)
 from .._codegen.values import as_value, builder, llvm_type
-from .._expr.functions import each_lane, pack
 from ..primitives import shared, shuffle_xor
-from ._accumulators import Accumulator, State
-from ._skeleton import Cursor, Skeleton, advance, divide, locate, statement
-from ._stages import Stage
+from ._problem import Stage
+from ._skeleton import Accumulator, Cursor, Skeleton, State, advance, divide, locate
 
 Array = Any
 
@@ -61,7 +70,7 @@ def _only_if(condition: Value, compute: Callable[[], Value]) -> Value:
     return value.like(merged)
 
 
-def _words(at: Pointer, lanes: int) -> tuple[ir.Value, np.dtype, int]:
+def _words(at: PointerValue, lanes: int) -> tuple[ir.Value, np.dtype, int]:
     """A vector's address as LLVM should see it, its words' dtype, and their number.
 
     NVVM makes one instruction of up to four words, but not of sixteen bytes.
@@ -72,7 +81,7 @@ def _words(at: Pointer, lanes: int) -> tuple[ir.Value, np.dtype, int]:
     return builder().bitcast(at.ir, llvm_type(word, count).as_pointer()), word, count
 
 
-def _load_vector(source: Pointer, lanes: int, live: Value) -> Value:
+def _load_vector(source: PointerValue, lanes: int, live: Value) -> Value:
     address, word, count = _words(source, lanes)
     align = min(word.itemsize * count, WIDEST_ACCESS)
     words = _only_if(live, lambda: Value(builder().load(address, align=align), word, count))
@@ -82,7 +91,7 @@ def _load_vector(source: Pointer, lanes: int, live: Value) -> Value:
     return source.decode(words.ir, lanes)
 
 
-def _store_vector(target: Pointer, value: Value, lanes: int, live: Value) -> None:
+def _store_vector(target: PointerValue, value: Value, lanes: int, live: Value) -> None:
     (address, word, count), stored = _words(target, lanes), target.encode(value)
     if word != target.bits:
         size, each = target.bits.itemsize, lanes // count
@@ -94,12 +103,12 @@ def _store_vector(target: Pointer, value: Value, lanes: int, live: Value) -> Non
         builder().store(stored.ir, address, align=min(word.itemsize * count, WIDEST_ACCESS))
 
 
-def _read(source: Pointer) -> Value:
+def _read(source: PointerValue) -> Value:
     stored = builder().load(source.typed(), align=source.bits.itemsize)
     return source.decode(stored)
 
 
-def _write(target: Pointer, value: Value) -> None:
+def _write(target: PointerValue, value: Value) -> None:
     builder().store(target.encode(value).ir, target.typed(), align=target.bits.itemsize)
 
 
@@ -225,9 +234,9 @@ class _CudaRows(Skeleton):
         mine = [of_warp((member & (readers - 1)) + i) for i in range(0, warps, readers)]
         return self._butterfly(totals, totals.tree(mine), readers)
 
-    def _room(self, count: int, like: Value) -> Pointer:
+    def _room(self, count: int, like: Value) -> PointerValue:
         size = count * like.dtype.itemsize
-        return Pointer(self.invoke(shared, size, as_value(0, np.uint8)), like.dtype)
+        return PointerValue(self.invoke(shared, size, as_value(0, np.uint8)), like.dtype)
 
     def _butterfly(self, totals: Accumulator, state: State, members: int) -> State:
         for bit in range(members.bit_length() - 1):
@@ -238,14 +247,14 @@ class _CudaRows(Skeleton):
             state = totals.combine(state, [each_lane(swap, value)[0] for value in state])
         return state
 
-    def load(self, source: Pointer, stride: Any, lanes: int | None, live: Any) -> Value:
+    def load(self, source: PointerValue, stride: Any, lanes: int | None, live: Any) -> Value:
         if lanes is None or (isinstance(stride, int) and not stride):
             return _only_if(live, lambda: _read(source))
         if isinstance(stride, int):
             return _load_vector(source, lanes, live)
         return _only_if(live, lambda: pack([_read(source + stride * i) for i in range(lanes)]))
 
-    def store(self, target: Pointer, stride: Any, value: Value, live: Any) -> None:
+    def store(self, target: PointerValue, stride: Any, value: Value, live: Any) -> None:
         if value.lanes and isinstance(stride, int):
             _store_vector(target, value, value.lanes, live)
             return

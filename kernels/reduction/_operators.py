@@ -12,8 +12,17 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from .._expr import HALVES, Program, constant, dtype_of, is_float, reduce, variable
-from .._expr.table import COMBINERS, OPERATOR
+from .._expr import (
+    COMBINERS,
+    HALVES,
+    OPERATOR,
+    Program,
+    constant,
+    dtype_of,
+    is_float,
+    reduce,
+    variable,
+)
 from .._names import names_in
 
 # Python's functions that mean the same as an operation of the table, which is vectorised.

@@ -1,15 +1,186 @@
-"""A row program over arrays of known layouts, with their axes sorted and merged."""
+"""A row program, cut into stages and laid over arrays whose axes are sorted and merged.
+
+A row program is an elementwise program that also reduces. A reduction's result is the same all
+along the row, and may be used by later elementwise work. A stage is one pass over the row, which
+uses the results of those before: a sum has one, and a softmax three.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from .._expr import Program, dtype_of
-from ._stages import Stages, stages_of
+import numpy as np
+
+from .._expr import REDUCTIONS, Expr, Program, constant, dtype_of, is_float, variable
+
+EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
+
+# Operations that cost more than storing their result and loading it again.
+COSTLY = frozenset({"exp", "log", "tanh", "erf", "power", "sin", "cos", "expm1", "log1p"})
+
+
+class Reduction(NamedTuple):
+    """`op` is a combiner, "argmax" or "argmin". Those two keep a value and its index."""
+
+    op: str
+    dtypes: tuple[str, ...]
+    identity: tuple[float, ...]
+
+    @property
+    def is_float_sum(self) -> bool:
+        return self.op == "add" and self.dtypes[0].startswith("float")
+
+
+class Stage(NamedTuple):
+    """One pass. "Known" values are the inputs that are constant along the row, then the results.
+
+    `prepare` runs once a row, from the known values. `element` takes the operands in `loads`, the
+    element's position in each dtype of `positions`, and what `prepare` gave. It gives the terms of
+    the `reductions`, then the values for the operands in `stores`. `results` picks from the
+    reductions' final terms those that become known.
+    """
+
+    prepare: Program
+    element: Program
+    loads: tuple[int, ...]
+    positions: tuple[str, ...]
+    reductions: tuple[Reduction, ...]
+    stores: tuple[int, ...]
+    results: tuple[int, ...]
+
+
+class Stages(NamedTuple):
+    """Operands are numbered inputs first. `conclude` gives `writes` from the known values."""
+
+    reads: tuple[int, ...]
+    passes: tuple[Stage, ...]
+    conclude: Program
+    writes: tuple[int, ...]
+
+
+def worst(combiner: str, dtype: str) -> float:
+    """The identity of "maximum" or "minimum"."""
+    if is_float(dtype):
+        return -math.inf if combiner == "maximum" else math.inf
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if combiner == "maximum" else high
+
+
+class RowGraph:
+    """A row program as expressions, given which of its operands vary along the row."""
+
+    def __init__(self, program: Program, varying: tuple[bool, ...]) -> None:
+        self.inputs = [variable(dtype) for dtype in program.inputs]
+        self.values = program.values(*self.inputs)
+        self.outputs = {
+            len(self.inputs) + i: self.values[number] for i, number in enumerate(program.outputs)
+        }
+        self._varies = {id(x) for x, varies in zip(self.inputs, varying, strict=False) if varies}
+        depth: dict[int, int] = {}
+        self.rounds: list[list[Expr]] = []  # the reductions of each stage
+        for value in self.values:
+            depth[id(value)] = max((depth[id(arg)] for arg in value.args), default=0)
+            if value.op in REDUCTIONS:
+                if depth[id(value)] == len(self.rounds):
+                    self.rounds.append([])
+                self.rounds[depth[id(value)]].append(value)
+                depth[id(value)] += 1
+            elif value.op == "position" or any(map(self.varies, value.args)):
+                self._varies.add(id(value))
+        self.full = {i: value for i, value in self.outputs.items() if varying[i]}
+        self.single = {i: value for i, value in self.outputs.items() if not varying[i]}
+        if any(map(self.varies, self.single.values())):
+            raise ValueError("an output with one element per row must be reduced over the row")
+
+    def varies(self, value: Expr) -> bool:
+        return id(value) in self._varies
+
+    def cone(self, roots: Iterable[Expr], stops: Iterable[Expr] = ()) -> list[Expr]:
+        """The values that computing `roots` touches for each element, in the program's order."""
+        needed, ends = set(map(id, roots)), set(map(id, stops))
+        for value in reversed(self.values):
+            if id(value) in needed and id(value) not in ends and self.varies(value):
+                needed.update(map(id, value.args))
+        return [value for value in self.values if id(value) in needed]
+
+
+def _reductions(nodes: list[Expr]) -> tuple[list[Reduction], list[Expr], list[int]]:
+    """A stage's reductions, their terms, and which final term each node's result is."""
+    reductions: list[Reduction] = []
+    terms: list[Expr] = []
+    found: dict[object, int] = {}
+    for node in sorted(nodes, key=lambda node: node.op == "reduce"):
+        x, second = node.args
+        if node.op in EXTREMES:
+            start = worst(EXTREMES[node.op], x.dtype)
+            reductions.append(Reduction(node.op, (x.dtype, node.dtype), (start, 0)))
+            # The extreme itself comes with its index.
+            found[EXTREMES[node.op], id(x), constant(start, x.dtype).detail] = len(terms)
+            terms += [x, second]
+        elif second.op != "constant":
+            raise ValueError("the identity of a reduction must be a constant")
+        elif (twin := found.get((node.detail, id(x), second.detail))) is not None:
+            found[id(node)] = twin
+            continue
+        else:
+            start = float(second.detail) if is_float(x.dtype) else int(second.detail)
+            reductions.append(Reduction(node.detail, (x.dtype,), (start,)))
+            terms.append(x)
+        found[id(node)] = len(terms) - 1
+    return reductions, terms, [found[id(node)] for node in nodes]
+
+
+def _stashes(graph: RowGraph) -> dict[int, Expr]:
+    """Costly values of the last reductions that the outputs need again, by an output to wait in."""
+    if not graph.rounds:
+        return {}
+    earlier = {id(value) for value in graph.cone(node.args[0] for node in graph.rounds[-1])}
+    stashes: dict[int, Expr] = {}
+    for value in reversed(graph.values):
+        if value.op in COSTLY and graph.varies(value) and id(value) in earlier:
+            needed = any(v is value for v in graph.cone(graph.full.values(), stashes.values()))
+            free = [i for i, v in graph.full.items() if v.dtype == value.dtype and i not in stashes]
+            if needed and free:
+                stashes[free[0]] = value
+    return stashes
+
+
+@lru_cache(maxsize=1024)
+def stages_of(program: Program, varying: tuple[bool, ...], stash: bool = False) -> Stages:
+    """With `stash`, the outputs' memory saves computing an exponential twice."""
+    graph = RowGraph(program, varying)
+    reads = [i for i, value in enumerate(graph.inputs) if not graph.varies(value)]
+    known = [graph.inputs[i] for i in reads]
+    sources = {i: value for i, value in enumerate(graph.inputs) if graph.varies(value)}
+    stashes = _stashes(graph) if stash else {}
+    passes = []
+    for count, nodes in enumerate([*graph.rounds, []] if graph.full else graph.rounds, 1):
+        stores = graph.full if not nodes else stashes if count == len(graph.rounds) else {}
+        reductions, terms, results = _reductions(nodes)
+        wanted = [*terms, *stores.values()]
+        touched = graph.cone(wanted, sources.values())
+        loads = [i for i, source in sources.items() if any(v is source for v in touched)]
+        positions = [value for value in touched if value.op == "position"]
+        fixed = [v for v in touched if not graph.varies(v) and v.op != "constant"]
+        stage = Stage(
+            Program.of(known, fixed),
+            Program.of([*(sources[i] for i in loads), *positions, *fixed], wanted),
+            tuple(loads),
+            tuple(value.dtype for value in positions),
+            tuple(reductions),
+            tuple(stores),
+            tuple(results),
+        )
+        passes.append(stage)
+        known += nodes
+        sources |= stores
+    conclude = Program.of(known, list(graph.single.values()))
+    return Stages(tuple(reads), tuple(passes), conclude, tuple(graph.single))
+
 
 Shape = tuple[int, ...]
 

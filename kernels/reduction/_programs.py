@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._expr import HALVES, Expr, first_extreme, fma, is_float, position, reduce, where
-from ._stages import worst
+from ._problem import worst
 
 exp: Any = np.exp
 log: Any = np.log

@@ -14,8 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from .._expr import Program, dtype_of, variable
-from .._expr.table import DTYPES
+from .._expr import DTYPES, Program, dtype_of, variable
 from .._operands.views import order_of
 from . import _programs as programs
 

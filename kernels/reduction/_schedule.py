@@ -15,9 +15,7 @@ import numpy as np
 
 from .._codegen.staging import ConstantType
 from .._expr import Expr, Program, dtype_of, reduce, variable
-from ._accumulators import is_float_sum
-from ._problem import JointAxis, RowProblem
-from ._stages import EXTREMES, RowGraph, worst
+from ._problem import EXTREMES, JointAxis, RowGraph, RowProblem, worst
 
 SCRATCH_ALIGNMENT = 16
 _PLAIN_BATCHES = 4  # A thread adds up to this many batches without tracking the rounding error.
@@ -111,7 +109,7 @@ def spec_for(
 
 
 def has_float_sum(problem: RowProblem) -> bool:
-    return any(is_float_sum(each) for stage in problem.stages.passes for each in stage.reductions)
+    return any(each.is_float_sum for stage in problem.stages.passes for each in stage.reductions)
 
 
 def split(problem: RowProblem, parts: int, across: bool) -> tuple[list[Subproblem], ScratchSizes]:

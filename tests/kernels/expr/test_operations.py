@@ -9,14 +9,15 @@ from kernels._expr import (
     ACTIVATION_REFERENCES,
     ACTIVATIONS,
     ARITY,
+    DTYPES,
     Program,
     dtype_of,
     epilogue,
+    is_float,
     operate,
     variable,
     where,
 )
-from kernels._expr.table import DTYPES, is_float
 
 from .running import run
 

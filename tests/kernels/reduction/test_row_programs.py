@@ -5,8 +5,8 @@ import pytest
 
 from kernels._expr import Program, reduce, variable
 from kernels.reduction import _programs, _rows
+from kernels.reduction._problem import stages_of
 from kernels.reduction._reference import reference
-from kernels.reduction._stages import stages_of
 from tests.kernels.helpers import assert_close, both_devices, place, poison, poisoned
 
 from .forcing import random
