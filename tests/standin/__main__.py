@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("--memory-bytes", type=int, help="each device's memory")
     parser.add_argument("--l2-bytes", type=int, help="the L2 size reported; 0 for the real model's")
     parser.add_argument("--order", choices=["forward", "reverse"], help="the order threads run in")
-    parser.add_argument("--races", action=argparse.BooleanOptionalAction, help="find shared races")
+    parser.add_argument("--races", action=argparse.BooleanOptionalAction, help="find races")
     parser.add_argument("--idle", action="store_true", default=None, help="run no kernel")
     parser.add_argument("--host-launch-us", type=float, help="the host's cost of a launch")
     parser.add_argument("command", nargs=argparse.REMAINDER)

@@ -33,7 +33,7 @@ class Fault:
 
 
 def take_fault() -> Fault | None:
-    """The sticky fault, if there is one. Unlike hardware, the device then works again."""
+    """Run what is queued, and give the fault if there is one. The device then works again."""
     message, name = ctypes.create_string_buffer(2048), ctypes.c_char_p()
     if not (code := driver().standin_take_fault(message, ctypes.c_size_t(len(message)))):
         return None

@@ -205,7 +205,7 @@ class Counters:
 
 @contextmanager
 def counters() -> Iterator[Counters]:
-    """Count what all threads of this process run inside the block."""
+    """Count what all threads of this process submit inside the block, whose end runs it."""
     if driver().standin_count(True):
         raise RuntimeError("counters() cannot be nested")
     result = Counters()
@@ -213,9 +213,10 @@ def counters() -> Iterator[Counters]:
         yield result
     finally:
         driver().standin_count(False)
+        driver().standin_run_everything()
         result._collect()
 
 
 def launch_count() -> int:
-    """Kernels run by this process so far."""
+    """Kernels launched by this process so far."""
     return ctypes.c_uint64.in_dll(driver(), "standin_launches").value

@@ -72,6 +72,7 @@ char *locate_lane(Warp *w, const Instruction *in, int lane, Space space, u64 add
     if (space == GENERIC) space = space_of(address);
     char *host = pointer(w, lane, space, address, bytes, direction);
     if (!host) bad_access(w, in, lane, space, address, bytes, direction, 1);
+    if (noting && space == GLOBAL) note_bytes(address, bytes, direction);
     return host;
 }
 
@@ -121,6 +122,7 @@ void locate(Access *access, Warp *w, const Instruction *in, u32 mask, Space spac
     }
     /* Constants and the arguments of calls are not memory traffic. */
     access->global = space == CONSTANT ? 0 : global;
+    if (noting) EACH(lane, access->global) note_bytes(access->address[lane], access->bytes, access->direction);
     access->shared = shared;
     access->local = space == ARGUMENT ? 0 : local;
 }

@@ -22,7 +22,7 @@ EXPORT struct {
     LIST(const char *) calls;
 } standin_counters;
 
-bool counting;
+bool logging, counting;
 EXPORT u64 standin_launches;
 EXPORT u64 standin_executed[MAX_OPCODES];
 EXPORT const char *standin_opcodes[MAX_OPCODES];
@@ -40,7 +40,7 @@ EXPORT int standin_opcode(const char *name) {
 /* Returns whether counting was on before. Turning it on starts from zero. */
 EXPORT bool standin_count(bool on) {
     LOCKED;
-    bool before = counting;
+    bool before = logging;
     if (on && !before) {
         free(standin_counters.allocations.items);
         for (size_t i = 0; i < standin_counters.log.count; i++) free(standin_counters.log.items[i].parameters);
@@ -49,21 +49,20 @@ EXPORT bool standin_count(bool on) {
         memset(&standin_counters, 0, sizeof standin_counters);
         memset(standin_executed, 0, sizeof standin_executed);
     }
-    counting = on;
+    logging = on;
     return before;
 }
 
 void log_call(const char *function) {
-    if (counting && !strncmp(function, "cu", 2)) *APPEND(standin_counters.calls) = function;
+    if (logging && !strncmp(function, "cu", 2)) *APPEND(standin_counters.calls) = function;
 }
 
 void log_work(const Work *work, void *stream, const Device *device) {
     standin_launches += work->kind == KERNEL;
-    if (!counting || work->kind > FILL) return;
+    if (!logging || work->kind > FILL) return;
     const Launch *launch = &work->launch;
     Logged *entry = APPEND(standin_counters.log);
-    const char *name = work->kind == KERNEL ? launch->kernel->program.name : work->kind == COPY ? "memcpy" : "memset";
-    *entry = (Logged){name, (u64)stream, work->bytes, work->kind, device->ordinal, .shared = launch->dynamic_shared};
+    *entry = (Logged){work_name(work), (u64)stream, work->bytes, work->kind, device->ordinal, .shared = launch->dynamic_shared};
     memcpy(entry->grid, launch->grid, sizeof entry->grid);
     memcpy(entry->block, launch->block, sizeof entry->block);
     if (work->kind != KERNEL) return;

@@ -103,11 +103,18 @@ Result require_init(void) { return initialised && !forked ? SUCCESS : NOT_INITIA
 
 Result require_context(void) {
     TRY(require_init());
-    return current_device() ? sticky_error() : INVALID_CONTEXT;
+    if (!current_device()) return INVALID_CONTEXT;
+    return current_device()->active ? sticky_error() : CONTEXT_IS_DESTROYED;
 }
 
 Device *current_device(void) { return context_depth ? context_stack[context_depth - 1] : NULL; }
 Device *device_at(int ordinal) { return ordinal >= 0 && ordinal < device_count ? &devices[ordinal] : NULL; }
+
+bool context_exists(u64 id) {
+    for (int i = 0; i < device_count; i++)
+        if (devices[i].context_id == id) return true;
+    return false;
+}
 
 #define ON_DEVICE(ordinal) INITIALISED; Device *device = device_at(ordinal); if (!device) return INVALID_DEVICE
 
@@ -204,12 +211,16 @@ EXPORT Result cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
 EXPORT Result cuDevicePrimaryCtxRetain(Device **context, int ordinal) {
     ON_DEVICE(ordinal);
     device->retained++;
+    device->active = true;
     *context = device;
     return SUCCESS;
 }
 
 static void end_context(Device *device) {
-    free_device_memory(device);
+    wait_for_device(device);
+    free_context_memory(device);
+    destroy_streams(device);
+    device->active = false;
     device->context_id = ++last_context_id;
 }
 
@@ -229,7 +240,7 @@ EXPORT Result cuDevicePrimaryCtxReset_v2(int ordinal) {
 EXPORT Result cuDevicePrimaryCtxGetState(int ordinal, u32 *flags, int *active) {
     ON_DEVICE(ordinal);
     *flags = 0;
-    *active = device->retained > 0;
+    *active = device->active;
     return SUCCESS;
 }
 
@@ -275,8 +286,7 @@ EXPORT Result cuCtxSynchronize_v2(Device *context) {
     INITIALISED;
     if (!context && !(context = current_device())) return INVALID_CONTEXT;
     TRY(check_device_not_capturing(context));
-    wait_for_device(context);
-    return sticky_error();
+    return wait_for_device(context);
 }
 
 EXPORT Result cuCtxGetDevice(int *ordinal) { LOCKED; return cuCtxGetDevice_v2(ordinal, NULL); }

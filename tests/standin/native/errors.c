@@ -55,6 +55,7 @@ EXPORT const char *standin_refusal(void) { return refusal; }
 
 EXPORT Result standin_take_fault(char *message, size_t size) {
     LOCKED;
+    standin_run_everything();
     Result error = fault;
     snprintf(message, size, "%s", fault_message);
     fault = SUCCESS;

@@ -1,22 +1,25 @@
-/* Stream capture, and graphs as lists of work in the order it was captured. */
+/* Stream capture and graphs. Each stream that takes part in a capture is a branch of the graph. */
 #include "standin.h"
 #include <pthread.h>
 
 enum { MODE_GLOBAL, MODE_THREAD_LOCAL, MODE_RELAXED };
 enum { STATUS_NONE, STATUS_ACTIVE, STATUS_INVALIDATED };
-enum { STREAM_NON_BLOCKING = 1 };
 
-/* A stream in a capture. `unjoined` is the end of its work that no other stream has waited for. */
-typedef struct { Stream *stream; size_t unjoined; } Member;
+typedef struct { Work work; u32 branch; GraphOrder order; } Node;
+
+/* In a capture, `order` is that of the stream's next node. An executable graph has its own streams. */
+typedef struct { Stream *stream; GraphOrder order; } Branch;
 
 /* Something of the caller's that graphs keep alive. */
 typedef struct { void *data; void (*destroy)(void *); u32 references; } UserObject;
 
 struct Graph {
-    LIST(Work) work;
+    LIST(Node) nodes;
     LIST(UserObject *) objects; /* once for each reference held */
-    LIST(Member) members; /* the first began the capture */
-    u64 id;
+    Branch branches[MAX_BRANCHES]; /* the first began the capture */
+    u32 branch_count;
+    Order last_launch;
+    u64 id, context_id;
     int mode;
     pthread_t thread;
     bool invalidated, frees_on_launch;
@@ -26,7 +29,6 @@ static LIST(Graph *) captures;
 static __thread int thread_mode = MODE_GLOBAL;
 
 u64 capture_id(const Graph *graph) { return graph->id; }
-size_t capture_position(const Graph *graph) { return graph->work.count; }
 
 Graph *active_capture(u64 id) {
     for (size_t i = 0; i < captures.count; i++)
@@ -58,10 +60,11 @@ Result check_not_capturing(Stream *stream, const char *name) {
 }
 
 static Graph *capture_on(const Device *device, u32 unless_flags) {
-    for (size_t i = 0; i < captures.count; i++) {
-        const Stream *origin = captures.items[i]->members.items[0].stream;
-        if (origin->device == device && !(origin->flags & unless_flags)) return captures.items[i];
-    }
+    for (size_t i = 0; i < captures.count; i++)
+        for (u32 j = 0; j < captures.items[i]->branch_count; j++) {
+            const Stream *stream = captures.items[i]->branches[j].stream;
+            if (stream->device == device && !(stream->flags & unless_flags)) return captures.items[i];
+        }
     return NULL;
 }
 
@@ -75,35 +78,48 @@ Result check_legacy_stream(Device *device) {
     return graph ? invalidate(graph, STREAM_CAPTURE_IMPLICIT, "using the default stream") : SUCCESS;
 }
 
-static Member *member(Graph *graph, Stream *stream) {
-    for (size_t i = 0; i < graph->members.count; i++)
-        if (graph->members.items[i].stream == stream) return &graph->members.items[i];
+static Branch *branch_of(Graph *graph, Stream *stream) {
+    for (u32 i = 0; i < graph->branch_count; i++)
+        if (graph->branches[i].stream == stream) return &graph->branches[i];
+    if (graph->branch_count == MAX_BRANCHES) return NULL;
     stream->capture = graph;
-    Member *added = APPEND(graph->members);
-    *added = (Member){stream, 0};
-    return added;
+    graph->branches[graph->branch_count].stream = stream;
+    return &graph->branches[graph->branch_count++];
 }
 
-void join_capture(Graph *graph, Stream *stream, Stream *recorded_on, size_t position) {
-    if (stream == recorded_on) return;
-    Member *source = member(graph, recorded_on);
-    size_t inherited = source == graph->members.items ? 0 : source->unjoined;
-    if (source->unjoined <= position) source->unjoined = 0;
-    Member *waiter = member(graph, stream);
-    waiter->unjoined = MAX(waiter->unjoined, MIN(inherited, position));
+void capture_record(Event *event, Stream *stream) {
+    event->capture = stream->capture->id;
+    event->graph_order = branch_of(stream->capture, stream)->order;
 }
 
-static void append_work(Graph *graph, const Work *work) {
-    Work *copy = APPEND(graph->work);
-    *copy = *work;
-    if (work->kind == KERNEL) copy->launch.parameters = copied_parameters(&work->launch);
+/* A wait in which the stream, the event or both are of a capture. */
+Result capture_wait(Stream *stream, const Event *event) {
+    Graph *graph = active_capture(event->capture);
+    if (!graph && !stream->capture) return refuse(INVALID_VALUE, "the event was recorded in a capture that has ended");
+    if (!graph) return invalidate(stream->capture, STREAM_CAPTURE_ISOLATION, "waiting for work outside the capture");
+    if (stream->legacy) return invalidate(graph, STREAM_CAPTURE_IMPLICIT, "using the default stream");
+    if (stream->capture && stream->capture != graph) {
+        graph->invalidated = true;
+        return invalidate(stream->capture, STREAM_CAPTURE_MERGE, "waiting for another capture");
+    }
+    Branch *branch = branch_of(graph, stream);
+    if (!branch) return unimplemented("more than %d streams in a capture", MAX_BRANCHES);
+    for (u32 i = 0; i < MAX_BRANCHES; i++) branch->order.count[i] = MAX(branch->order.count[i], event->graph_order.count[i]);
+    return SUCCESS;
+}
+
+static void add_node(Graph *graph, Node node) {
+    if (node.work.kind == KERNEL) node.work.launch.parameters = copied_parameters(&node.work.launch);
+    *APPEND(graph->nodes) = node;
 }
 
 Result capture_work(Stream *stream, const Work *work) {
     Graph *graph = stream->capture;
     if (graph->invalidated) return STREAM_CAPTURE_INVALIDATED;
-    append_work(graph, work);
-    member(graph, stream)->unjoined = graph->work.count;
+    Branch *branch = branch_of(graph, stream);
+    u32 index = branch - graph->branches;
+    add_node(graph, (Node){*work, index, branch->order});
+    branch->order.count[index] = graph->nodes.count;
     return SUCCESS;
 }
 
@@ -150,11 +166,11 @@ EXPORT Result cuGraphReleaseUserObject(Graph *graph, UserObject *object, u32 ref
 EXPORT Result cuGraphDestroy(Graph *graph) {
     LOCKED;
     if (!graph) return INVALID_VALUE;
-    for (size_t i = 0; i < graph->work.count; i++) free(graph->work.items[i].launch.parameters);
+    for (size_t i = 0; i < graph->nodes.count; i++) free(graph->nodes.items[i].work.launch.parameters);
     for (size_t i = 0; i < graph->objects.count; i++) cuUserObjectRelease(graph->objects.items[i], 1);
     free(graph->objects.items);
-    free(graph->work.items);
-    free(graph->members.items);
+    free(graph->nodes.items);
+    free(graph->last_launch.items);
     free(graph);
     return SUCCESS;
 }
@@ -171,13 +187,14 @@ EXPORT Result cuThreadExchangeStreamCaptureMode(int *mode) {
 EXPORT Result cuStreamBeginCapture_v2(void *handle, int mode) {
     static u64 last_id;
     IN_CONTEXT;
+    if (mode < MODE_GLOBAL || mode > MODE_RELAXED) return INVALID_VALUE;
     if ((u64)handle <= 1) return refuse(STREAM_CAPTURE_UNSUPPORTED, "the default stream cannot be captured");
     Stream *stream;
     TRY(find_stream(handle, &stream));
     if (stream->capture) return ILLEGAL_STATE;
     Graph *graph = *APPEND(captures) = malloc(sizeof *graph);
     *graph = (Graph){.id = ++last_id, .mode = mode, .thread = pthread_self()};
-    member(graph, stream);
+    branch_of(graph, stream);
     return SUCCESS;
 }
 
@@ -187,13 +204,13 @@ EXPORT Result cuStreamEndCapture(void *handle, Graph **captured) {
     TRY(find_stream(handle, &stream));
     Graph *graph = stream->capture;
     if (!graph) return ILLEGAL_STATE;
-    if (graph->members.items[0].stream != stream) return STREAM_CAPTURE_UNMATCHED;
+    if (graph->branches[0].stream != stream) return STREAM_CAPTURE_UNMATCHED;
     if (graph->mode != MODE_RELAXED && !pthread_equal(graph->thread, pthread_self()))
         return STREAM_CAPTURE_WRONG_THREAD;
     Result result = SUCCESS;
-    for (size_t i = 0; i < graph->members.count; i++) {
-        graph->members.items[i].stream->capture = NULL;
-        if (i && graph->members.items[i].unjoined) result = STREAM_CAPTURE_UNJOINED;
+    for (u32 i = 0; i < graph->branch_count; i++) {
+        graph->branches[i].stream->capture = NULL;
+        if (graph->branches[0].order.count[i] < graph->branches[i].order.count[i]) result = STREAM_CAPTURE_UNJOINED;
     }
     if (graph->invalidated) result = STREAM_CAPTURE_INVALIDATED;
     for (size_t i = 0; i < captures.count; i++)
@@ -217,7 +234,6 @@ EXPORT Result cuStreamGetCaptureInfo_v3(void *handle, int *status, u64 *id, Grap
     *status = !graph ? STATUS_NONE : graph->invalidated ? STATUS_INVALIDATED : STATUS_ACTIVE;
     if (id) *id = graph ? graph->id : 0;
     if (captured) *captured = graph;
-    /* Work is replayed in order, so there are no nodes to depend on. */
     if (dependencies) *dependencies = NULL;
     if (edges) *edges = NULL;
     if (dependency_count) *dependency_count = 0;
@@ -237,9 +253,9 @@ EXPORT Result cuStreamIsCapturing(void *handle, int *status) {
 
 EXPORT Result cuGraphGetNodes(Graph *graph, void **nodes, size_t *count) {
     INITIALISED;
-    if (nodes) *count = MIN(*count, graph->work.count);
-    else *count = graph->work.count;
-    for (size_t i = 0; nodes && i < *count; i++) nodes[i] = &graph->work.items[i];
+    if (nodes) *count = MIN(*count, graph->nodes.count);
+    else *count = graph->nodes.count;
+    for (size_t i = 0; nodes && i < *count; i++) nodes[i] = &graph->nodes.items[i];
     return SUCCESS;
 }
 
@@ -250,7 +266,11 @@ EXPORT Result cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, u64 
     if (flags & ~AUTO_FREE_ON_LAUNCH) return unimplemented("graph instantiation flags %lu", flags);
     *executable = calloc(1, sizeof **executable);
     (*executable)->frees_on_launch = flags;
-    for (size_t i = 0; i < graph->work.count; i++) append_work(*executable, &graph->work.items[i]);
+    (*executable)->context_id = current_device()->context_id;
+    (*executable)->branch_count = graph->branch_count;
+    for (u32 i = 1; i < graph->branch_count; i++)
+        (*executable)->branches[i].stream = new_stream(current_device(), STREAM_NON_BLOCKING, "a branch of a graph");
+    for (size_t i = 0; i < graph->nodes.count; i++) add_node(*executable, graph->nodes.items[i]);
     for (size_t i = 0; i < graph->objects.count; i++)
         cuGraphRetainUserObject(*executable, graph->objects.items[i], 1, false);
     return SUCCESS;
@@ -268,21 +288,44 @@ EXPORT Result cuGraphInstantiateWithParams(Graph **executable, Graph *graph, Ins
 
 EXPORT Result cuGraphExecDestroy(Graph *executable) { LOCKED; return cuGraphDestroy(executable); }
 
+static Result check_launchable(const Graph *executable, const Stream *stream) {
+    if (!executable || executable->context_id != stream->device->context_id)
+        return refuse(INVALID_VALUE, "the graph belongs to another context, or to a destroyed one");
+    for (size_t i = 0; i < executable->nodes.count; i++) {
+        const Work *work = &executable->nodes.items[i].work;
+        if (work->kind == KERNEL) TRY(check_kernel(work->launch.kernel, NULL));
+        if (work->kind == ALLOCATE && allocation_from(work->to)->launched && !executable->frees_on_launch)
+            return refuse(INVALID_VALUE, "what the graph's last launch allocated has not been freed");
+    }
+    return SUCCESS;
+}
+
+/* The first branch runs on the stream itself, which waits for the others at the end. */
 EXPORT Result cuGraphLaunch(Graph *executable, void *handle) {
     IN_CONTEXT;
     Stream *stream;
     TRY(find_stream(handle, &stream));
     if (stream->capture) return unimplemented("launching a graph during capture");
-    for (size_t i = 0; i < executable->work.count; i++) {
-        const Work *work = &executable->work.items[i];
-        if (work->kind == ALLOCATE && allocation_from(work->to)->launched && !executable->frees_on_launch)
-            return refuse(INVALID_VALUE, "what the graph's last launch allocated has not been freed");
-    }
+    TRY(check_launchable(executable, stream));
     charge_host_launch();
-    for (size_t i = 0; i < executable->work.count && !sticky_error(); i++) {
-        const Work *work = &executable->work.items[i];
-        if (work->kind >= ALLOCATE) allocation_from(work->to)->launched = work->kind == ALLOCATE;
-        perform(work, handle);
+    Branch *branches = executable->branches;
+    branches[0].stream = stream;
+    add_order(&stream->order, &executable->last_launch);
+    add_implicit_order(stream);
+    for (u32 i = 1; i < executable->branch_count; i++) add_order(&branches[i].stream->order, &stream->order);
+
+    Order *after = calloc(executable->nodes.count + 1, sizeof *after); /* indexed by a count of nodes */
+    for (size_t i = 0; i < executable->nodes.count; i++) {
+        const Node *node = &executable->nodes.items[i];
+        Stream *own = branches[node->branch].stream;
+        for (u32 j = 0; j < executable->branch_count; j++) add_order(&own->order, &after[node->order.count[j]]);
+        if (node->work.kind >= ALLOCATE) allocation_from(node->work.to)->launched = node->work.kind == ALLOCATE;
+        issue(&node->work, own, handle);
+        copy_order(&after[i + 1], &own->order);
     }
+    for (size_t i = 0; i <= executable->nodes.count; i++) add_order(&stream->order, &after[i]), free(after[i].items);
+    free(after);
+    mark(stream);
+    copy_order(&executable->last_launch, &stream->order);
     return SUCCESS;
 }

@@ -49,6 +49,7 @@ typedef struct {
     const Launch *launch;
     const Program *program;
     Device *device;
+    Options options; /* as they were at the launch */
     f64 start_ns;
     u32 index[3], warp_count;
     Warp warps[32];
@@ -70,7 +71,7 @@ extern Block block;
 /* For effects whose order can be seen. */
 #define EACH_IN_ORDER(lane, mask)                                                                  \
     for (u32 rest_ = (mask), lane;                                                                 \
-         rest_ && (lane = standin_options.reverse ? 31 - __builtin_clz(rest_) : __builtin_ctz(rest_), 1); \
+         rest_ && (lane = block.options.reverse ? 31 - __builtin_clz(rest_) : __builtin_ctz(rest_), 1); \
          rest_ &= ~(1u << lane))
 
 static inline void set_bits(u32 *predicate, u32 bits, u32 mask) { *predicate = (*predicate & ~mask) | (bits & mask); }
@@ -130,7 +131,6 @@ _Noreturn void fault(Result error, const Warp *w, const Instruction *in, int lan
 const char *thread_name(u32 thread);
 
 /* access.c */
-typedef enum { LOAD, STORE, ATOMIC } Direction;
 typedef struct {
     Direction direction;
     u32 bytes;
@@ -151,6 +151,5 @@ void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 byte
 
 /* counters.c */
 #define MAX_OPCODES 4096
-extern bool counting;
 extern u64 standin_executed[MAX_OPCODES];
 void count_access(const Access *access, u32 element_bytes, bool may_merge);

@@ -86,10 +86,11 @@ static void release(Allocation *allocation) {
 }
 
 /* Pools belong to the device, so their memory outlives its context. */
-void free_device_memory(Device *device) {
-    for (size_t i = allocations.count; i--;)
-        if (allocations.items[i]->device == device && allocations.items[i]->kind == DEVICE_MEMORY)
-            release(allocations.items[i]);
+void free_context_memory(Device *device) {
+    for (size_t i = allocations.count; i--;) {
+        Allocation *each = allocations.items[i];
+        if (each->device == device && (each->kind == DEVICE_MEMORY || each->kind >= MANAGED_MEMORY)) release(each);
+    }
 }
 
 static u64 free_bytes(const Device *device) {
@@ -164,7 +165,7 @@ static Result free_kind(u64 address, u32 kinds, Result otherwise) {
     if (!address) return SUCCESS;
     Allocation *found = allocation_at(address);
     if (!found || found->base != address || !(kinds >> found->kind & 1)) return otherwise;
-    wait_for_device(found->device);
+    TRY(wait_for_device(found->device));
     release(found);
     return SUCCESS;
 }
@@ -176,8 +177,12 @@ EXPORT Result cuMemFree_v2(u64 address) {
     if (is_idle_address(address)) return SUCCESS;
     Allocation *found = allocation_at(address);
     if (found && found->base == address && (found->kind == POOL_MEMORY || found->kind == GRAPH_MEMORY)) {
-        TRY(give_back(found, NULL)); /* with no wait, as documented */
-        map_memory(found, 0);
+        /* As documented, this does not wait: it is like a free on a stream that follows nothing. */
+        static Stream *unordered[MAX_DEVICES];
+        Stream **stream = &unordered[found->device->ordinal];
+        if (!*stream) *stream = new_stream(found->device, STREAM_NON_BLOCKING, "the host");
+        TRY(free_in_order(found, *stream));
+        poll_stream(*stream);
         return SUCCESS;
     }
     return free_kind(address, 1 << DEVICE_MEMORY | 1 << MANAGED_MEMORY, INVALID_VALUE);

@@ -1,10 +1,15 @@
-/* Libraries, modules, kernel attributes and occupancy. A module is a library and a function is a
- * kernel. The loader in _loader.py turns an image into programs. */
+/* Libraries, modules, kernel attributes and occupancy. A module is a library that dies with its
+ * context. The loader in _loader.py turns an image into programs. */
 #include "standin.h"
 #include <signal.h>
 
 typedef struct { char *name; u64 address, size; } Variable;
-typedef struct { LIST(Kernel *) kernels; LIST(Variable) variables; } Library;
+struct Library {
+    LIST(Kernel *) kernels;
+    LIST(Variable) variables;
+    u64 context_id; /* of a module */
+    bool unloaded;
+};
 
 /* The loader stores its result, or leaves INTERRUPTED there if Ctrl-C cut it short. */
 #define INTERRUPTED (-1)
@@ -12,7 +17,7 @@ EXPORT void (*standin_loader)(Library *library, const void *image, int *result);
 
 EXPORT void standin_add_kernel(Library *library, const Program *program) {
     Kernel *kernel = *APPEND(library->kernels) = malloc(sizeof *kernel);
-    kernel->program = *program;
+    *kernel = (Kernel){*program, library};
     for (int i = 0; i < MAX_DEVICES; i++) {
         kernel->on[i].max_dynamic_shared = 49152 - program->static_shared_bytes;
         kernel->on[i].carveout = -1;
@@ -47,23 +52,53 @@ EXPORT Result cuLibraryLoadData(Library **library, const void *image, int *jit_o
 
 EXPORT Result cuModuleLoadDataEx(Library **module, const void *image, u32 count, int *options, void **values) {
     { IN_CONTEXT; }
-    return count ? unimplemented("options of cuModuleLoadDataEx") : load(module, image);
+    if (count) return unimplemented("options of cuModuleLoadDataEx");
+    TRY(load(module, image));
+    (*module)->context_id = current_device()->context_id;
+    return SUCCESS;
 }
 
 EXPORT Result cuModuleLoadData(Library **module, const void *image) {
-    { IN_CONTEXT; }
-    return load(module, image);
+    return cuModuleLoadDataEx(module, image, 0, NULL, NULL);
 }
 
-/* Kernels outlive their library: graphs and the launch log still point at them. */
+static Result check_library(const Library *library) {
+    if (library && !library->unloaded && (!library->context_id || context_exists(library->context_id))) return SUCCESS;
+    return refuse(INVALID_HANDLE, "the module has been unloaded, or its context destroyed");
+}
+
+/* Whether a kernel or function exists, and can run on `device` if one is given. */
+Result check_kernel(const Kernel *kernel, const Device *device) {
+    TRY(check_library(kernel ? kernel->library : NULL));
+    u64 id = kernel->context_id;
+    if (!id || (device ? id == device->context_id : context_exists(id))) return SUCCESS;
+    return refuse(INVALID_HANDLE, "the function belongs to %s context", context_exists(id) ? "another" : "a destroyed");
+}
+
+static Kernel *function_on(const Kernel *kernel, const Device *device) {
+    Kernel *function = kernel->on[device->ordinal].function;
+    return function && function->context_id == device->context_id ? function : NULL;
+}
+
+/* A function's own limit, once it is set, overrides its kernel's. */
+u32 max_dynamic_shared(const Kernel *kernel, const Device *device) {
+    if (kernel->kernel) kernel = kernel->kernel;
+    const Kernel *function = function_on(kernel, device);
+    int own = function ? function->on[device->ordinal].max_dynamic_shared : -1;
+    return own < 0 ? kernel->on[device->ordinal].max_dynamic_shared : own;
+}
+
+/* The memory is kept: queued launches and the launch log still point at the kernels. */
 EXPORT Result cuLibraryUnload(Library *library) {
     INITIALISED;
-    library->kernels.count = library->variables.count = 0;
+    TRY(check_library(library));
+    library->unloaded = true;
     return SUCCESS;
 }
 
 EXPORT Result cuLibraryGetKernel(Kernel **kernel, Library *library, const char *name) {
     INITIALISED;
+    TRY(check_library(library));
     for (size_t i = 0; i < library->kernels.count; i++)
         if (!strcmp(library->kernels.items[i]->program.name, name)) {
             *kernel = library->kernels.items[i];
@@ -74,6 +109,7 @@ EXPORT Result cuLibraryGetKernel(Kernel **kernel, Library *library, const char *
 
 EXPORT Result cuLibraryGetGlobal(u64 *address, size_t *size, Library *library, const char *name) {
     INITIALISED;
+    TRY(check_library(library));
     for (size_t i = 0; i < library->variables.count; i++) {
         const Variable *variable = &library->variables.items[i];
         if (strcmp(variable->name, name)) continue;
@@ -86,13 +122,28 @@ EXPORT Result cuLibraryGetGlobal(u64 *address, size_t *size, Library *library, c
 
 EXPORT Result cuModuleUnload(Library *module) { LOCKED; return cuLibraryUnload(module); }
 EXPORT Result cuLibraryGetModule(Library **module, Library *library) { IN_CONTEXT; *module = library; return SUCCESS; }
-EXPORT Result cuKernelGetFunction(Kernel **function, Kernel *kernel) { IN_CONTEXT; *function = kernel; return SUCCESS; }
 EXPORT Result cuKernelGetName(const char **name, Kernel *kernel) { LOCKED; *name = kernel->program.name; return SUCCESS; }
 EXPORT Result cuFuncGetName(const char **name, Kernel *kernel) { LOCKED; return cuKernelGetName(name, kernel); }
 
+EXPORT Result cuKernelGetFunction(Kernel **function, Kernel *kernel) {
+    IN_CONTEXT;
+    const Device *device = current_device();
+    TRY(check_kernel(kernel, device));
+    if (kernel->kernel) return refuse(INVALID_HANDLE, "this is a function, not a kernel");
+    if ((*function = function_on(kernel, device))) return SUCCESS;
+    *function = kernel->on[device->ordinal].function = malloc(sizeof *kernel);
+    **function = (Kernel){kernel->program, kernel->library, device->context_id, kernel};
+    (*function)->on[device->ordinal].max_dynamic_shared = (*function)->on[device->ordinal].carveout = -1;
+    return SUCCESS;
+}
+
 EXPORT Result cuModuleGetFunction(Kernel **function, Library *module, const char *name) {
-    LOCKED;
-    return cuLibraryGetKernel(function, module, name);
+    IN_CONTEXT;
+    Kernel *kernel;
+    TRY(cuLibraryGetKernel(&kernel, module, name));
+    if (module->context_id && module->context_id != current_device()->context_id)
+        return refuse(INVALID_HANDLE, "the module belongs to another context");
+    return cuKernelGetFunction(function, kernel);
 }
 
 EXPORT Result cuModuleGetGlobal_v2(u64 *address, size_t *size, Library *module, const char *name) {
@@ -122,6 +173,7 @@ enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, PREFERRED_SHARED_MEMORY_CARVEOUT = 9 }
 EXPORT Result cuKernelGetAttribute(int *value, int attribute, Kernel *kernel, int ordinal) {
     INITIALISED;
     if (!device_at(ordinal)) return INVALID_DEVICE;
+    TRY(check_kernel(kernel, NULL));
     const Program *program = &kernel->program;
 #define ANSWER(name, code, answer) case code: *value = (answer); return SUCCESS
     switch (attribute) {
@@ -132,7 +184,7 @@ EXPORT Result cuKernelGetAttribute(int *value, int attribute, Kernel *kernel, in
         ANSWER(NUM_REGS, 4, program->registers);
         ANSWER(PTX_VERSION, 5, program->arch);
         ANSWER(BINARY_VERSION, 6, program->arch);
-        ANSWER(, MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->on[ordinal].max_dynamic_shared);
+        ANSWER(, MAX_DYNAMIC_SHARED_SIZE_BYTES, max_dynamic_shared(kernel, device_at(ordinal)));
         ANSWER(, PREFERRED_SHARED_MEMORY_CARVEOUT, kernel->on[ordinal].carveout);
     }
     return unimplemented("reading kernel attribute %d", attribute);
@@ -142,6 +194,7 @@ EXPORT Result cuKernelSetAttribute(int attribute, int value, Kernel *kernel, int
     INITIALISED;
     Device *device = device_at(ordinal);
     if (!device) return INVALID_DEVICE;
+    TRY(check_kernel(kernel, device));
     if (attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES) {
         int limit = device->profile->shared_optin - kernel->program.static_shared_bytes;
         if (value < 0 || value > limit)
@@ -172,6 +225,7 @@ EXPORT Result cuKernelSetCacheConfig(Kernel *kernel, u32 preference, int ordinal
 
 EXPORT Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *kernel, int threads, size_t dynamic) {
     IN_CONTEXT;
+    TRY(check_kernel(kernel, current_device()));
     if (threads <= 0) return INVALID_VALUE;
     const Device *device = current_device();
     const Profile *p = device->profile;
@@ -180,7 +234,7 @@ EXPORT Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *k
     int warps = MIN(warps_by_registers(kernel), p->threads_per_sm / 32u);
     *blocks = MIN(p->blocks_per_sm, warps / ((threads + 31) / 32));
     if (shared) *blocks = MIN(*blocks, (int)(p->shared_per_sm / shared));
-    if ((u32)threads > max_block_threads(kernel) || dynamic > (size_t)kernel->on[device->ordinal].max_dynamic_shared)
+    if ((u32)threads > max_block_threads(kernel) || dynamic > max_dynamic_shared(kernel, device))
         *blocks = 0;
     return SUCCESS;
 }

@@ -10,7 +10,7 @@
 #define IDLE_START (3ull << 56)
 #define IDLE_BYTES (1ull << 52)
 
-typedef struct { u64 address, bytes; Stream *stream; } Freed;
+typedef struct { u64 address, bytes; Place place; } Freed;
 
 struct Pool {
     Device *device;
@@ -47,8 +47,20 @@ static void reserve(Pool *pool, u64 bytes) {
     pool->reserved_high = MAX(pool->reserved_high, bytes);
 }
 
+static bool is_reusable(const Freed *freed, const Stream *stream) {
+    return has_run(freed->place) || (stream && follows(&stream->order, freed->place));
+}
+
+/* The bytes that a stream cannot have, or with none the bytes that cannot be given up. */
+static u64 outstanding(const Pool *pool, const Stream *stream) {
+    u64 bytes = pool->used;
+    for (size_t i = 0; i < pool->freed.count; i++)
+        if (!is_reusable(&pool->freed.items[i], stream)) bytes += pool->freed.items[i].bytes;
+    return bytes;
+}
+
 static void trim(Pool *pool, u64 keep) {
-    if (pool->reserved > keep) reserve(pool, ROUND_UP(MAX(pool->used, keep), GRANULE));
+    if (pool->reserved > keep) reserve(pool, MIN(pool->reserved, ROUND_UP(MAX(outstanding(pool, NULL), keep), GRANULE)));
 }
 
 void trim_pools(Device *device, bool entirely) {
@@ -120,7 +132,8 @@ EXPORT Result cuMemPoolSetAttribute(Pool *pool, int attribute, const u64 *value)
 }
 
 static Result take(Pool *pool, u64 bytes, Stream *stream, Allocation **allocation) {
-    u64 needed = ROUND_UP(pool->used + bytes, GRANULE);
+    add_implicit_order(stream);
+    u64 needed = ROUND_UP(outstanding(pool, stream) + bytes, GRANULE);
     if (needed > pool->reserved) {
         if (pool->limit && needed > pool->limit) return refuse(OUT_OF_MEMORY, "the pool's limit is %lu bytes", pool->limit);
         trim(pool, 0);
@@ -130,7 +143,7 @@ static Result take(Pool *pool, u64 bytes, Stream *stream, Allocation **allocatio
     pool->used += bytes;
     pool->used_high = MAX(pool->used_high, pool->used);
     for (size_t i = pool->freed.count; i--;) {
-        if (pool->freed.items[i].stream != stream) continue;
+        if (!is_reusable(&pool->freed.items[i], stream)) continue;
         *allocation = allocation_from(pool->freed.items[i].address);
         REMOVE(pool->freed, i);
         return SUCCESS;
@@ -170,21 +183,21 @@ EXPORT Result cuMemAllocFromPoolAsync(u64 *address, size_t size, Pool *pool, voi
 
 EXPORT Result cuMemAllocAsync(u64 *address, size_t size, void *handle) {
     INITIALISED;
-    int ordinal;
-    TRY(cuStreamGetDevice(handle, &ordinal));
-    return cuMemAllocFromPoolAsync(address, size, default_pool(device_at(ordinal)), handle);
+    Stream *stream;
+    TRY(look_up_stream(handle, &stream));
+    return cuMemAllocFromPoolAsync(address, size, default_pool(stream->device), handle);
 }
 
-/* The host's side of a free. `stream` is NULL if the memory is free for every stream at once. */
-Result give_back(Allocation *allocation, Stream *stream) {
-    if (allocation->kind == GRAPH_MEMORY) {
-        if (!allocation->launched) return refuse(INVALID_VALUE, "the graph that allocates this has not been launched");
-        allocation->launched = false;
-        return SUCCESS;
-    }
+Result free_in_order(Allocation *allocation, Stream *stream) {
+    if (allocation->kind == GRAPH_MEMORY && !allocation->launched)
+        return refuse(INVALID_VALUE, "the graph that allocates this has not been launched");
+    enqueue(stream, &(Work){RELEASE, .to = allocation->base}, NULL);
+    allocation->launched = false;
     Pool *pool = allocation->pool;
-    *APPEND(pool->freed) = (Freed){allocation->base, ROUND_UP(allocation->size, 512), stream};
-    pool->used -= ROUND_UP(allocation->size, 512);
+    if (!pool) return SUCCESS;
+    u64 bytes = ROUND_UP(allocation->size, 512);
+    *APPEND(pool->freed) = (Freed){allocation->base, bytes, stream->first ? stream->last->place : (Place){0}};
+    pool->used -= bytes;
     allocation->size = 0;
     return SUCCESS;
 }
@@ -201,11 +214,10 @@ EXPORT Result cuMemFreeAsync(u64 address, void *handle) {
         if (found->kind != GRAPH_MEMORY)
             return refuse(INVALID_VALUE, "a capture can free only what a graph allocates");
         if (found->capture == capture_id(stream->capture)) found->size = 0;
-    } else {
-        if (found->kind != POOL_MEMORY && found->kind != GRAPH_MEMORY)
-            return unimplemented("cuMemFreeAsync of memory that is not from a pool");
-        TRY(check_unsafe_call("freeing on a stream that is not being captured"));
-        TRY(give_back(found, stream));
+        return capture_work(stream, &(Work){RELEASE, .to = address});
     }
-    return submit(&(Work){RELEASE, .to = address}, handle);
+    if (found->kind != POOL_MEMORY && found->kind != GRAPH_MEMORY)
+        return unimplemented("cuMemFreeAsync of memory that is not from a pool");
+    TRY(check_unsafe_call("freeing on a stream that is not being captured"));
+    return free_in_order(found, stream);
 }

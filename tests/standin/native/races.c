@@ -20,7 +20,7 @@ static bool partial_syncs;
 void races_start_grid(void) {
     shift = __builtin_ctz(block.program->narrowest_shared_access);
     free(cells);
-    cells = calloc(standin_options.races ? (block.shared_bytes + 16 + 15) >> shift : 1, sizeof *cells);
+    cells = calloc(block.options.races ? (block.shared_bytes + 16 + 15) >> shift : 1, sizeof *cells);
     now = 0;
     for (u32 i = 0; i < COUNT(block.warps); i++) {
         block.warps[i].synced = 0;
@@ -62,7 +62,7 @@ static void forget_ordered_readers(Cell *cell, const Warp *w, u32 lane) {
 }
 
 void races_read(Warp *w, const Instruction *in, const Access *access) {
-    if (!standin_options.races || in->is_volatile) return;
+    if (!block.options.races || in->is_volatile) return;
     /* Copies of what the stores below could change, as far as the compiler knows. */
     const u32 unit = shift, count = access->bytes >> unit, since = epoch, time = now;
     const u32 warp = w->index, synced = w->synced;
@@ -86,7 +86,7 @@ void races_read(Warp *w, const Instruction *in, const Access *access) {
 
 /* Call before the bytes change. `data` is NULL for an atomic. */
 void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data) {
-    if (!standin_options.races || in->is_volatile) return;
+    if (!block.options.races || in->is_volatile) return;
     for (u32 at = 0; at < bytes; at += 1 << shift) {
         Cell *cell = cells + ((address + at) >> shift);
         if (cell->read >= epoch) {

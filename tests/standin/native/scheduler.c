@@ -186,7 +186,7 @@ static void run_block(void) {
     do {
         unfinished = false;
         for (u32 i = 0; i < block.warp_count; i++)
-            unfinished |= run_warp(&block.warps[standin_options.reverse ? block.warp_count - 1 - i : i]);
+            unfinished |= run_warp(&block.warps[block.options.reverse ? block.warp_count - 1 - i : i]);
     } while (unfinished || release_barrier());
 }
 
@@ -233,7 +233,7 @@ static f64 run_blocks(void) {
     const u32 *grid = block.launch->grid;
     u64 blocks = (u64)grid[0] * grid[1] * grid[2], issued = 0, slept = 0;
     for (u64 i = 0; i < blocks; i++) {
-        u64 n = standin_options.reverse ? blocks - 1 - i : i;
+        u64 n = block.options.reverse ? blocks - 1 - i : i;
         block.index[0] = n % grid[0];
         block.index[1] = n / grid[0] % grid[1];
         block.index[2] = n / grid[0] / grid[1];
@@ -246,11 +246,12 @@ static f64 run_blocks(void) {
     return issued + slept;
 }
 
-f64 run_grid(const Launch *launch, Device *device, f64 start_ns) {
+f64 run_grid(const Launch *launch, Device *device, f64 start_ns, const Options *options) {
     u32 threads = launch->block[0] * launch->block[1] * launch->block[2];
     block.launch = launch;
     block.program = &launch->kernel->program;
     block.device = device;
+    block.options = *options;
     block.start_ns = start_ns;
     block.recent = NULL;
     block.warp_count = (threads + WARP - 1) / WARP;

@@ -1,7 +1,6 @@
 /* What the driver (this folder) and the machine that runs kernels (machine.h) share.
  *
- * One lock guards everything. Work runs at once, inside the call that submits it; only the clocks
- * in streams.c pretend that it was queued. */
+ * One lock guards everything. Work is queued, and runs inside the call that waits for it. */
 #pragma once
 #define _GNU_SOURCE
 #include <stdbool.h>
@@ -46,7 +45,8 @@ typedef double f64;
     X(INVALID_DEVICE, 101) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201)                       \
     X(NO_BINARY_FOR_GPU, 209) X(INVALID_PTX, 218) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) \
     X(NOT_FOUND, 500) X(NOT_READY, 600) X(ILLEGAL_ADDRESS, 700)                                \
-    X(LAUNCH_OUT_OF_RESOURCES, 701) X(ASSERT, 710) X(HOST_MEMORY_ALREADY_REGISTERED, 712)      \
+    X(LAUNCH_OUT_OF_RESOURCES, 701) X(CONTEXT_IS_DESTROYED, 709) X(ASSERT, 710)                \
+    X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(STREAM_CAPTURE_MERGE, 902)                        \
     X(HOST_MEMORY_NOT_REGISTERED, 713) X(ILLEGAL_INSTRUCTION, 715) X(MISALIGNED_ADDRESS, 716)  \
     X(LAUNCH_FAILED, 719) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900)             \
     X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_UNMATCHED, 903)                        \
@@ -82,16 +82,18 @@ typedef struct {
     int shared_per_sm, shared_optin, l2_bytes, clock_khz, memory_khz, bus_bits;
 } Profile;
 
-/* A device is also its primary context. */
+/* A device is also its primary context, which gets a new id when it is destroyed. */
 #define MAX_DEVICES 8
 typedef struct {
     const Profile *profile;
     int ordinal, position, retained;
     u64 memory_used, context_id;
-    f64 clock_ns;
+    bool active;
+    f64 clock_ns, blocking_done_ns;
 } Device;
 Device *current_device(void);
 Device *device_at(int ordinal);
+bool context_exists(u64 id);
 
 /* Mirrored by Options in _native.py. */
 typedef struct { s64 reverse, races, idle, memory_bytes, l2_bytes; f64 host_launch_us; } Options;
@@ -127,7 +129,7 @@ Allocation *allocation_near(u64 address);
 Allocation *new_addresses(Device *device, MemoryKind kind);
 void map_memory(Allocation *allocation, u64 bytes);
 Result make_room(Device *device, u64 bytes);
-void free_device_memory(Device *device);
+void free_context_memory(Device *device);
 
 /* modules.c */
 
@@ -148,11 +150,19 @@ typedef struct {
     u32 arch, registers, static_shared_bytes, stack_bytes, constant_bytes; /* from the cubin */
 } Program;
 
-typedef struct {
+typedef struct Library Library;
+
+/* A kernel belongs to every context. A function is a kernel in one context. */
+typedef struct Kernel {
     Program program;
-    struct { int max_dynamic_shared, carveout; } on[MAX_DEVICES];
+    const Library *library;
+    u64 context_id;        /* of a function */
+    struct Kernel *kernel; /* that a function was made from */
+    struct { int max_dynamic_shared, carveout; struct Kernel *function; } on[MAX_DEVICES];
 } Kernel;
+Result check_kernel(const Kernel *kernel, const Device *device);
 u32 max_block_threads(const Kernel *kernel);
+u32 max_dynamic_shared(const Kernel *kernel, const Device *device);
 
 typedef struct {
     const Kernel *kernel;
@@ -160,29 +170,106 @@ typedef struct {
     char *parameters;
 } Launch;
 
-/* streams.c, graphs.c, work.c */
+/* queue.c */
 
 typedef struct Graph Graph;
-typedef struct { Device *device; u32 flags; int priority; u64 id; Graph *capture; } Stream;
+typedef struct Stream Stream;
+typedef struct Event Event;
+
 typedef struct {
-    enum { KERNEL, COPY, FILL, ALLOCATE, RELEASE } kind;
+    enum { KERNEL, COPY, FILL, ALLOCATE, RELEASE, RECORD } kind;
     Launch launch;
     u64 to, from, bytes;
     u32 value, value_bytes;
+    Event *event;
 } Work;
 
-Result cuStreamGetDevice(void *handle, int *ordinal);
-Result find_stream(void *handle, Stream **stream);
-void charge_host_launch(void);
-f64 device_start(Device *device);
-void wait_for_device(Device *device);
+/* Tasks are numbered as they are submitted. An Order has the last one that it follows of each stream. */
+typedef struct { Stream *stream; u64 number; } Place;
+typedef LIST(Place) Order;
 
-Result submit(const Work *work, void *stream);
-void perform(const Work *work, void *stream);
+typedef struct Task {
+    Work work;
+    Place place;
+    Order order;
+    char *staged; /* a copy's source, if that is pageable memory */
+    f64 submitted_ns;
+    Options options;
+    bool counted;
+    struct Task *next;
+} Task;
+
+enum { STREAM_NON_BLOCKING = 1 };
+struct Stream {
+    Device *device;
+    u32 flags, waiting;
+    int priority;
+    bool legacy;
+    u64 id, done;
+    f64 done_ns;
+    char name[48];
+    Order order; /* of its next task */
+    Task *first, *last;
+    Graph *capture;
+};
+
+/* In a capture: how many of the graph's nodes there were when each branch's last one was added. */
+#define MAX_BRANCHES 16
+typedef struct { u32 count[MAX_BRANCHES]; } GraphOrder;
+
+struct Event {
+    Device *device;
+    u64 context_id, capture; /* the capture that it was last recorded in */
+    u32 flags;
+    bool recorded;
+    Place place;
+    Order order;
+    GraphOrder graph_order;
+    f64 time_ns;
+};
+
+bool has_run(Place place);
+bool follows(const Order *order, Place place);
+void add_order(Order *order, const Order *earlier);
+void copy_order(Order *order, const Order *from);
+void add_implicit_order(Stream *stream);
+void enqueue(Stream *stream, const Work *work, char *staged);
+void record(Event *event, Stream *stream);
+void mark(Stream *stream);
+EXPORT void standin_run_everything(void);
+void charge_host_launch(void);
+Result wait_for_device(Device *device);
+Result wait_for_stream(Stream *stream);
+Result wait_for_event(Event *event);
+Result poll_stream(Stream *stream);
+Result poll_event(Event *event);
+
+/* hazards.c */
+typedef enum { LOAD, STORE, ATOMIC } Direction;
+extern bool noting;
+bool hazards_are_full(void);
+void hazards_begin(const Task *task, bool watched);
+void note_bytes(u64 address, u64 bytes, Direction direction);
+void hazards_end(const Task *task, bool watched, u64 last_number, u64 oldest);
+
+/* streams.c */
+Stream *new_stream(Device *device, u32 flags, const char *name);
+Result look_up_stream(void *handle, Stream **stream);
+Result find_stream(void *handle, Stream **stream);
+void destroy_streams(Device *device);
+
+/* work.c */
+Result submit(const Work *work, void *handle);
+void issue(const Work *work, Stream *stream, void *handle);
+f64 perform(const Task *task, f64 start_ns);
+const char *work_name(const Work *work);
 char *copied_parameters(const Launch *launch);
 void *host_pointer(u64 address);
 
+/* graphs.c */
 Result capture_work(Stream *stream, const Work *work);
+void capture_record(Event *event, Stream *stream);
+Result capture_wait(Stream *stream, const Event *event);
 Result check_unsafe_call(const char *name);
 Result check_not_capturing(Stream *stream, const char *name);
 Result check_device_not_capturing(Device *device);
@@ -190,17 +277,16 @@ Result check_legacy_stream(Device *device);
 Result invalidate(Graph *graph, Result error, const char *what);
 Graph *active_capture(u64 id);
 u64 capture_id(const Graph *graph);
-void join_capture(Graph *graph, Stream *stream, Stream *recorded_on, size_t position);
-size_t capture_position(const Graph *graph);
 
 /* pools.c */
 bool is_idle_address(u64 address);
 void trim_pools(Device *device, bool entirely);
-Result give_back(Allocation *allocation, Stream *stream);
+Result free_in_order(Allocation *allocation, Stream *stream);
 
 /* scheduler.c: runs a grid and returns its duration in nanoseconds. */
-f64 run_grid(const Launch *launch, Device *device, f64 start_ns);
+f64 run_grid(const Launch *launch, Device *device, f64 start_ns, const Options *options);
 
 /* counters.c */
+extern bool logging, counting; /* what is submitted now; the task that is running */
 void log_call(const char *function);
 void log_work(const Work *work, void *stream, const Device *device);

@@ -1,77 +1,62 @@
-/* Streams, events and the clocks.
- *
- * Each device is one queue with its own clock. Work and event records start at the later of that
- * clock and the host's, which advances only by the cost of a launch and by waiting. */
+/* Streams and events. Their memory is never freed, so a stale handle never names a newer one. */
 #include "standin.h"
 
 enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2 };
 enum { EVENT_DISABLE_TIMING = 2 };
 
-typedef struct {
-    Device *device;
-    u32 flags;
-    bool recorded;
-    f64 time_ns;
-    u64 capture; /* the capture it was last recorded in, where, and after how much work */
-    Stream *stream;
-    size_t position;
-} Event;
-
-static f64 host_ns;
 static LIST(Stream *) streams;
 
-void charge_host_launch(void) { host_ns += standin_options.host_launch_us * 1000; }
-f64 device_start(Device *device) { return MAX(device->clock_ns, host_ns); }
-
-void wait_for_device(Device *device) {
-    host_ns = device_start(device);
-    trim_pools(device, false);
+Stream *new_stream(Device *device, u32 flags, const char *name) {
+    static u64 last_id;
+    Stream *stream = malloc(sizeof *stream);
+    *stream = (Stream){device, flags, .id = ++last_id};
+    if (name) snprintf(stream->name, sizeof stream->name, "%s", name);
+    else snprintf(stream->name, sizeof stream->name, "stream %p", (void *)stream);
+    return stream;
 }
 
-/* Asking takes time too, so that a polling loop ends. */
-static Result poll(f64 done_ns) {
-    if (done_ns <= host_ns) return SUCCESS;
-    host_ns += MAX(1000, (done_ns - host_ns) / 16);
-    return NOT_READY;
+void destroy_streams(Device *device) {
+    for (size_t i = streams.count; i--;)
+        if (streams.items[i]->device == device) REMOVE(streams, i);
 }
 
-/* Streams */
-
-static Result look_up(void *handle, Stream **stream) {
-    static Stream legacy[MAX_DEVICES];
-    static __thread Stream per_thread[MAX_DEVICES];
+Result look_up_stream(void *handle, Stream **stream) {
+    static Stream *legacy[MAX_DEVICES];
+    static __thread Stream *per_thread[MAX_DEVICES];
     if ((u64)handle <= STREAM_PER_THREAD) {
         Device *device = current_device();
-        if (!device) return INVALID_CONTEXT;
-        *stream = ((u64)handle == STREAM_PER_THREAD ? per_thread : legacy) + device->ordinal;
-        (*stream)->device = device;
+        if (!device || !device->active) return device ? CONTEXT_IS_DESTROYED : INVALID_CONTEXT;
+        bool is_legacy = (u64)handle != STREAM_PER_THREAD;
+        Stream **kept = (is_legacy ? legacy : per_thread) + device->ordinal;
+        if (!*kept) *kept = new_stream(device, 0, is_legacy ? "the legacy stream" : "a per-thread stream");
+        (*stream = *kept)->legacy = is_legacy;
         return SUCCESS;
     }
-    for (size_t i = 0; i < streams.count; i++)
+    for (size_t i = streams.count; i--;)
         if ((*stream = streams.items[i]) == handle) return SUCCESS;
-    return refuse(INVALID_HANDLE, "%p is not a stream", handle);
+    return refuse(INVALID_HANDLE, "%p is not a stream, or has been destroyed", handle);
 }
 
 /* The stream behind a handle that is about to be given work or waited for. */
 Result find_stream(void *handle, Stream **stream) {
-    TRY(look_up(handle, stream));
+    TRY(look_up_stream(handle, stream));
     return (u64)handle <= STREAM_LEGACY ? check_legacy_stream((*stream)->device) : SUCCESS;
 }
 
-#define ABOUT_STREAM INITIALISED; Stream *stream; TRY(look_up(handle, &stream))
+#define ABOUT_STREAM INITIALISED; Stream *stream; TRY(look_up_stream(handle, &stream))
 #define ON_STREAM INITIALISED; TRY(sticky_error()); Stream *stream; TRY(find_stream(handle, &stream))
 
 EXPORT Result cuStreamCreateWithPriority(Stream **stream, u32 flags, int priority) {
-    static u64 last_id;
     IN_CONTEXT;
-    *stream = *APPEND(streams) = malloc(sizeof **stream);
-    **stream = (Stream){current_device(), flags, priority, ++last_id};
+    if (flags > STREAM_NON_BLOCKING) return INVALID_VALUE;
+    *stream = *APPEND(streams) = new_stream(current_device(), flags, NULL);
+    (*stream)->priority = priority;
     return SUCCESS;
 }
 
 EXPORT Result cuStreamCreate(Stream **stream, u32 flags) { LOCKED; return cuStreamCreateWithPriority(stream, flags, 0); }
 
-/* The memory is kept, so that a stale handle never names a newer stream. */
+/* What the stream was given still runs. */
 EXPORT Result cuStreamDestroy_v2(void *handle) {
     INITIALISED;
     for (size_t i = 0; i < streams.count; i++)
@@ -97,30 +82,30 @@ EXPORT Result cuStreamGetCtx_v2(void *handle, Device **context, void **green_con
 EXPORT Result cuStreamSynchronize(void *handle) {
     ON_STREAM;
     TRY(check_not_capturing(stream, __func__));
-    wait_for_device(stream->device);
-    return SUCCESS;
+    return wait_for_stream(stream);
 }
 
 EXPORT Result cuStreamQuery(void *handle) {
     ON_STREAM;
     TRY(check_not_capturing(stream, __func__));
-    return poll(stream->device->clock_ns);
+    return poll_stream(stream);
 }
 
-static Result check_callback(void *handle) {
+static Result prepare_callback(void *handle) {
     ON_STREAM;
-    return stream->capture ? unimplemented("a host callback in a captured graph") : SUCCESS;
+    return stream->capture ? unimplemented("a host callback in a captured graph") : wait_for_stream(stream);
 }
 
-/* Callbacks run outside the lock, because they may need Python's. */
+/* A callback may be all that the host waits for, so it runs at once, after the stream's work. It
+ * runs outside the lock, because it may need Python's. */
 EXPORT Result cuStreamAddCallback(void *handle, void (*callback)(void *, Result, void *), void *data, u32 flags) {
-    { LOCKED; TRY(check_callback(handle)); }
+    { LOCKED; TRY(prepare_callback(handle)); }
     callback(handle, SUCCESS, data);
     return SUCCESS;
 }
 
 EXPORT Result cuLaunchHostFunc(void *handle, void (*callback)(void *), void *data) {
-    { LOCKED; TRY(check_callback(handle)); }
+    { LOCKED; TRY(prepare_callback(handle)); }
     callback(data);
     return SUCCESS;
 }
@@ -130,24 +115,31 @@ EXPORT Result cuLaunchHostFunc(void *handle, void (*callback)(void *), void *dat
 EXPORT Result cuEventCreate(Event **event, u32 flags) {
     IN_CONTEXT;
     *event = malloc(sizeof **event);
-    **event = (Event){current_device(), flags};
+    **event = (Event){current_device(), current_device()->context_id, .flags = flags};
     return SUCCESS;
+}
+
+static Result check_event(const Event *event) {
+    if (event && context_exists(event->context_id)) return SUCCESS;
+    return refuse(INVALID_HANDLE, "the event, or its context, has been destroyed");
 }
 
 EXPORT Result cuEventDestroy_v2(Event *event) {
     INITIALISED;
-    free(event);
+    TRY(check_event(event));
+    free(event->order.items);
+    event->context_id = 0;
     return SUCCESS;
 }
 
 EXPORT Result cuEventRecord(Event *event, void *handle) {
     ON_STREAM;
+    TRY(check_event(event));
     if (event->device != stream->device) return refuse(INVALID_HANDLE, "the event belongs to another device");
     event->recorded = true;
-    event->stream = stream;
-    event->capture = stream->capture ? capture_id(stream->capture) : 0;
-    if (stream->capture) event->position = capture_position(stream->capture);
-    else event->time_ns = stream->device->clock_ns = device_start(stream->device);
+    event->capture = 0;
+    if (stream->capture) capture_record(event, stream);
+    else record(event, stream);
     return SUCCESS;
 }
 
@@ -158,18 +150,18 @@ EXPORT Result cuEventRecordWithFlags(Event *event, void *handle, u32 flags) {
 
 EXPORT Result cuStreamWaitEvent(void *handle, Event *event, u32 flags) {
     ON_STREAM;
+    TRY(check_event(event));
     if (flags) return unimplemented("event wait flags %u", flags);
-    Graph *graph = active_capture(event->capture);
-    if (stream->capture && event->recorded && graph != stream->capture)
-        return invalidate(stream->capture, STREAM_CAPTURE_ISOLATION, "waiting for work outside the capture");
-    if (graph) join_capture(graph, stream, event->stream, event->position);
-    else if (event->capture) return INVALID_VALUE;
-    else stream->device->clock_ns = MAX(stream->device->clock_ns, event->time_ns);
+    if (!event->recorded) return SUCCESS;
+    if (stream->capture || event->capture) return capture_wait(stream, event);
+    add_order(&stream->order, &event->order);
+    mark(stream);
     return SUCCESS;
 }
 
 static Result check_readable(const Event *event, const char *name) {
     TRY(sticky_error());
+    TRY(check_event(event));
     Graph *graph = active_capture(event->capture);
     if (graph) return invalidate(graph, CAPTURED_EVENT, name);
     return event->capture ? INVALID_VALUE : check_unsafe_call(name);
@@ -178,15 +170,13 @@ static Result check_readable(const Event *event, const char *name) {
 EXPORT Result cuEventSynchronize(Event *event) {
     INITIALISED;
     TRY(check_readable(event, __func__));
-    host_ns = MAX(host_ns, event->time_ns);
-    trim_pools(event->device, false);
-    return SUCCESS;
+    return wait_for_event(event);
 }
 
 EXPORT Result cuEventQuery(Event *event) {
     INITIALISED;
     TRY(check_readable(event, __func__));
-    return poll(event->time_ns);
+    return poll_event(event);
 }
 
 EXPORT Result cuEventElapsedTime_v2(float *milliseconds, Event *start, Event *end) {
@@ -196,7 +186,8 @@ EXPORT Result cuEventElapsedTime_v2(float *milliseconds, Event *start, Event *en
     if (!start->recorded || !end->recorded || (start->flags | end->flags) & EVENT_DISABLE_TIMING
         || start->device != end->device)
         return INVALID_HANDLE;
-    TRY(poll(MAX(start->time_ns, end->time_ns)));
+    TRY(poll_event(start));
+    TRY(poll_event(end));
     *milliseconds = (end->time_ns - start->time_ns) / 1e6;
     return SUCCESS;
 }

@@ -1,41 +1,71 @@
-/* Launches, copies and fills: checking them, then capturing or performing them. */
+/* Launches, copies and fills: checking them, capturing or queueing them, and performing them. */
 #include "standin.h"
 
 #define TRANSFER_NS(bytes) (1000 + (bytes) / 1000.0)
 
-static bool is_unmapped(u64 address, u64 bytes) {
-    const Allocation *found = mapped_at(address);
-    return found ? bytes > found->mapped - (address - found->base) : address >= 1ull << 55;
+const char *work_name(const Work *work) {
+    static const char *const names[] = {[COPY] = "memcpy", "memset", "an allocation", "a free", "an event"};
+    return work->kind == KERNEL ? work->launch.kernel->program.name : names[work->kind];
 }
 
-void perform(const Work *work, void *handle) {
-    if (work->kind >= ALLOCATE) return map_memory(allocation_from(work->to), work->bytes);
-    Device *device = current_device();
-    f64 start = device_start(device);
-    log_work(work, handle, device);
-    if (work->kind == KERNEL) {
-        device->clock_ns = start + run_grid(&work->launch, device, start);
-        return;
-    }
-    if (is_unmapped(work->to, work->bytes) || is_unmapped(work->from, work->bytes))
+static bool is_on_host(u64 address) { return address < 1ull << 55; }
+static bool is_pageable(u64 address) { return is_on_host(address) && !allocation_at(address); }
+
+static bool is_unmapped(u64 address, u64 bytes) {
+    const Allocation *found = mapped_at(address);
+    return found ? bytes > found->mapped - (address - found->base) : !is_on_host(address);
+}
+
+static void transfer(const Work *work, const char *staged) {
+    if (is_unmapped(work->to, work->bytes) || (!staged && is_unmapped(work->from, work->bytes)))
         return set_fault(ILLEGAL_ADDRESS, "a copy or fill of memory that is freed or not yet allocated");
+    if (noting) note_bytes(work->to, work->bytes, STORE);
+    if (noting && work->kind == COPY && !staged) note_bytes(work->from, work->bytes, LOAD);
     char *to = host_pointer(work->to);
-    if (work->kind == COPY) memmove(to, host_pointer(work->from), work->bytes);
+    if (work->kind == COPY) memmove(to, staged ? staged : host_pointer(work->from), work->bytes);
     else if (work->value_bytes == 1) memset(to, work->value, work->bytes);
     else
         for (u64 at = 0; at < work->bytes; at += work->value_bytes)
             memcpy(to + at, &work->value, work->value_bytes);
-    device->clock_ns = start + TRANSFER_NS(work->bytes);
+}
+
+/* Returns how long it took. After a fault, launches, copies and fills are dropped. */
+f64 perform(const Task *task, f64 start_ns) {
+    const Work *work = &task->work;
+    if (work->kind == RECORD) {
+        if (work->event->place.number == task->place.number) work->event->time_ns = start_ns;
+        return 0;
+    }
+    if (work->kind == ALLOCATE || work->kind == RELEASE) {
+        Allocation *allocation = allocation_from(work->to);
+        if (work->kind == ALLOCATE) map_memory(allocation, work->bytes);
+        if (noting) note_bytes(work->to, allocation->mapped, STORE);
+        if (work->kind == RELEASE) map_memory(allocation, 0);
+        return 0;
+    }
+    if (sticky_error()) return 0;
+    if (work->kind != KERNEL) {
+        transfer(work, task->staged);
+        return TRANSFER_NS(work->bytes);
+    }
+    counting = task->counted;
+    return run_grid(&work->launch, task->place.stream->device, start_ns, &task->options);
+}
+
+/* The driver has finished with pageable memory when a call returns. */
+void issue(const Work *work, Stream *stream, void *handle) {
+    log_work(work, handle, stream->device);
+    bool stages = work->kind == COPY && is_pageable(work->from);
+    enqueue(stream, work, stages ? memcpy(malloc(work->bytes), (void *)work->from, work->bytes) : NULL);
+    if (work->kind == COPY && is_pageable(work->to)) wait_for_stream(stream);
 }
 
 Result submit(const Work *work, void *handle) {
     Stream *stream;
     TRY(find_stream(handle, &stream));
-    if (work->kind == KERNEL && stream->device != current_device())
-        return refuse(INVALID_HANDLE, "the stream belongs to another device");
     if (stream->capture) return capture_work(stream, work);
     if (work->kind == KERNEL) charge_host_launch();
-    perform(work, handle);
+    issue(work, stream, handle);
     return SUCCESS;
 }
 
@@ -45,50 +75,66 @@ typedef enum { HOST, DEVICE, EITHER } Side;
 
 static Result check_range(u64 address, u64 bytes, Side side) {
     Allocation *found = allocation_at(address);
-    bool host_address = address && address < 1ull << 55;
+    bool host_address = address && is_on_host(address);
     if (found ? bytes > found->size - (address - found->base) : side == DEVICE || !host_address)
         return refuse(INVALID_VALUE, "%lu bytes at %#lx are not inside one allocation", bytes, address);
     if (side == HOST && !host_address) return refuse(INVALID_VALUE, "%#lx is not a host address", address);
     return SUCCESS;
 }
 
-static Result copy(u64 to, Side to_side, u64 from, Side from_side, u64 bytes, void *stream, bool waits) {
+/* Even a blocking copy does not wait between device addresses. From pageable memory, it waits for
+ * earlier work and returns once the source is staged, which is before the bytes have arrived. */
+static Result copy(u64 to, Side to_side, u64 from, Side from_side, u64 bytes, void *handle, bool blocking) {
     IN_CONTEXT;
     if (!bytes || is_idle_address(to) || is_idle_address(from)) return SUCCESS;
     TRY(check_range(to, bytes, to_side));
     TRY(check_range(from, bytes, from_side));
-    TRY(submit(&(Work){COPY, .to = to, .from = from, .bytes = bytes}, stream));
-    if (waits || !allocation_at(to)) wait_for_device(current_device());
-    return SUCCESS;
+    Stream *stream;
+    TRY(find_stream(handle, &stream));
+    bool waits = blocking && (is_on_host(to) || is_on_host(from)), stages = is_pageable(from) && !is_on_host(to);
+    if (!stream->capture && (waits || is_pageable(to))) TRY(check_unsafe_call("a copy that the host waits for"));
+    if (waits && stages) TRY(wait_for_stream(stream));
+    TRY(submit(&(Work){COPY, .to = to, .from = from, .bytes = bytes}, handle));
+    return waits && !stages ? wait_for_stream(stream) : is_pageable(to) ? sticky_error() : SUCCESS;
 }
 
-#define COPIES(blocking, asynchronous, to_side, from_side)                                        \
-    EXPORT Result blocking(u64 to, u64 from, size_t bytes) {                                      \
-        LOCKED; return copy(to, to_side, from, from_side, bytes, NULL, to_side != DEVICE || from_side != DEVICE); \
-    }                                                                                             \
-    EXPORT Result asynchronous(u64 to, u64 from, size_t bytes, void *stream) {                    \
-        LOCKED; return copy(to, to_side, from, from_side, bytes, stream, false);                          \
+#define COPIES(blocking, asynchronous, to_side, from_side)                     \
+    EXPORT Result blocking(u64 to, u64 from, size_t bytes) {                   \
+        LOCKED;                                                                \
+        return copy(to, to_side, from, from_side, bytes, NULL, true);          \
+    }                                                                          \
+    EXPORT Result asynchronous(u64 to, u64 from, size_t bytes, void *stream) { \
+        LOCKED;                                                                \
+        return copy(to, to_side, from, from_side, bytes, stream, false);       \
     }
 COPIES(cuMemcpy, cuMemcpyAsync, EITHER, EITHER)
 COPIES(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, DEVICE, HOST)
 COPIES(cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2, HOST, DEVICE)
 COPIES(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, DEVICE, DEVICE)
 
-static Result fill(u64 to, u32 value, u32 value_bytes, u64 count, void *stream) {
+static Result fill(u64 to, u32 value, u32 value_bytes, u64 count, void *handle, bool blocking) {
     IN_CONTEXT;
     if (!count || is_idle_address(to)) return SUCCESS;
     if (to % value_bytes) return refuse(INVALID_VALUE, "%#lx is misaligned", to);
     u64 bytes = count * value_bytes;
     TRY(check_range(to, bytes, DEVICE));
-    return submit(&(Work){FILL, .to = to, .bytes = bytes, .value = value, .value_bytes = value_bytes}, stream);
+    Stream *stream;
+    TRY(find_stream(handle, &stream));
+    const Allocation *target = allocation_at(to);
+    if (target->kind <= GRAPH_MEMORY && target->device != stream->device)
+        return refuse(INVALID_VALUE, "%#lx is on another device", to);
+    TRY(submit(&(Work){FILL, .to = to, .bytes = bytes, .value = value, .value_bytes = value_bytes}, handle));
+    return blocking && target->kind >= PINNED_MEMORY ? wait_for_stream(stream) : SUCCESS;
 }
 
-#define FILLS(bits)                                                                        \
-    EXPORT Result cuMemsetD##bits##_v2(u64 to, u##bits value, size_t count) {              \
-        LOCKED; return fill(to, value, sizeof value, count, NULL);                                 \
-    }                                                                                      \
+#define FILLS(bits)                                                                           \
+    EXPORT Result cuMemsetD##bits##_v2(u64 to, u##bits value, size_t count) {                 \
+        LOCKED;                                                                               \
+        return fill(to, value, sizeof value, count, NULL, true);                              \
+    }                                                                                         \
     EXPORT Result cuMemsetD##bits##Async(u64 to, u##bits value, size_t count, void *stream) { \
-        LOCKED; return fill(to, value, sizeof value, count, stream);                               \
+        LOCKED;                                                                               \
+        return fill(to, value, sizeof value, count, stream, false);                           \
     }
 FILLS(8) FILLS(16) FILLS(32)
 
@@ -126,7 +172,7 @@ static Result check_limits(const Launch *launch, const Device *device) {
     if (threads > max_block_threads(launch->kernel))
         return refuse(LAUNCH_OUT_OF_RESOURCES, "%u threads of %u registers do not fit in a block",
                       threads, program->registers);
-    u32 allowed = launch->kernel->on[device->ordinal].max_dynamic_shared;
+    u32 allowed = max_dynamic_shared(launch->kernel, device);
     if (launch->dynamic_shared > allowed)
         return refuse(INVALID_VALUE, "%u bytes of dynamic shared memory; the kernel's limit is %u",
                       launch->dynamic_shared, allowed);
@@ -134,11 +180,15 @@ static Result check_limits(const Launch *launch, const Device *device) {
 }
 
 EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x,
-                             u32 block_y, u32 block_z, u32 shared, void *stream, void **arguments,
+                             u32 block_y, u32 block_z, u32 shared, void *handle, void **arguments,
                              void **extra) {
     IN_CONTEXT;
     if (!kernel) return INVALID_HANDLE;
     if (standin_options.idle) return SUCCESS;
+    Stream *stream;
+    TRY(look_up_stream(handle, &stream));
+    if (stream->device != current_device()) return refuse(INVALID_HANDLE, "the stream belongs to another device");
+    TRY(check_kernel(kernel, stream->device));
     if (extra) return unimplemented("kernel arguments passed in `extra`");
     const Program *program = &kernel->program;
     if (program->parameter_count && !arguments) return INVALID_VALUE;
@@ -148,7 +198,7 @@ EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z,
         memcpy(parameters + program->parameters[i].start, arguments[i], program->parameters[i].size);
     Launch launch = {kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, parameters};
     TRY(check_limits(&launch, current_device()));
-    return submit(&(Work){KERNEL, launch}, stream);
+    return submit(&(Work){KERNEL, launch}, handle);
 }
 
 typedef struct { int id; union { int flag; u64 bytes[8]; } value; } LaunchAttribute;
