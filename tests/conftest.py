@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
 
-from tests import standin
+from tests import frameworks, standin
 
 if not standin.is_active() and not standin.has_real_gpu():
     standin.activate()
@@ -44,3 +45,22 @@ def _nothing_swallowed_by_the_test():
             pytest.fail(f"a kernel faulted: {fault.message}", pytrace=False)
         if gaps:
             pytest.fail(f"the stand-in GPU does not implement: {gaps}", pytrace=False)
+
+
+def _library_fixture(name):
+    @pytest.fixture(name=name)
+    def library(monkeypatch):
+        """The library's GPU build, or its imitation: see `tests/frameworks`."""
+        monkeypatch.setitem(sys.modules, name, frameworks.load(name))
+        return sys.modules[name]
+
+    return library
+
+
+torch, cupy, jax = map(_library_fixture, frameworks.NAMES)
+
+
+@pytest.fixture(params=frameworks.NAMES)
+def framework(request):
+    request.getfixturevalue(request.param)
+    return frameworks.Framework(request.param)
