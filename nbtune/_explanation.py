@@ -49,7 +49,8 @@ class Explanation:
 
 def explain(tuned: Tuned, call: Call) -> Explanation:
     at = call.geometry
-    if at.grid is at.tasks is None and not any(c.options.grid for c in tuned._candidates):
+    needs_grid = tuned._is_kernel and not any(c.options.grid for c in tuned._candidates)
+    if needs_grid and at.grid is at.tasks is None:
         call = dataclasses.replace(call, geometry=at._replace(tasks=1))  # No key holds the grid.
     contest = Contest(tuned, call)
     address, settings = contest.address, contest.settings

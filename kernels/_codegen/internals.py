@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba import config, types
-from numba.core import cgutils, codegen, compiler
+from numba import config
+from numba.core import cgutils, codegen, compiler, types
 from numba.core.imputils import lower_constant, lower_getattr_generic
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override

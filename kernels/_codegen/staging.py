@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
-from numba import TypingError, typeof, types
+from numba import TypingError, typeof
+from numba.core import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 from .internals import (

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import TypingError, types
+from numba import TypingError
+from numba.core import types
 from numba.extending import intrinsic
 
 from .._codegen import Value, bitcast, cast, each_lane, fma, loop, maximum, minimum, on_cuda, where

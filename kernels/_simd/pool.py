@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import TypingError, config, njit, types
+from numba import TypingError, config, njit
+from numba.core import types
 from numba.extending import intrinsic
 
 from nbtune import specialize

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from numba import cuda, types
+from numba import cuda
+from numba.core import types
 from numba.cuda.extending import overload
 
 from nbtune import Config, cdiv

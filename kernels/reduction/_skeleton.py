@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba.core import types
 
 from .._codegen import (
     PointerValue,
