@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+import nbtune
 from nbtune import kernels
 from tests.nbtune.helpers import run
 from tests.release import interface, machine
@@ -76,7 +77,8 @@ def test_a_fusion_plan_runs():
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal((6, 8), "f4"), rng.standard_normal((8, 3), "f4")
     powers = np.exp(np.maximum(x.astype(float) @ w + [1, 2, 3], 0))
-    shares, lengths = plan(x, w, device="cpu")
+    with nbtune.settings(mode="off"):
+        shares, lengths = plan(x, w, device="cpu")
     np.testing.assert_allclose(shares, 2 * powers / powers.sum(1, keepdims=True), rtol=1e-5)
     np.testing.assert_allclose(lengths, (x * x).sum(1), rtol=1e-5)
 
@@ -93,7 +95,8 @@ def test_users_kernels_hit_their_stored_winners(tmp_path):
             runpy.run_module("nbtune", run_name="__main__")
 
     def records(path):
-        return {record["kernel"]: record for record in json.loads(path.read_text())["records"]}
+        found = json.loads(path.read_text())["records"] if path.exists() else []
+        return {record["kernel"]: record for record in found}
 
     def hits(**settings):
         with nbtune.settings(**settings):
