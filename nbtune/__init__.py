@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._explanation import Explanation
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
+    from ._source.snapshot import Snapshot
     from ._tuned import Tuned, clear
     from ._workloads.batches import Batch, Builder, Runner
     from ._workloads.replay import replayable
@@ -42,6 +43,7 @@ __all__ = [
     "Runner",
     "Scheduler",
     "SearchResult",
+    "Snapshot",
     "Strategy",
     "Task",
     "Tuned",
@@ -76,6 +78,7 @@ _HOMES = {
     "_explanation": "Explanation",
     "_search": "SearchResult Strategy search",
     "_settings": "current_settings settings",
+    "_source.snapshot": "Snapshot",
     "_tuned": "Tuned clear",
     "_workloads.replay": "replayable",
     "_workloads.schedulers": "Gradient RoundRobin Scheduler",

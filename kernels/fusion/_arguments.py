@@ -1,10 +1,13 @@
-"""A call's arguments, sorted into arrays, numbers, and the form that a plan is made for."""
+"""A call's arguments, sorted into arrays, numbers, and the form that a plan is made for.
+
+Arguments and results may be trees: tuples, lists and dicts, nested to any depth.
+"""
 
 from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,12 +16,12 @@ import numpy as np
 
 from .._operands import frameworks
 from ._graph import is_number
-from ._trees import is_named_tuple, mapped
 
 Form = tuple[Any, ...]
 
 OPTIONS = ("out", "stream", "device")
 CONTAINERS = ("tuple", "list", "dict")
+_HARMLESS = ("__dict__", "__weakref__", "__new__", "__init__", "__repr__", "__str__")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,26 @@ def _keys(keys: Iterable[Any], kinds: Any) -> _Keys:
 
 def is_array(value: Any) -> bool:
     return not isinstance(value, np.generic | type) and frameworks.is_array(value)
+
+
+def check_meaning(name: str, array: object) -> None:
+    """Refuse a subclass of `ndarray` that may compute otherwise, as `np.matrix` does for `*`."""
+    if isinstance(array, np.ndarray) and _adds_behaviour(type(array)):
+        frameworks.take(name, array)  # It has a better hint for some.
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, whose operations may differ from those of a "
+            f"plain array; pass it through np.asarray first"
+        )
+
+
+@cache
+def _adds_behaviour(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if base not in np.memmap.__mro__]
+    return any(
+        hasattr(type(member), "__get__") and name not in _HARMLESS
+        for base in own
+        for name, member in vars(base).items()
+    )
 
 
 def _is_passed_by_value(value: Any) -> bool:
@@ -105,6 +128,7 @@ class Arguments:
             fields = () if kind is tuple or kind is list else _keys(value._fields, kind)
             return "list" if kind is list else "tuple", fields, *items
         if is_array(value):
+            check_meaning(name, value)
             self.arrays[name] = value
             array = frameworks.take(name, value)
             return "array", array.shape, array.dtype
@@ -115,6 +139,19 @@ class Arguments:
             f"{name} has type {kind.__name__}, but a fused function takes arrays, real numbers, "
             f"strings, None, dtypes, enums, functions, and tuples, lists and dicts of them"
         )
+
+    def objects(self) -> list[object]:
+        """The functions, enums, keys and classes in the call, from which more can be read."""
+        found: list[object] = []
+        pending = list(self.form)
+        while pending:
+            tag, first, *rest = pending.pop()
+            if tag == "object":
+                found.append(first)
+            elif tag in CONTAINERS:
+                found += first if tag == "dict" else [first.kinds] if type(first) is _Keys else []
+                pending += rest
+        return found
 
     def replaced(
         self, signature: inspect.Signature, arrays: Iterable[Any], numbers: Iterable[Any]
@@ -163,13 +200,6 @@ def portable(form: Form) -> Form:
     return form
 
 
-def functions_in(form: Form) -> list[Any]:
-    """The functions in one argument."""
-    if form[0] in CONTAINERS:
-        return [function for item in form[2:] for function in functions_in(item)]
-    return [form[1]] if form[0] == "object" and callable(form[1]) else []
-
-
 def serves(ours: Form, theirs: Form) -> bool:
     """Whether a plan for one argument's form can take another's."""
     if ours[0] in CONTAINERS:
@@ -190,3 +220,26 @@ def spelled(form: Form) -> str:
         items = ", ".join(key + spelled(item) for key, item in zip(keys, rest, strict=True))
         return f"[{items}]" if tag == "list" else f"({items})" if tag == "tuple" else f"{{{items}}}"
     return first if tag == "number" else first.text if tag == "object" else repr(first)
+
+
+def is_named_tuple(value: Any) -> bool:
+    return issubclass(type(value), tuple) and hasattr(value, "_make")
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with `function` applied to everything else."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([mapped(item, function) for item in tree])
+    if kind is dict:
+        return {key: mapped(item, function) for key, item in tree.items()}
+    if is_named_tuple(tree):
+        return tree._make([mapped(item, function) for item in tree])
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """What `mapped` visits, in its order."""
+    found: list[Any] = []
+    mapped(tree, found.append)
+    return found

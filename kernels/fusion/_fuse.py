@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from .._tracing import TRACE
-from ._arguments import Arguments, Form, Parameters, functions_in
+from ._arguments import OPTIONS, Arguments, Form, Parameters
+from ._captured import trace
 from ._graph import Node
-from ._outside import Outside
 from ._plan import Plan
-from ._tracer import trace
 
 _MOST_FORMS = 256
 _MOST_VARIANTS = 16  # of one form, which differ in the values of numbers that the function looks at
@@ -51,39 +50,57 @@ class Fused:
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, getattr(function, "__name__", "function")
         self._parameters = Parameters(_signature(function))
-        self._plans: dict[Form, tuple[Plan, ...]] = {}
-        self._outside = Outside()
+        self._plans: dict[Form, list[Plan]] = {}
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACE.get() is not None:  # One fused function calls another, and becomes part of it.
             return self._function(*args, **kwargs)
         given, options = self._parameters.bind(args, kwargs)
-        plan, scalars = self._find(given)
-        return plan._run(given, scalars, *options)
+        if (found := self._find(given)) is None:
+            given, found = self._trace(args, kwargs)
+        return found[0]._run(given, found[1], *options)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a call with these arguments runs. Nothing is compiled or launched."""
-        return self._find(self._parameters.bind(args, kwargs)[0])[0]
+        given, _ = self._parameters.bind(args, kwargs)
+        return (self._find(given) or self._trace(args, kwargs)[1])[0]
 
-    def _find(self, given: Arguments) -> tuple[Plan, Any]:
-        if self._outside.has_changed():
-            with self._lock:
-                self._plans = {}
+    def _find(self, given: Arguments) -> tuple[Plan, Any] | None:
         for plan in self._plans.get(given.form, ()):
+            if plan._has_changed():
+                continue
             if not isinstance(scalars := plan._calculate(given.numbers), Node):
                 return plan, scalars
-        signature = self._parameters.signature
-        plan = Plan(self._name, signature, given.form, trace(self._function, signature, given))
+        return None
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, tuple[Plan, Any]]:
+        """Run the function for a call that no plan serves. A plan with the same graph is kept."""
+        self._parameters = parameters = Parameters(_signature(self._function))  # Defaults change.
+        given, _ = parameters.bind(args, kwargs)
+        graph, snapshot = trace(self._function, parameters.signature, given)
+        alike = (each for each in self._plans.get(given.form, ()) if each._graph.is_same(graph))
+        plan = next(alike, None) or Plan(self._name, parameters.signature, given.form, graph)
         with self._lock:
-            older = self._plans.pop(given.form, ())
-            self._plans[given.form] = plan, *older[: _MOST_VARIANTS - 1]
-            if len(self._plans) > _MOST_FORMS:
-                del self._plans[next(iter(self._plans))]
-            # Seen after the trace, since what the function itself changed is no reason for another.
-            passed = [each for form in self._plans for own in form for each in functions_in(own)]
-            self._outside = Outside([self._function, *passed])
-        return plan, plan._calculate(given.numbers)
+            # A plan that is out of date would keep alive the arrays that it captured.
+            kept = {
+                form: current
+                for form, plans in self._plans.items()
+                if (
+                    current := [
+                        p
+                        for p in plans
+                        if p is not plan
+                        and (not p._has_changed() or (p._doubt and form != given.form))
+                    ]
+                )
+            }
+            plan._has_changed, plan._doubt = snapshot.has_changed, snapshot.doubt
+            kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
+            self._plans = dict(list(kept.items())[-_MOST_FORMS:])
+        return given, (plan, plan._calculate(given.numbers))
 
     def __get__(self, instance: Any, owner: Any = None) -> Fused:
         """As a method, each instance has plans of its own."""
@@ -121,7 +138,17 @@ class _Methods(dict[Fused, Fused]):
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
-        with contextlib.suppress(ValueError):  # Some built-in functions do not tell.
-            return inspect.signature(function)
-    return inspect.signature(lambda *args, **kwargs: None)
+    """A decorator's own signature counts, since it may pass on other arguments than it gets.
+
+    But one that takes anything must not lose an `out` that is meant for the function inside.
+    """
+    anything = inspect.signature(lambda *args, **kwargs: None)
+    if isinstance(function, np.ufunc):  # It refuses its own defaults.
+        return anything
+    signature = anything
+    with contextlib.suppress(ValueError):  # Some built-in functions do not tell.
+        signature = inspect.signature(function)
+        own = inspect.signature(function, follow_wrapped=False)
+        is_open = any(p.kind is p.VAR_KEYWORD for p in own.parameters.values())
+        return signature if is_open and signature.parameters.keys() & set(OPTIONS) else own
+    return signature

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._expr import ARITY, Program, dtype_of, name_of
 from .._operands import frameworks
 from .._operands.views import Shape, dense_strides
-from ..conv._problem import ConvProblem, check_dtypes, describe
-from ..gemm._plan import result_shape
+from ..conv import ConvProblem, check_dtypes, describe
+from ..gemm import result_shape
 from ..reduction import ReducedAxes, rows_of
 
 # Numbers live on the host, and a "scalar" is one of them as a kernel receives it. A "guard" is a
@@ -85,6 +85,57 @@ class Node:
         while node.kind in VIEWS:
             node = node.args[0]
         return node
+
+
+class Graph(NamedTuple):
+    """The nodes in order, and the function's result with a node for each traced value."""
+
+    nodes: list[Node]
+    result: Any
+
+    def is_like(self, other: Graph) -> bool:
+        """Whether both do the same, if perhaps to different captured arrays."""
+        return self._outline() == other._outline()
+
+    def is_same(self, other: Graph) -> bool:
+        """Whether a plan for one is a plan for the other."""
+        pairs = zip(self.nodes, other.nodes, strict=False)
+        arrays = (
+            (a.options["array"], b.options["array"]) for a, b in pairs if "array" in a.options
+        )
+        return self.is_like(other) and all(itertools.starmap(_is_same_view, arrays))
+
+    def _outline(self) -> list[object]:
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        outline: list[object] = [
+            (_work_of(node), node.shape, node.dtype, [numbers[arg] for arg in node.args])
+            for node in self.nodes
+        ]
+        pending = [self.result]
+        while pending:
+            if isinstance(value := pending.pop(), tuple | list | dict):
+                outline.append((type(value), len(value)))
+                pending += value.items() if isinstance(value, dict) else value
+            else:
+                outline.append(
+                    numbers[value] if type(value) is Node else (type(value), repr(value))
+                )
+        return outline
+
+
+def _work_of(node: Node) -> Hashable:
+    """All that a node does, apart from its arguments and any captured array."""
+    options = [
+        id(value) if name == "operator" else (type(value), repr(value))
+        for name, value in node.options.items()
+        if name != "array"
+    ]
+    return node.kind, node.name, *options
+
+
+def _is_same_view(a: Any, b: Any) -> bool:
+    are_views = type(a) is type(b) is np.ndarray and a.base is b.base is not None
+    return a is b or (are_views and a.__array_interface__ == b.__array_interface__)
 
 
 def make(kind: str, *args: Node, name: str = "", **options: Any) -> Node:
@@ -269,10 +320,38 @@ def share_duplicates(roots: Iterable[Node]) -> dict[Node, Node]:
     chosen: dict[Node, Node] = {}
     for node in ancestors(roots):
         node.args = tuple(chosen[arg] for arg in node.args)
-        options = [
-            id(value) if name in ("array", "operator") else repr(value)
-            for name, value in node.options.items()
-        ]
-        key = node.kind, node.name, node.args, type(node.options.get("value")), *options
+        key = _work_of(node), node.args, id(node.options.get("array"))
         chosen[node] = first.setdefault(key, node)
     return chosen
+
+
+class Calculator:
+    """Redoes a graph's host arithmetic for one call's numbers. `fixed` values depend on none."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        on_host = [node for node in nodes if node.kind in ON_HOST]
+        self.fixed: dict[Node, Any] = {}
+        for node in on_host:
+            if node.kind != "number" and all(arg in self.fixed for arg in node.args):
+                self.fixed[node] = _evaluate(node, self.fixed)
+        self._changing = [node for node in on_host if node not in self.fixed]
+
+    def __call__(self, numbers: dict[str, Any]) -> dict[Node, Any] | Node:
+        """Each node's value, or else the first guard that does not hold."""
+        values = self.fixed.copy()
+        for node in self._changing:
+            if node.kind == "number":
+                values[node] = numbers[node.name]
+            elif node.kind != "guard":
+                values[node] = _evaluate(node, values)
+            elif repr(values[node.args[0]]) != repr(node.options["value"]):  # NaN, and -0.0
+                return node
+        return values
+
+
+def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
+    if node.kind == "scalar":
+        return node.dtype.type(values[node.args[0]])
+    if node.kind == "arithmetic":
+        return ARITHMETIC[node.options["op"]][0](*[values[arg] for arg in node.args])
+    return node.options["value"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -13,15 +13,11 @@ import nbtune
 
 from .._operands import Call, frameworks, overlaps
 from . import _state
-from ._arguments import Arguments, Form, Parameters, is_array, serves, spelled
-from ._graph import ON_HOST, Node, ancestors
-from ._grouping import Grouping
+from ._arguments import Arguments, Form, Parameters, is_array, leaves, mapped, serves, spelled
+from ._graph import ON_HOST, Calculator, Graph, Node, ancestors
 from ._launch import check_for_cpu, launcher
-from ._numbers import Calculator
 from ._schedule import Schedule
-from ._steps import Step, step_of
-from ._tracer import Graph
-from ._trees import leaves, mapped
+from ._steps import Step, steps_of
 
 _MOST_SCHEDULES = 32
 
@@ -37,15 +33,16 @@ class Plan:
             `operations`, `source`, `nbytes` and `nbytes_unfused`.
     """
 
+    # Set by the fused function: whether what it read has changed, and why that is not known.
+    _has_changed: Callable[[], bool]
+    _doubt: str | None = None
+
     def __init__(self, name: str, signature: inspect.Signature, form: Form, graph: Graph) -> None:
         self._name, self._form, self._graph = name, form, graph
         self._parameters, self._calculate = Parameters(signature), Calculator(graph.nodes)
         returned = [leaf for leaf in leaves(graph.result) if isinstance(leaf, Node)]
         self._results = [node for node in returned if node.kind not in ON_HOST]
-        grouping = Grouping(graph.nodes, self._results)
-        self.steps: tuple[Step, ...] = tuple(
-            step_of(group, grouping.outputs(group)) for group in grouping.groups
-        )
+        self.steps: tuple[Step, ...] = steps_of(graph.nodes, self._results)
         self._kernels = [(step._kernel, launcher(step._kernel)) for step in self.steps]
         self._arguments = {n.options["index"]: n for n in graph.nodes if n.kind == "argument"}
         self._scalars = [node for node in graph.nodes if node.kind == "scalar"]
@@ -171,6 +168,8 @@ class Plan:
             f"Memory traffic: {_size(fused)}, against {_size(unfused)} unfused "
             f"({1 - fused / unfused if unfused else 0:.0%} saved)"
         )
+        if self._doubt:
+            lines.append(f"Traced again at every call, because the function {self._doubt}.")
         return "\n".join(lines)
 
     def to_state(self) -> dict[str, Any]:

@@ -17,10 +17,8 @@ import numpy as np
 
 from .._expr import DTYPES, Program, dtype_of, is_float
 from .._operands import Call, frameworks
-from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, portable
-from ._graph import RULES, Node, is_number, make
-from ._tracer import Graph
-from ._trees import leaves
+from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, leaves, portable
+from ._graph import RULES, Graph, Node, is_number, make
 
 T = TypeVar("T")
 

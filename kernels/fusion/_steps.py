@@ -1,14 +1,334 @@
-"""From a group of operations to one kernel's program and operands."""
+"""Divides a graph's operations into groups, and makes each group the program of one kernel.
+
+Products go first, and take the elementwise work that follows them. Every other operation starts
+alone, and groups join for as long as their loops can be made one.
+"""
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from .._expr import Expr, Program, activate, variable
 from .._operands.views import Shape
-from ._graph import Node, convolution
-from ._grouping import Group, Loops, depthwise_bias, size_of
+from ._graph import PRODUCTS, ROWS, Node, convolution
+
+# CUDA allows a kernel 4 KiB of parameters, and an array with its strides takes about 80 bytes.
+MOST_ARRAYS = 32
+
+Loop = tuple[Node, int]  # named after the first node and axis that ran in it
+Loops = tuple[Any, ...]  # for each axis of an array, its Loop, or None where the size is one
+
+
+def space_of(node: Node) -> tuple[int, ...]:
+    """The shape that an operation loops over."""
+    return node.args[0].shape if node.kind == "reduction" else node.shape
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def behind(node: Node, loops: Loops) -> tuple[Node, Loops]:
+    """Look through the views that only reorder axes, or add and drop those of size one."""
+    while True:
+        source = node.args[0] if node.args else node
+        if node.kind == "transpose":
+            loops = tuple(loops[node.options["axes"].index(axis)] for axis in range(node.ndim))
+        elif node.kind == "reshape" and _long_axes(node.shape) == _long_axes(source.shape):
+            long = (loop for loop in loops if loop is not None)
+            loops = tuple(None if size == 1 else next(long) for size in source.shape)
+        else:
+            return node, loops
+        node = source
+
+
+def aligned(node: Node, loops: Loops) -> Loops:
+    """The loops of an array that is broadcast against a shape with `loops`."""
+    last = loops[len(loops) - node.ndim :]
+    return tuple(None if size == 1 else loop for size, loop in zip(node.shape, last, strict=True))
+
+
+@dataclass(eq=False)
+class NodeGroup:
+    """`members` has the loops that each operation runs in. The first may be a product.
+
+    `reduced` are the loops along a row, if the group reduces.
+    """
+
+    members: dict[Node, Loops]
+    reduced: Loops | None = None
+    operator: Any = None
+    reads: list[tuple[Node, Loops]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, node: Node) -> NodeGroup:
+        loops = tuple(None if n == 1 else (node, axis) for axis, n in enumerate(space_of(node)))
+        group = cls({node: loops})
+        if node.kind == "reduction":
+            group.reduced = tuple(filter(None, (loops[axis] for axis in node.options["axes"])))
+            group.operator = node.options["operator"]
+        if node.kind in ROWS:
+            group.reads = group.arguments(node)
+        return group
+
+    @property
+    def product(self) -> Node | None:
+        first = next(iter(self.members))
+        return first if first.kind in PRODUCTS else None
+
+    @property
+    def loops(self) -> Loops:
+        """All of them, in the order of a reduction's axes, or else of the largest operation's."""
+        reducing = [loops for node, loops in self.members.items() if node.kind == "reduction"]
+        each = (tuple(filter(None, loops)) for loops in reducing or self.members.values())
+        return max(each, key=len)
+
+    def arguments(self, node: Node) -> list[tuple[Node, Loops]]:
+        return [behind(arg, aligned(arg, self.members[node])) for arg in node.args]
+
+    def result(self, node: Node) -> Loops:
+        """The loops of a member's value."""
+        loops = self.members[node]
+        if node.kind != "reduction" or node.options["result"] == "whole":
+            return loops
+        axes, is_kept = node.options["axes"], node.options["result"] == "kept"
+        return tuple(
+            None if axis in axes else loop
+            for axis, loop in enumerate(loops)
+            if is_kept or axis not in axes
+        )
+
+
+def size_of(loop: Loop) -> int:
+    return space_of(loop[0])[loop[1]]
+
+
+def _matching(first: NodeGroup, second: NodeGroup) -> dict[Loop, Loop] | None:
+    """Which of `first`'s loops each of `second`'s becomes, or None if they conflict.
+
+    Values that pass between them and the rows fix some. The rest are free, since any choice
+    computes the same: they follow shared inputs, which are then read once, and then sizes.
+    """
+    matches: dict[Loop, Loop] = {}
+
+    def match(mine: Any, theirs: Any) -> bool:
+        if len(mine) != len(theirs):
+            return False
+        for loop, target in zip(mine, theirs, strict=True):
+            if loop is not None and matches.get(loop) != target:
+                if loop in matches or target in matches.values():
+                    return False
+                if size_of(loop) != size_of(target):
+                    return False
+                matches[loop] = target
+        return True
+
+    is_fed = False
+    for node, loops in second.reads:
+        if node.root in first.members:
+            is_fed = True
+            if node is not node.root or not match(loops, first.result(node)):
+                return None
+    if None not in (first.reduced, second.reduced) and not match(second.reduced, first.reduced):
+        return None
+    for node, loops in second.reads:
+        shared = [theirs for other, theirs in first.reads if other is node]
+        if shared and not any(match(loops, theirs) for theirs in shared) and not is_fed:
+            return None
+    for loop in second.loops:
+        any(match((loop,), (target,)) for target in first.loops)
+    return matches
+
+
+def _joined(first: NodeGroup, second: NodeGroup) -> NodeGroup | None:
+    """One group that does the work of both. `second` may use `first`'s values."""
+    if first.operator and second.operator and first.operator is not second.operator:
+        return None
+    if (matches := _matching(first, second)) is None:
+        return None
+
+    def moved(loops: Loops) -> Loops:
+        return tuple(matches.get(loop, loop) for loop in loops)
+
+    count = len(first.loops) + len(second.loops) - len(matches)
+    complete = [group for group in (first, second) if len(group.loops) == count]
+    if not complete or any(g.reduced is not None and g not in complete for g in (first, second)):
+        return None  # The loops would multiply, or a reduction would be repeated.
+    members = first.members | {node: moved(loops) for node, loops in second.members.items()}
+    reads = [(node, moved(loops)) for node, loops in second.reads if node not in first.members]
+    return NodeGroup(
+        dict(sorted(members.items(), key=lambda member: member[0].serial)),
+        first.reduced if second.reduced is None else moved(second.reduced),
+        first.operator or second.operator,
+        list(dict.fromkeys(first.reads + reads)),
+    )
+
+
+def _count_arrays(nodes: Iterable[Node]) -> int:
+    return sum(node.kind != "scalar" for node in nodes)
+
+
+class Grouping:
+    """`groups` are in an order in which they can run."""
+
+    def __init__(self, nodes: list[Node], results: Iterable[Node]) -> None:
+        self._operations = [node for node in nodes if node.kind in (*ROWS, *PRODUCTS)]
+        self._results = {node.root for node in results}
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        for node in self._operations:
+            for arg in node.args:
+                self._users[arg.root].append(node)
+        self._owners = {node: NodeGroup.of(node) for node in self._operations}
+        for node in self._operations:
+            if node.kind in PRODUCTS:
+                loops = self._owners[node].members[node]
+                self._adopt(
+                    NodeGroup({each: aligned(each, loops) for each in self._epilogue(node)})
+                )
+        while sum(self._join(*pair) for pair in self._neighbours()):
+            pass
+        self.groups = list(self._in_order())
+
+    def outputs(self, group: NodeGroup) -> list[Node]:
+        """The members whose values are needed outside a group."""
+        return [node for node in group.members if self._escapes(node, group.members)]
+
+    def _escapes(self, node: Node, members: Any) -> bool:
+        return node in self._results or any(user not in members for user in self._users[node])
+
+    def _adopt(self, group: NodeGroup) -> None:
+        self._owners.update(dict.fromkeys(group.members, group))
+
+    def _is_free(self, node: Node) -> bool:
+        return node.kind == "elementwise" and not self._owners[node].product
+
+    def _epilogue(self, product: Node) -> list[Node]:
+        """A product, then the most elementwise work on it that still has a single result."""
+        reached, blocked, best = {product: None}, set(), [product]
+        for node in self._operations[self._operations.index(product) + 1 :]:
+            later = [arg for arg in node.args if arg.root in reached or arg.root in blocked]
+            if not later:
+                continue
+            is_direct = all(arg in reached for arg in later) and node.shape == product.shape
+            if not (is_direct and self._is_free(node)):
+                blocked.add(node)
+                continue
+            reached[node] = None
+            chain = {node}
+            for earlier in reversed(reached):
+                if any(user in chain for user in self._users[earlier]):
+                    chain.add(earlier)
+            members = [each for each in reached if each in chain]
+            is_closed = not any(self._escapes(each, chain) for each in members[:-1])
+            if is_closed and _can_finish(members):
+                best = members
+        return self._with_operands(best) if product.kind == "matmul" else best
+
+    def _with_operands(self, members: list[Node]) -> list[Node]:
+        """Add the elementwise work that only prepares an epilogue's other operands."""
+        product, *epilogue = members
+        for node in reversed(self._operations):
+            users = self._users[node]
+            is_private = node not in epilogue and not self._escapes(node, epilogue)
+            if is_private and self._is_free(node):
+                views = [arg for user in users for arg in user.args if arg.root is node]
+                if all(arg is node for arg in views) and _can_finish([product, node, *epilogue]):
+                    epilogue.append(node)
+        return [product, *sorted(epilogue, key=lambda node: node.serial)]
+
+    def _neighbours(self) -> Iterator[tuple[Node, Node]]:
+        """Each operation after those that feed it, and then those that read the same array."""
+        for node in self._operations:
+            yield from ((arg.root, node) for arg in node.args if arg.root in self._owners)
+        for source, users in list(self._users.items()):
+            if source.ndim:
+                yield from combinations({self._owners[user]: user for user in users}.values(), 2)
+
+    def _join(self, earlier: Node, later: Node) -> bool:
+        first, second = self._owners[earlier], self._owners[later]
+        if first is second or first.product or second.product:
+            return False
+        if first in self._next(second):
+            first, second = second, first
+        if (group := _joined(first, second)) is None:
+            return False
+        loops, outputs = set(group.loops), self.outputs(group)
+        # A kernel writes a value for each element or for each row, and nothing in between.
+        writable = loops, loops - set(group.reduced or ())
+        if (
+            any(set(filter(None, group.result(node))) not in writable for node in outputs)
+            or len(outputs) + _count_arrays(node for node, _ in group.reads) > MOST_ARRAYS
+            or self._has_detour(first, second)
+            or self._has_detour(second, first)
+        ):
+            return False
+        self._adopt(group)
+        return True
+
+    def _next(self, group: NodeGroup) -> set[NodeGroup]:
+        users = (user for node in group.members for user in self._users[node])
+        return {self._owners[user] for user in users} - {group}
+
+    def _has_detour(self, start: NodeGroup, end: NodeGroup) -> bool:
+        """Whether a third group must run between two."""
+        seen, pending = set(), list(self._next(start) - {end})
+        while pending:
+            if (group := pending.pop()) not in seen:
+                seen.add(group)
+                pending += self._next(group)
+        return end in seen
+
+    def _in_order(self) -> Iterator[NodeGroup]:
+        """As near to the function's own order as can be, which keeps few values alive."""
+        sorter: TopologicalSorter[NodeGroup] = TopologicalSorter()
+        for group in dict.fromkeys(self._owners.values()):
+            sorter.add(group)
+            for later in self._next(group):
+                sorter.add(later, group)
+        sorter.prepare()
+        ready: list[tuple[int, NodeGroup]] = []
+        while sorter.is_active():
+            for group in sorter.get_ready():
+                heapq.heappush(ready, (max(node.serial for node in group.members), group))
+            yield (group := heapq.heappop(ready)[1])
+            sorter.done(group)
+
+
+def _can_finish(members: list[Node]) -> bool:
+    """Whether a product's kernel can also run the other members."""
+    product, *epilogue = members
+    operands = {arg for node in epilogue for arg in node.args} - set(members)
+    if product.kind == "matmul":
+        return _count_arrays(operands) < MOST_ARRAYS // 2
+    unary = epilogue[1:] if depthwise_bias(members) else epilogue
+    is_unary = all(arg in members for node in unary for arg in node.args)
+    return is_unary and members[-1].dtype == product.dtype
+
+
+def depthwise_bias(members: list[Node]) -> Node | None:
+    """The bias, if a convolution without one is followed by adding a value for each channel."""
+    product, *epilogue = members
+    if len(product.args) > 2 or product.options["activation"] is not None or not epilogue:
+        return None
+    first, *rest = epilogue
+    others = [arg for arg in first.args if arg is not product]
+    program = first.options["program"]
+    is_sum = [(step.op, sorted(step.args)) for step in program.steps] == [("add", [0, 1])]
+    if not is_sum or len(others) != 1 or any(product in node.args for node in rest):
+        return None
+    channels = convolution(*product.args, **product.options).axes[-1]
+    wanted = [size if axis == channels else 1 for axis, size in enumerate(product.shape)]
+    [bias] = others
+    is_per_channel = [1] * (product.ndim - bias.ndim) + list(bias.shape) == wanted
+    return (
+        bias if is_per_channel and bias.kind != "scalar" and first.dtype == product.dtype else None
+    )
 
 
 class Operand(NamedTuple):
@@ -101,7 +421,13 @@ def _nbytes(nodes: Any) -> int:
     return sum(min(node.size, node.root.size) * node.dtype.itemsize for node in arrays)
 
 
-def step_of(group: Group, outputs: list[Node]) -> Step:
+def steps_of(nodes: list[Node], results: list[Node]) -> tuple[Step, ...]:
+    """The kernels that compute `results`, in an order in which they can run."""
+    grouping = Grouping(nodes, results)
+    return tuple(_step(group, grouping.outputs(group)) for group in grouping.groups)
+
+
+def _step(group: NodeGroup, outputs: list[Node]) -> Step:
     if group.product is None:
         kernel, kind = _rows(group, outputs), _kind_of_rows(group)
     else:
@@ -116,7 +442,7 @@ def step_of(group: Group, outputs: list[Node]) -> Step:
     )
 
 
-def _kind_of_rows(group: Group) -> str:
+def _kind_of_rows(group: NodeGroup) -> str:
     if group.reduced is None:
         return "elementwise"
     reduced: set[Node] = set()
@@ -129,7 +455,7 @@ def _kind_of_rows(group: Group) -> str:
     return "reduce"
 
 
-def _compose(group: Group, loops: Loops, values: dict[Node, Expr]) -> dict[Operand, Expr]:
+def _compose(group: NodeGroup, loops: Loops, values: dict[Node, Expr]) -> dict[Operand, Expr]:
     """Add to `values` an expression for each member that has none. Returns the inputs used."""
     inputs: dict[Operand, Expr] = {}
     for node in group.members:
@@ -144,7 +470,7 @@ def _compose(group: Group, loops: Loops, values: dict[Node, Expr]) -> dict[Opera
     return inputs
 
 
-def _rows(group: Group, outputs: list[Node]) -> Kernel:
+def _rows(group: NodeGroup, outputs: list[Node]) -> Kernel:
     loops, values = group.loops, dict[Node, Expr]()
     inputs = _compose(group, loops, values)
     return Kernel(
@@ -157,7 +483,7 @@ def _rows(group: Group, outputs: list[Node]) -> Kernel:
     )
 
 
-def _matmul(group: Group, output: Node) -> Kernel:
+def _matmul(group: NodeGroup, output: Node) -> Kernel:
     product = next(iter(group.members))
     a, b, *operands = product.args
     own = [variable(dtype) for dtype in product.options["program"].inputs]
@@ -172,7 +498,7 @@ def _matmul(group: Group, output: Node) -> Kernel:
     )
 
 
-def _depthwise(group: Group, output: Node) -> Kernel:
+def _depthwise(group: NodeGroup, output: Node) -> Kernel:
     product, *epilogue = members = list(group.members)
     problem = convolution(*product.args, **product.options)
     total = variable(problem.spec.epilogue.inputs[0])

@@ -1,4 +1,4 @@
-"""Runs a function on stand-ins, and sends each call that it makes to what builds its node."""
+"""Runs a function on stand-ins for its arrays, and makes a node of each call that it makes."""
 
 from __future__ import annotations
 
@@ -7,40 +7,174 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._expr import dtype_of
 from .._operands import frameworks
 from .._tracing import TRACE
 from ..reduction import dtype_name
-from . import _products, _reductions, _ufuncs, _views
-from ._arguments import Arguments, is_array
-from ._array import Traced
-from ._building import cast
-from ._errors import untraceable
-from ._graph import GIVEN, Node, ancestors, is_number, make, share_duplicates
-from ._numbers import Number, concrete
-from ._trees import leaves, mapped
+from . import _library, _numpy
+from ._arguments import Arguments, check_meaning, is_array, leaves, mapped
+from ._building import Number, cast, concrete, untraceable
+from ._graph import (
+    BINARY_OPERATORS,
+    GIVEN,
+    Graph,
+    Node,
+    ancestors,
+    is_number,
+    make,
+    share_duplicates,
+)
 
-_NUMPY = _ufuncs.FUNCTIONS | _views.FUNCTIONS | _reductions.FUNCTIONS | _products.FUNCTIONS
-_LIBRARY = _reductions.LIBRARY | _products.LIBRARY
+_PASSED_THROUGH = ("shape", "dtype", "ndim", "size")
+# Methods that mean the same as NumPy's function of that name.
+_METHODS = (
+    *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
+    *("clip", "round", "copy", "dot", "ravel", "squeeze", "swapaxes"),
+)
+_OUTSIDE = "do that outside the fused function"
+
+
+def _needs_data(what: str, fix: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise untraceable(what, fix)
+
+    return refuse
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def operate(self: Traced, other: Any) -> Any:
+        if self.ndim or self.is_scalar is False:
+            return getattr(NDArrayOperatorsMixin, name)(self, other)
+        if self.is_scalar is None:
+            raise untraceable("work in place on this 0-d value", "write `y = y + 1` for `y += 1`")
+        return NotImplemented  # A scalar cannot change, so Python makes a new one.
+
+    return operate
+
+
+class Traced(NDArrayOperatorsMixin):
+    """An array of which only the shape and dtype are known. Work on it is added to `trace`.
+
+    Without axes, `is_scalar` says whether NumPy would have a scalar here, or None if that depends.
+    """
+
+    def __init__(self, trace: Any, node: Node, is_scalar: bool | None) -> None:
+        self.trace, self.node, self.is_scalar = trace, node, is_scalar
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("trace", "node", "is_scalar"):
+            raise untraceable(f"assignment to ndarray.{name}", "make a new array, as reshape does")
+        super().__setattr__(name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(bias, np.ndarray)` takes the branch that it does without tracing."""
+        return np.ndarray
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.trace.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self.trace.call_numpy(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PASSED_THROUGH:
+            return getattr(self.node, name)
+        if name in _METHODS:
+            return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        raise untraceable(f"ndarray.{name}", _OUTSIDE)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def real(self) -> Traced:
+        return self
+
+    @property
+    def T(self) -> Traced:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Traced:
+        return self.swapaxes(-1, -2)
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        shape = shape[0] if len(shape) == 1 else shape
+        return self.trace.call("reshape", _numpy.reshape, (self, shape), options)
+
+    def flatten(self, *args: Any, **options: Any) -> Any:
+        return self.trace.call("flatten", _numpy.flatten, (self, *args), options)
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        return self.trace.call("astype", _numpy.astype, (self, dtype), options, self.is_scalar)
+
+    def __pow__(self, exponent: Any) -> Any:
+        is_square = self.dtype.kind == "b" and isinstance(exponent, int) and exponent == 2
+        # NumPy's operator takes this shortcut, which gives int8 where np.power gives int64.
+        return np.square(self) if is_square and self.ndim else np.power(self, exponent)
+
+    def __getitem__(self, key: Any) -> Any:
+        is_view = any(item is ... for item in (key if type(key) is tuple else (key,)))
+        return self.trace.call("indexing", _numpy.index, (self, key), {}, not is_view)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_mask = getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape
+        if key is ... or (type(key) is slice and key == slice(None)):
+            self.trace.overwrite(self, np.full_like(self, value))
+        elif is_mask and not np.ndim(value):
+            self.trace.overwrite(self, np.where(key, np.full_like(self, value), self))
+        else:
+            raise untraceable("assignment to part of an array", "use np.where")
+
+    def __len__(self) -> int:
+        return len(_numpy.phantom(self.node))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[number] for number in range(len(self))])
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}{list(self.shape)}>"
+
+    __bool__ = _needs_data(
+        "a branch on an array's data (if, while, and, or, not, min, max)",
+        "use np.where, the operators & | ~, or np.minimum and np.maximum",
+    )
+    __float__ = __int__ = __index__ = __complex__ = __round__ = _needs_data(
+        "the use of an array's data as a Python number",
+        "keep it an array, and use NumPy's functions in place of those of math",
+    )
+    __array__ = _needs_data(
+        "a conversion to a real array, by np.asarray or a function that calls it",
+        f"leave it out, or {_OUTSIDE}",
+    )
+    __contains__ = _needs_data("the operator `in`", "use (x == value).any()")
+
+
+for _name in BINARY_OPERATORS:
+    setattr(Traced, f"__i{_name}__", _in_place(f"__i{_name}__"))
+
+
+_NUMPY = _numpy.FUNCTIONS | _library.FUNCTIONS
 # Whether a result without axes is a scalar or an array. For the rest, that depends on the input.
 _GIVES_SCALARS: dict[Any, bool] = {
-    **dict.fromkeys([*_reductions.FUNCTIONS, *_products.FUNCTIONS, np.clip, np.round], True),
+    **dict.fromkeys([*_library.FUNCTIONS, np.clip, np.round], True),
     **dict.fromkeys([np.zeros_like, np.ones_like, np.full_like, np.where], False),
 }
 # Functions that look at no data.
 _OF_TYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
-
-
-class Graph(NamedTuple):
-    """The nodes in order, and the function's result with a node for each traced value."""
-
-    nodes: list[Node]
-    result: Any
 
 
 @contextmanager
@@ -57,7 +191,7 @@ def _has_arrays(*trees: Any) -> bool:
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.ravel("K").view(np.uint8).data)
+    return zlib.crc32(np.asarray(array).ravel("K").view(np.uint8).data)
 
 
 class Trace:
@@ -66,6 +200,7 @@ class Trace:
     def __init__(self) -> None:
         self.guards: list[Node] = []
         self.numbers_escaped = False
+        self.operators: list[Callable[..., Any]] = []  # of `kernels.reduce`, which Numba compiles
         self._alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self._captured: list[tuple[np.ndarray, int]] = []
 
@@ -86,16 +221,10 @@ class Trace:
 
     def capture(self, array: Any) -> Node:
         """The node of an array that is not an argument. Plans refer to it, and hold no copy."""
+        check_meaning("a captured array", array)
         if isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.kind != "O":
-            self._captured.append((array, _checksum(np.asarray(array))))
+            self._captured.append((array, _checksum(array)))
         return make("constant", array=array)
-
-    def check_captured(self) -> None:
-        if any(_checksum(np.asarray(array)) != before for array, before in self._captured):
-            raise untraceable(
-                "a function that changes a NumPy array after using it with a traced one",
-                "make a new array for each use",
-            )
 
     def call(
         self,
@@ -130,11 +259,11 @@ class Trace:
             raise untraceable(f"{name} with {unknown[0]}=", "leave that out, or use np.where")
         build: Callable[..., Any]
         if method == "reduce":
-            build, args = partial(_reductions.reduce_ufunc, ufunc), inputs
+            build, args = partial(_library.reduce_ufunc, ufunc), inputs
         elif ufunc is np.matmul:
-            build, args = _products.product, inputs
+            build, args = _library.product, inputs
         else:
-            build, args = _ufuncs.call, (ufunc, list(inputs))
+            build, args = _numpy.call, (ufunc, list(inputs))
         result = self.call(name, build, args, options, is_scalar=True)
         [target] = targets
         return result if target is None else self.overwrite(target, result)
@@ -144,7 +273,7 @@ class Trace:
         if not _has_arrays(args, kwargs):
             return self._for_real(function, args, kwargs)
         if function in _OF_TYPES:
-            plain = [_views.phantom(x.node) if type(x) is Traced else x for x in args]
+            plain = [_numpy.phantom(x.node) if type(x) is Traced else x for x in args]
             return self._for_real(function, plain, kwargs)
         if function not in _NUMPY:
             raise untraceable(name, "call it outside the fused function")
@@ -163,7 +292,7 @@ class Trace:
         for option in ("out", "stream", "device"):
             if kwargs.pop(option, None) is not None:
                 raise untraceable(f"{name} with {option}=", "pass that to the fused function")
-        return self.call(name, _LIBRARY[function.__name__], args, kwargs, is_scalar=True)
+        return self.call(name, _library.LIBRARY[function.__name__], args, kwargs, is_scalar=True)
 
     def overwrite(self, target: Any, result: Traced) -> Traced:
         """Work in place, which is only a new name for `result` if nothing else could see it."""
@@ -179,39 +308,42 @@ class Trace:
         if not np.can_cast(new.dtype, old.dtype, "same_kind"):
             raise TypeError(f"cannot write {new.dtype} to an array of {old.dtype} in place")
         if new.shape != old.shape:
-            new = cast(_views.broadcast_to(new, old.shape), old.dtype)
+            new = cast(_numpy.broadcast_to(new, old.shape), old.dtype)
         target.node = new if new.dtype == old.dtype else cast(new, old.dtype)
         return target
 
+    def _result(self, value: Any) -> Any:
+        value = self.unwrap(value)
+        if type(value) is Number:
+            return value.node
+        if is_array(value):
+            return self.capture(value)
+        if not (isinstance(value, Node | str | np.dtype | None) or is_number(value)):
+            raise TypeError(
+                "a fused function must return arrays, numbers, or tuples, lists and dicts of them, "
+                f"not a {type(value).__name__}"
+            )
+        return value
 
-def _result(trace: Trace, value: Any) -> Any:
-    value = trace.unwrap(value)
-    if type(value) is Number:
-        return value.node
-    if is_array(value):
-        return trace.capture(value)
-    if not (isinstance(value, Node | str | np.dtype | None) or is_number(value)):
-        raise TypeError(
-            "a fused function must return arrays, numbers, or tuples, lists and dicts of them, "
-            f"not a {type(value).__name__}"
-        )
-    return value
-
-
-def trace(function: Callable[..., Any], signature: inspect.Signature, given: Arguments) -> Graph:
-    """The graph of `function` for arguments like those `given`."""
-    recorder = Trace()
-    nodes = []
-    for index, (name, value) in enumerate(given.arrays.items()):
-        array = frameworks.take(name, value)
-        dtype = dtype_of(dtype_name(name, array.dtype))
-        nodes.append(make("argument", name=name, index=index, shape=array.shape, dtype=dtype))
-    numbers = [Number(recorder, make("number", name=n), x) for n, x in given.numbers.items()]
-    bound = given.replaced(signature, map(recorder.wrap, nodes), numbers)
-    with _recording(recorder):
-        result = mapped(function(*bound.args, **bound.kwargs), partial(_result, recorder))
-    recorder.check_captured()
-    roots = [leaf for leaf in leaves(result) if isinstance(leaf, Node)] + recorder.guards
-    chosen = share_duplicates(roots)
-    result = mapped(result, lambda leaf: chosen[leaf] if isinstance(leaf, Node) else leaf)
-    return Graph(ancestors(chosen[root] for root in roots), result)
+    def record(
+        self, function: Callable[..., Any], signature: inspect.Signature, given: Arguments
+    ) -> Graph:
+        """The graph of `function` for arguments like those `given`."""
+        nodes = []
+        for index, (name, value) in enumerate(given.arrays.items()):
+            array = frameworks.take(name, value)
+            dtype = dtype_of(dtype_name(name, array.dtype))
+            nodes.append(make("argument", name=name, index=index, shape=array.shape, dtype=dtype))
+        numbers = [Number(self, make("number", name=n), x) for n, x in given.numbers.items()]
+        bound = given.replaced(signature, map(self.wrap, nodes), numbers)
+        with _recording(self):
+            result = mapped(function(*bound.args, **bound.kwargs), self._result)
+        if any(_checksum(array) != before for array, before in self._captured):
+            raise untraceable(
+                "a function that changes a NumPy array after using it with a traced one",
+                "make a new array for each use",
+            )
+        roots = [leaf for leaf in leaves(result) if isinstance(leaf, Node)] + self.guards
+        chosen = share_duplicates(roots)
+        result = mapped(result, lambda leaf: chosen[leaf] if isinstance(leaf, Node) else leaf)
+        return Graph(ancestors(chosen[root] for root in roots), result)

@@ -14,7 +14,7 @@ from .._operands import Call, repeats
 from ._plan import Ints, computed_in, result_shape
 from ._product import Launch, bind_product
 
-_PRECISIONS = ("ieee", "tf32")
+PRECISIONS = ("ieee", "tf32")
 
 
 @replayable
@@ -67,8 +67,8 @@ def prepare(
     device: str | None = None,
 ) -> tuple[Call, Launch]:
     """Checks the arguments of `matmul`, and does everything short of launching."""
-    if type(precision) is not str or precision not in _PRECISIONS:
-        raise ValueError(f"precision must be one of {_PRECISIONS}, not {precision!r}")
+    if type(precision) is not str or precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
     if activation is not None and type(activation) is not str:
         _expr.epilogue(np.float32, activation=activation)  # raises, listing the names
     if b is None:
@@ -79,14 +79,14 @@ def prepare(
         call = Call(out, stream, device, a=a, b=b)
         a, b = call.inputs
         kind: Any = None if bias is None else type(bias)
-        epilogue, dtype = _epilogue(call.cuda, a.dtype, b.dtype, kind, activation)
+        epilogue, dtype = epilogue_for(call.cuda, a.dtype, b.dtype, kind, activation)
         if bias is not None:
             operands = (dtype.type(bias),)
     else:
         call = Call(out, stream, device, a=a, b=b, bias=bias)
         a, b, bias = call.inputs
         _check_bias(a.shape, b.shape, bias.shape)
-        epilogue, dtype = _epilogue(call.cuda, a.dtype, b.dtype, bias.dtype, activation)
+        epilogue, dtype = epilogue_for(call.cuda, a.dtype, b.dtype, bias.dtype, activation)
         operands = (bias,)
 
     shape = result_shape(a.shape, b.shape)
@@ -105,7 +105,7 @@ def _check_bias(a: Ints, b: Ints, bias: Ints) -> None:
 
 
 @lru_cache(maxsize=None, typed=True)  # typed, because float == np.dtype("float64")
-def _epilogue(
+def epilogue_for(
     cuda: bool, a: np.dtype, b: np.dtype, bias: np.dtype | type | None, activation: str | None
 ) -> tuple[_expr.Program, np.dtype]:
     """The epilogue and the result's dtype. A Python number, given by its type, does not widen."""

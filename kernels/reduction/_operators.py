@@ -6,11 +6,13 @@ import inspect
 import operator
 from collections.abc import Callable
 from functools import lru_cache
-from types import CellType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from numba import njit
+
+from nbtune import Snapshot
 
 from .._expr import (
     COMBINERS,
@@ -23,7 +25,6 @@ from .._expr import (
     reduce,
     variable,
 )
-from .._names import names_in
 
 # Python's functions that mean the same as an operation of the table, which is vectorised.
 _SYNONYMS: dict[Any, str] = {
@@ -37,40 +38,35 @@ _SYNONYMS: dict[Any, str] = {
 }
 
 _MOST_REMEMBERED = 256
-_jitted: dict[Any, Any] = {}
-
-
-def _token(value: Any) -> Any:
-    """Equal only for values that Numba would compile to the same constant."""
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, tuple):
-        return tuple(map(_token, value))
-    return (type(value), repr(value)) if np.isscalar(value) else id(value)
 
 
 def _jit(op: Callable[..., Any]) -> Any:
-    """`op` for Numba, with the outside values that it reads as they are now.
-
-    A lambda written in the call is a new object each time, and must not compile again.
-    """
+    """`op` for Numba, with all that it reads as it is now."""
     function = getattr(op, "py_func", op)
     if not isinstance(function, FunctionType):
         return _jit(lambda a, b: op(a, b))
-    code, scope = function.__code__, function.__globals__
-    captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    names = names_in(code)
-    outside = [*captured, *map(scope.get, names)]
-    for module in [value for value in outside if isinstance(value, ModuleType)]:
-        outside += map(vars(module).get, names)
-    key = code, _token((function.__defaults__, *outside))
-    if (jitted := _jitted.get(key)) is None:
-        cells = tuple(map(CellType, captured))
-        frozen = FunctionType(code, dict(scope), function.__name__, function.__defaults__, cells)
-        if len(_jitted) >= _MOST_REMEMBERED:
-            _jitted.clear()
-        jitted = _jitted[key] = njit(error_model="numpy")(frozen)
-    return jitted
+    return _jitted(Snapshot(function), function.__code__)
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _jitted(snapshot: Snapshot, code: CodeType) -> Any:
+    """A lambda written in the call is a new object each time, but its snapshots are equal."""
+
+    def frozen(original: Any, copy: Any) -> Any:
+        if not isinstance(original, FunctionType):
+            return original.copy()
+        # Numba would keep a helper's first code for good. One that reads only libraries' modules
+        # is left to it, since its code may come from an `@overload`.
+        is_constant = not copy.__closure__ and all(
+            isinstance(value, ModuleType) and value is original.__globals__[name]
+            for name, value in copy.__globals__.items()
+            if not name.startswith("__")
+        )
+        is_left = is_constant and original.__code__ is not code
+        return original if is_left else njit(error_model="numpy")(copy)
+
+    [operator] = snapshot.copy(frozen)
+    return njit(error_model="numpy")(operator) if isinstance(operator, FunctionType) else operator
 
 
 def _check_laws(op: Callable[..., Any], identity: Any, dtype: np.dtype) -> None:

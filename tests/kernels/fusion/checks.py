@@ -3,7 +3,7 @@
 import numpy as np
 
 import kernels
-from kernels.fusion._trees import leaves, mapped
+from kernels.fusion._arguments import leaves, mapped
 from tests.kernels.helpers import assert_close, fetch, place
 
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}

@@ -11,7 +11,7 @@ import kernels
 import nbtune
 from kernels.conv._reference import depthwise as convolve
 from kernels.fusion import _launch
-from kernels.fusion._grouping import MOST_ARRAYS
+from kernels.fusion._steps import MOST_ARRAYS
 from kernels.gemm._product import bind_product
 from kernels.reduction import _rows
 from tests import standin

@@ -7,7 +7,7 @@ import pytest
 import kernels
 import nbtune
 from kernels.fusion import _launch
-from kernels.fusion._trees import leaves, mapped
+from kernels.fusion._arguments import leaves, mapped
 from tests.kernels.helpers import assert_close, both_devices, fetch, place
 
 from .graphs import RandomFunction

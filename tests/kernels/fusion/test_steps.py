@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernels
-from kernels.fusion._grouping import MOST_ARRAYS
+from kernels.fusion._steps import MOST_ARRAYS
 
 from .checks import assert_like_numpy, kinds, normal
 

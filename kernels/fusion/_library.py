@@ -1,4 +1,4 @@
-"""NumPy's reductions and the library's, on nodes. Each is one of `kernels.reduction`'s programs."""
+"""The library's reductions, products and convolutions, and NumPy's like them, on nodes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._expr import COMBINERS, Expr, is_float, operate, reduce
+from .._expr import COMBINERS, Expr, Program, is_float, operate, reduce, variable
 from .._operands.caller import warn
+from .._tracing import TRACE
+from ..conv import pair
+from ..gemm import PRECISIONS, epilogue_for
 from ..reduction import RULES, Recipe, program_for, programs, working_type
-from ._building import array, reduction, scalar
-from ._errors import untraceable
-from ._graph import Node
-from ._numbers import concrete
+from . import _numpy
+from ._building import array, concrete, is_scalar, kind_of, operand, reduction, scalar, untraceable
+from ._graph import Node, make
 
 Build = Callable[..., Expr]
 
@@ -88,6 +90,8 @@ def reduce_with(x: Any, op: Any, identity: Any, axis: Any = None, *, keepdims: A
     """`kernels.reduce`."""
     x = array(x)
     program, operator = program_for(op, concrete(identity), x.dtype.name)
+    if operator:
+        TRACE.get().operators.append(getattr(op, "py_func", op))
     rows = _recipe("sum", x, axis, keepdims=keepdims).rows
     return reduction("reduce", lambda value: program(value)[0], [x], rows, operator)
 
@@ -101,24 +105,6 @@ def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Any = 0, **options: Any) -> Nod
     if not is_known or ufunc.identity is None or options.pop("dtype", None) is not None:
         raise untraceable(f"{ufunc.__name__}.reduce", "use kernels.reduce, with an identity")
     return reduce_with(a, ufunc, ufunc.identity, axis, **options)
-
-
-FUNCTIONS: dict[Any, Callable[..., Node]] = {
-    np.sum: _accumulating("sum"),
-    np.prod: _accumulating("prod"),
-    np.mean: _accumulating("mean"),
-    np.var: _spread("var", programs.variance),
-    np.std: _spread("std", _deviation),
-    **dict.fromkeys([np.max, np.amax], _plain("max")),
-    **dict.fromkeys([np.min, np.amin], _plain("min")),
-    np.ptp: _plain("ptp", "max", lambda x: programs.largest(x) - programs.smallest(x)),
-    np.argmax: _plain("argmax"),
-    np.argmin: _plain("argmin"),
-    np.any: _plain("any", "sum", lambda x: reduce(x.astype(bool), "logical_or", False)),
-    np.all: _plain("all", "sum", lambda x: reduce(x.astype(bool), "logical_and", True)),
-    np.count_nonzero: _plain("count_nonzero", "sum", lambda x: programs.total(x.astype(bool))),
-    np.linalg.norm: norm,
-}
 
 
 def _like_numpys(function: Any) -> Callable[..., Node]:
@@ -145,6 +131,87 @@ def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Node:
     return _norm("rms_norm", x, eps, weight)
 
 
+def product(a: Any, b: Any) -> Node:
+    """`a @ b`."""
+    a, b = array(a), array(b)
+    total = variable(epilogue_for(True, a.dtype, b.dtype, None, None)[1])
+    return make("matmul", a, b, program=Program.of([total], [total]), tf32=False)
+
+
+def dot(a: Any, b: Any) -> Node:
+    a, b = array(a), array(b)
+    if not a.ndim or not b.ndim:
+        return _numpy.call(np.multiply, [a, b])
+    if a.ndim > 1 and b.ndim > 2:
+        raise untraceable("np.dot of stacks of matrices", "use @, whose batch axes broadcast")
+    return product(a, b)
+
+
+def outer(a: Any, b: Any) -> Node:
+    column, row = _numpy.reshape(array(a), (-1, 1)), _numpy.ravel(array(b))
+    return _numpy.call(np.multiply, [column, row])
+
+
+def matmul(
+    a: Any, b: Any, *, bias: Any = None, activation: Any = None, precision: Any = "ieee"
+) -> Node:
+    """`kernels.matmul`."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    a, b = array(a), array(b)
+    bias = None if bias is None else operand(bias)
+    kind = None if bias is None else kind_of(bias)
+    kind = np.dtype(kind) if isinstance(kind, str) else kind
+    epilogue, dtype = epilogue_for(True, a.dtype, b.dtype, kind, activation)
+    operands = [] if bias is None else [scalar(bias, dtype) if is_scalar(bias) else bias]
+    inputs = [variable(epilogue.inputs[0]), *(variable(node.dtype) for node in operands)]
+    [result] = epilogue(*(x.astype(name) for x, name in zip(inputs, epilogue.inputs, strict=True)))
+    program = Program.of(inputs, [result.astype(dtype)])
+    return make("matmul", a, b, *operands, program=program, tf32=precision == "tf32")
+
+
+def depthwise(
+    x: Any,
+    w: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    bias: Any = None,
+    *,
+    layout: Any = "NCHW",
+    activation: Any = None,
+) -> Node:
+    """`kernels.depthwise`."""
+    stride, padding, dilation = concrete((stride, padding, dilation))
+    return make(
+        "depthwise",
+        *map(array, (x, w) if bias is None else (x, w, bias)),
+        stride=pair("stride", stride, 1),
+        padding=padding if isinstance(padding, str) else pair("padding", padding, 0),
+        dilation=pair("dilation", dilation, 1),
+        layout=layout,
+        activation=activation,
+    )
+
+
+FUNCTIONS: dict[Any, Callable[..., Node]] = {
+    np.sum: _accumulating("sum"),
+    np.prod: _accumulating("prod"),
+    np.mean: _accumulating("mean"),
+    np.var: _spread("var", programs.variance),
+    np.std: _spread("std", _deviation),
+    **dict.fromkeys([np.max, np.amax], _plain("max")),
+    **dict.fromkeys([np.min, np.amin], _plain("min")),
+    np.ptp: _plain("ptp", "max", lambda x: programs.largest(x) - programs.smallest(x)),
+    np.argmax: _plain("argmax"),
+    np.argmin: _plain("argmin"),
+    np.any: _plain("any", "sum", lambda x: reduce(x.astype(bool), "logical_or", False)),
+    np.all: _plain("all", "sum", lambda x: reduce(x.astype(bool), "logical_and", True)),
+    np.count_nonzero: _plain("count_nonzero", "sum", lambda x: programs.total(x.astype(bool))),
+    np.linalg.norm: norm,
+    np.dot: dot,
+    np.outer: outer,
+}
 LIBRARY: dict[str, Callable[..., Node]] = {
     **{
         name: _like_numpys(getattr(np, name))
@@ -155,4 +222,6 @@ LIBRARY: dict[str, Callable[..., Node]] = {
     "log_softmax": _exponential("log_softmax"),
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
+    "matmul": matmul,
+    "depthwise": depthwise,
 }
