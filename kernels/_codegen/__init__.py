@@ -5,11 +5,24 @@ instructions, and branches and loops on them with `where`, `when` and `loop`.
 """
 
 from .staging import ConstantType, compile_time, loop, staged, statement, when
-from .values import PointerValue, Value, as_value, builder, lanewise, llvm_type, on_cuda, spread
+from .values import (
+    Integer,
+    Number,
+    PointerValue,
+    Value,
+    as_value,
+    builder,
+    lanewise,
+    llvm_type,
+    on_cuda,
+    spread,
+)
 from .vectors import bitcast, cast, each_lane, fma, iota, lanes_from, maximum, minimum, pack, where
 
 __all__ = [
     "ConstantType",
+    "Integer",
+    "Number",
     "PointerValue",
     "Value",
     "as_value",

@@ -6,13 +6,16 @@ numba-cuda's are in `primitives/_llvm.py`, so that the CPU's kernels run without
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+from llvmlite import ir
 from numba import config
 from numba.core import cgutils, codegen, compiler, types
+from numba.core.base import BaseContext as TargetContext
 from numba.core.imputils import lower_constant, lower_getattr_generic
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override
+from numba.core.typing import Signature
+from numba.core.typing.context import BaseContext as TypingContext
 from numba.core.typing.templates import (
     AbstractTemplate,
     AttributeTemplate,
@@ -25,6 +28,10 @@ from numba.np.numpy_support import as_dtype, from_dtype
 __all__ = [
     "AbstractTemplate",
     "AttributeTemplate",
+    "Signature",
+    "TargetContext",
+    "Typed",
+    "TypingContext",
     "as_dtype",
     "cgutils",
     "cpu_target",
@@ -36,6 +43,8 @@ __all__ = [
     "lower_getattr_generic",
     "target_override",
 ]
+
+Typed = tuple[Signature, Callable[..., ir.Value]]  # what an intrinsic returns
 
 
 def _cpu_features() -> frozenset[str]:
@@ -50,7 +59,7 @@ CPU_FEATURES = _cpu_features()  # of the processor that Numba compiles for, as L
 
 
 def compile_into_kernel(
-    context: Any, function: Callable[..., None], kinds: tuple[types.Type, ...]
+    context: TargetContext, function: Callable[..., None], kinds: tuple[types.Type, ...]
 ) -> compiler.CompileResult:
     """Compile a function into the library of the kernel being lowered, to be optimised with it."""
     flags = compiler.Flags()

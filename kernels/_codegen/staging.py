@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,6 +22,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from .internals import (
     AbstractTemplate,
     AttributeTemplate,
+    Signature,
+    TargetContext,
+    Typed,
+    TypingContext,
     as_dtype,
     cgutils,
     cpu_target,
@@ -33,7 +37,16 @@ from .internals import (
     lower_getattr_generic,
     target_override,
 )
-from .values import BYTE_POINTER, PointerValue, Value, as_value, builder, emitting, llvm_type
+from .values import (
+    BYTE_POINTER,
+    Integer,
+    PointerValue,
+    Value,
+    as_value,
+    builder,
+    emitting,
+    llvm_type,
+)
 
 Class = TypeVar("Class", bound=type)
 
@@ -51,12 +64,12 @@ class PointerType(types.Type):
 
 
 class ConstantType(types.Dummy):
-    def __init__(self, constant: Any) -> None:
+    def __init__(self, constant: Hashable) -> None:
         self.constant = constant
         super().__init__(f"constant({type(constant).__name__})")
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         return self.constant
 
 
@@ -71,7 +84,7 @@ register_model(ConstantType)(models.OpaqueModel)
 
 
 @lower_constant(ConstantType)
-def _lower_constant(context: Any, *_: Any) -> ir.Value:
+def _lower_constant(context: TargetContext, *_: object) -> ir.Value:
     return context.get_dummy_value()
 
 
@@ -85,7 +98,9 @@ class _ConstantAttributes(AttributeTemplate):
 
 
 @lower_getattr_generic(ConstantType)
-def _lower_attribute(context: Any, into: Any, kind: ConstantType, _: Any, name: str) -> ir.Value:
+def _lower_attribute(
+    context: TargetContext, into: ir.IRBuilder, kind: ConstantType, _: object, name: str
+) -> ir.Value:
     member = getattr(kind.constant, name)
     return context.get_constant_generic(into, typeof(member), member)
 
@@ -103,11 +118,11 @@ def compile_time(cls: Class) -> Class:
 class Opaque:
     """An argument that staged functions have no view of: its Numba type and its LLVM value."""
 
-    type: Any
+    type: types.Type
     ir: ir.Value
 
 
-def unwrap(context: Any, kind: Any, value: ir.Value) -> Any:
+def unwrap(context: TargetContext, kind: types.Type, value: ir.Value) -> Any:
     """What a staged function receives for a Numba value."""
     if isinstance(kind, types.IntegerLiteral | types.StringLiteral | types.BooleanLiteral):
         return kind.literal_value
@@ -137,7 +152,7 @@ def unwrap(context: Any, kind: Any, value: ir.Value) -> Any:
     return Opaque(kind, value)
 
 
-def wrap(context: Any, result: Any) -> tuple[Any, ir.Value]:
+def wrap(context: TargetContext, result: Any) -> tuple[types.Type, ir.Value]:
     """The Numba type and value of what a staged function returned."""
     if result is None:
         return types.none, context.get_dummy_value()
@@ -156,7 +171,13 @@ def wrap(context: Any, result: Any) -> tuple[Any, ir.Value]:
     return VectorType(value.dtype, value.lanes), value.ir
 
 
-def _emit(function: Any, context: Any, into: Any, kinds: Any, values: Any) -> tuple[Any, Any]:
+def _emit(
+    function: Callable[..., Any],
+    context: TargetContext,
+    into: ir.IRBuilder,
+    kinds: Sequence[types.Type],
+    values: Sequence[ir.Value],
+) -> tuple[types.Type, ir.Value]:
     with emitting(into):
         arguments = [unwrap(context, *pair) for pair in zip(kinds, values, strict=True)]
         if kinds and isinstance(kinds[-1], types.StarArgTuple | types.StarArgUniTuple):
@@ -165,7 +186,7 @@ def _emit(function: Any, context: Any, into: Any, kinds: Any, values: Any) -> tu
 
 
 @lru_cache(maxsize=4096)
-def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
+def _result_type(function: Callable[..., Any], kinds: tuple[types.Type, ...]) -> types.Type:
     """Find what a staged function returns by running it into a module that is thrown away."""
     context = cpu_target.target_context
     signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(kind) for kind in kinds])
@@ -181,12 +202,16 @@ def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
         raise TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
 
 
-def _register(function: Any, typer: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+def _register(
+    function: Callable[..., Any], typer: Callable[..., Any], *patterns: tuple[Any, ...]
+) -> None:
     members = {"key": function, "generic": typer, "prefer_literal": True}
     template = type(f"Staged_{function.__name__}", (AbstractTemplate,), members)
     infer_global(function, types.Function(template))
 
-    def lower(context: Any, into: Any, signature: Any, values: Any) -> ir.Value:
+    def lower(
+        context: TargetContext, into: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return _emit(function, context, into, signature.args, values)[1]
 
     for pattern in patterns:
@@ -211,7 +236,9 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     parameters = inspect.signature(function)
 
-    def typer(_: Any, args: Any, keywords: Any) -> Any:
+    def typer(
+        _: object, args: Sequence[types.Type], keywords: dict[str, types.Type]
+    ) -> Signature | None:
         kinds = fold_arguments(
             parameters,
             args,
@@ -233,10 +260,15 @@ def statement(function: Callable[..., None]) -> Any:
     """
 
     @intrinsic
-    def call(typing_context: Any, *arguments: Any) -> Any:
+    def call(typing_context: TypingContext, *arguments: types.Type) -> Typed:
         packed = types.StarArgTuple.from_types(arguments)
 
-        def lower(context: Any, into: Any, signature: Any, values: Any) -> Any:
+        def lower(
+            context: TargetContext,
+            into: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             with emitting(into):
                 function(context, *unwrap(context, packed, values[0]))
             return context.get_dummy_value()
@@ -260,7 +292,11 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def loop(
-    start: Any, stop: Any, body: Callable[[Value, Any], Any], state: Any = (), unroll: bool = True
+    start: Integer,
+    stop: Integer,
+    body: Callable[[Value, Any], Any],
+    state: Any = (),
+    unroll: bool = True,
 ) -> Any:
     """In a staged function, a run-time loop: `state = body(i, state)` for each `i`.
 
@@ -295,8 +331,10 @@ def loop(
     return carried
 
 
-def _register_operator(function: Any, *patterns: tuple[Any, ...]) -> None:
-    def typer(_: Any, args: Any, keywords: Any) -> Any:
+def _register_operator(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+    def typer(
+        _: object, args: Sequence[types.Type], keywords: dict[str, types.Type]
+    ) -> Signature | None:
         for pattern in patterns:
             if len(pattern) == len(args) and all(map(isinstance, args, pattern)):
                 return _result_type(function, tuple(args))(*args)

@@ -21,6 +21,8 @@ X86 = platform.machine().lower() in ("x86_64", "amd64")
 ARM = platform.machine().lower() in ("aarch64", "arm64")
 CONVERTS_HALF = ARM or {"f16c", "avx"} <= CPU_FEATURES
 
+Operator = Callable[..., Any]  # of Values, NotImplemented for what is no number
+
 # Numba compiles under one global lock, so one stack serves every thread.
 _builders: list[ir.IRBuilder] = []
 
@@ -70,7 +72,7 @@ def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return builder().call(function, operands)
 
 
-def _arithmetic(floats: str | None, signed: str, unsigned: str | None = None) -> Callable[..., Any]:
+def _arithmetic(floats: str | None, signed: str, unsigned: str | None = None) -> Operator:
     def operate(left: Any, right: Any) -> Any:
         if not all(isinstance(side, Value | int | float | np.generic) for side in (left, right)):
             return NotImplemented
@@ -83,11 +85,11 @@ def _arithmetic(floats: str | None, signed: str, unsigned: str | None = None) ->
     return operate
 
 
-def _reflected(operate: Callable[..., Any]) -> Callable[..., Any]:
+def _reflected(operate: Operator) -> Operator:
     return lambda right, left: operate(left, right)
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
+def _comparison(symbol: str) -> Operator:
     def compare(left: Any, right: Any) -> Value:
         a, b = unify(left, right)
         if a.dtype.kind == "f":
@@ -153,7 +155,7 @@ class Value:
             return lanewise("fabs", self)
         return self.like(builder().select((self < 0).ir, (-self).ir, self.ir))
 
-    def __getitem__(self, lane: Value | int) -> Value:
+    def __getitem__(self, lane: Integer) -> Value:
         if self.lanes is None or (isinstance(lane, int) and not 0 <= lane < self.lanes):
             raise IndexError(f"{self!r} has no lane {lane}")
         return Value(builder().extract_element(self.ir, as_value(lane).ir), self.dtype)
@@ -165,7 +167,12 @@ class Value:
         return f"run-time {self.dtype}" + (f" x {self.lanes}" if self.lanes else "")
 
 
-def as_value(number: Any, dtype: DTypeLike | None = None) -> Value:
+# Each is known either while the kernel compiles, or only when it runs.
+Integer = Value | int
+Number = Value | int | float | np.generic
+
+
+def as_value(number: Number, dtype: DTypeLike | None = None) -> Value:
     """A scalar or vector as a Value, in `dtype` if one is given."""
     if isinstance(number, Value):
         return number if dtype is None else convert(number, dtype)
@@ -213,7 +220,7 @@ def spread(value: Value, lanes: int | None) -> Value:
     return Value(permute(one, one, [0] * lanes), value.dtype, lanes)
 
 
-def unify(*operands: Any) -> list[Value]:
+def unify(*operands: Number) -> list[Value]:
     """Bring operands to one dtype and one width."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     leaders = [value for value in values if value.lanes] or values or map(as_value, operands)
@@ -226,7 +233,7 @@ def unify(*operands: Any) -> list[Value]:
     return [spread(as_value(operand, dtype), lanes) for operand in operands]
 
 
-def lanewise(name: str, *operands: Any) -> Value:
+def lanewise(name: str, *operands: Number) -> Value:
     """Apply `llvm.<name>` (sqrt, floor, rint, copysign, ...) to operands of one type."""
     values = unify(*operands)
     kind = values[0].ir.type
@@ -243,13 +250,13 @@ def as_storage(array: np.ndarray) -> np.ndarray:
     return array.view(HALF) if array.dtype.type is np.float16 else array
 
 
-def reinterpret(value: Value, dtype: type | np.dtype) -> Value:
+def reinterpret(value: Value, dtype: DTypeLike) -> Value:
     """The same bits as another dtype of the same size."""
     kind = llvm_type(np.dtype(dtype), value.lanes)
     return Value(builder().bitcast(value.ir, kind), dtype, value.lanes)
 
 
-def _select(condition: Value, *choices: Value | int) -> Value:
+def _select(condition: Value, *choices: Integer) -> Value:
     yes, no = unify(*choices)
     return yes.like(builder().select(condition.ir, yes.ir, no.ir))
 
@@ -301,24 +308,24 @@ class PointerValue:
         value = Value(stored, self.bits, lanes)
         return widen(value) if self.dtype == np.float16 else convert(value, self.dtype)
 
-    def encode(self, value: Any) -> Value:
+    def encode(self, value: Number) -> Value:
         """A number or a vector as memory holds it."""
         if self.dtype == np.float16:
             return narrow(as_value(value, np.float32))
         return as_value(as_value(value, BOOL) if self.dtype == BOOL else value, self.bits)
 
-    def __add__(self, offset: Value | int) -> PointerValue:
+    def __add__(self, offset: Integer) -> PointerValue:
         return PointerValue(
             builder().gep(self.typed(), [as_value(offset, np.int64).ir]), self.dtype
         )
 
-    def __sub__(self, offset: Value | int) -> PointerValue:
+    def __sub__(self, offset: Integer) -> PointerValue:
         return self + -as_value(offset, np.int64)
 
-    def __getitem__(self, offset: Value | int) -> Value:
+    def __getitem__(self, offset: Integer) -> Value:
         return self.decode(builder().load((self + offset).typed(), align=1))
 
-    def __setitem__(self, offset: Value | int, value: Any) -> None:
+    def __setitem__(self, offset: Integer, value: Number) -> None:
         builder().store(self.encode(value).ir, (self + offset).typed(), align=1)
 
     __iter__ = None  # __getitem__ would otherwise make iteration endless

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
 from .staging import staged
 from .values import (
     BOOL,
     I32,
+    Number,
     Value,
     as_value,
     builder,
@@ -26,45 +28,45 @@ from .values import (
 
 
 @staged
-def broadcast(value: Any, lanes: int, dtype: Any = None) -> Value:
+def broadcast(value: Number, lanes: int, dtype: DTypeLike | None = None) -> Value:
     """A vector with `value` in every lane."""
     return spread(as_value(value, dtype), lanes)
 
 
 @staged
-def constant(numbers: Sequence[float], dtype: Any) -> Value:
+def constant(numbers: Sequence[float], dtype: DTypeLike) -> Value:
     """A vector of compile-time numbers."""
     lanes = np.array(numbers, dtype)
     return Value(ir.Constant(llvm_type(lanes.dtype, len(lanes)), lanes.tolist()), dtype, len(lanes))
 
 
 @staged
-def iota(lanes: int, dtype: Any = np.int32) -> Value:
+def iota(lanes: int, dtype: DTypeLike = np.int32) -> Value:
     """The vector 0, 1, 2, ..."""
     return constant(range(lanes), dtype)
 
 
 @staged
-def cast(value: Any, dtype: Any) -> Value:
+def cast(value: Number, dtype: DTypeLike) -> Value:
     """Convert each lane, as `astype` does."""
     return as_value(value, dtype)
 
 
 @staged
-def bitcast(value: Value, dtype: Any) -> Value:
+def bitcast(value: Value, dtype: DTypeLike) -> Value:
     """Read each lane's bits as another dtype of the same size, as `view` does."""
     return reinterpret(value, dtype)
 
 
 @staged
-def fma(a: Any, b: Any, c: Any) -> Value:
+def fma(a: Number, b: Number, c: Number) -> Value:
     """`a * b + c`, in one instruction and one rounding where the processor has it."""
     a, b, c = unify(a, b, c)
     return lanewise("fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
 @staged
-def where(condition: Any, yes: Any, no: Any) -> Value:
+def where(condition: Number, yes: Number, no: Number) -> Value:
     """`yes` in the lanes where `condition` holds, else `no`."""
     condition = as_value(condition, BOOL)
     yes, no = (spread(side, condition.lanes or side.lanes) for side in unify(yes, no))
@@ -72,14 +74,14 @@ def where(condition: Any, yes: Any, no: Any) -> Value:
 
 
 @staged
-def minimum(a: Any, b: Any) -> Value:
+def minimum(a: Number, b: Number) -> Value:
     """The smaller; NaN if either is. `where(a < b, a, b)` is one instruction, and gives b then."""
     a, b = unify(a, b)
     return where(a != a, a, where(a < b, a, b))
 
 
 @staged
-def maximum(a: Any, b: Any) -> Value:
+def maximum(a: Number, b: Number) -> Value:
     """The larger; NaN if either is. `where(a > b, a, b)` is one instruction, and gives b then."""
     a, b = unify(a, b)
     return where(a != a, a, where(a > b, a, b))
@@ -125,7 +127,7 @@ def lanes_from(vector: Value, start: int, count: int) -> Value:
 def pick(vector: Value, lanes: Value) -> Value:
     """`vector[lanes]`, for a vector of lane numbers that is only known at run time."""
     result = broadcast(0, lanes.lanes, vector.dtype)
-    for i in range(result.lanes):
+    for i in range(result.lanes or 1):
         result = result.like(builder().insert_element(result.ir, vector[lanes[i]].ir, I32(i)))
     return result
 
@@ -176,6 +178,8 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 @staged
-def full_tile(value: Any, rows: int, columns: int, lanes: int, dtype: Any) -> list[list[Value]]:
+def full_tile(
+    value: Number, rows: int, columns: int, lanes: int, dtype: DTypeLike
+) -> list[list[Value]]:
     """A register tile, `tile[row][column]`, of vectors that all hold `value`."""
     return [[broadcast(value, lanes, dtype)] * columns for _ in range(rows)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -48,7 +49,7 @@ COMBINERS = (
 _TYPED_LIKE = {"erf": "exp"}
 
 
-def name_of(dtype: Any) -> str:
+def name_of(dtype: DTypeLike) -> str:
     """The table's name for a dtype."""
     name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
     if name not in DTYPES:
@@ -94,7 +95,7 @@ class Expr(NDArrayOperatorsMixin):
     def __init__(self, op: str, args: tuple[Expr, ...], dtype: str, detail: str = "") -> None:
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
 
-    def astype(self, dtype: Any) -> Expr:
+    def astype(self, dtype: DTypeLike) -> Expr:
         """Convert as NumPy does. Floats outside an integer's range give an unspecified integer."""
         name = name_of(dtype)
         return self if name == self.dtype else Expr("cast", (self,), name)
@@ -111,12 +112,16 @@ class Expr(NDArrayOperatorsMixin):
         return f"<{self.dtype} {self.op}>"
 
 
-def variable(dtype: Any) -> Expr:
+Real = float | np.number | np.bool_
+Term = Expr | Real  # a number becomes a constant
+
+
+def variable(dtype: DTypeLike) -> Expr:
     """An input of a program."""
     return Expr("input", (), name_of(dtype))
 
 
-def constant(number: Any, dtype: Any) -> Expr:
+def constant(number: Real, dtype: DTypeLike) -> Expr:
     """A number, rounded to `dtype`."""
     name = name_of(dtype)
     with np.errstate(over="ignore"):
@@ -124,7 +129,7 @@ def constant(number: Any, dtype: Any) -> Expr:
     return Expr("constant", (), name, repr(float(value)) if is_float(name) else str(int(value)))
 
 
-def _kind(operand: Any) -> Any:
+def _kind(operand: Term) -> Any:
     """A dtype name, or the type of a Python number."""
     if isinstance(operand, Expr):
         return operand.dtype
@@ -137,18 +142,18 @@ def _kind(operand: Any) -> Any:
     raise TypeError(f"expected an expression or a real number, not {type(operand).__name__}")
 
 
-def _typed(operand: Any, dtype: str) -> Expr:
+def _typed(operand: Term, dtype: str) -> Expr:
     return operand.astype(dtype) if isinstance(operand, Expr) else constant(operand, dtype)
 
 
-def _common(*operands: Any) -> list[Expr]:
+def _common(*operands: Term) -> list[Expr]:
     kind = _kind(operands[0])
     for operand in operands[1:]:
         kind = resolve("add", [kind, _kind(operand)])[-1]
     return [_typed(operand, kind) for operand in operands]
 
 
-def operate(op: str, *operands: Any) -> Expr:
+def operate(op: str, *operands: Term) -> Expr:
     """Apply an operation of the table, by name, to expressions and numbers."""
     if op not in ARITY or op == "cast":
         raise TypeError(f"{op!r} is not a supported elementwise operation")
@@ -195,13 +200,13 @@ def _constant_power(base: Expr, exponent: Expr) -> Expr:
     return Expr("power", (base, exponent), base.dtype)
 
 
-def where(condition: Any, yes: Any, no: Any) -> Expr:
+def where(condition: Term, yes: Term, no: Term) -> Expr:
     """`np.where`."""
     choices = _common(yes, no)
     return Expr("where", (_typed(condition, "bool"), *choices), choices[0].dtype)
 
 
-def fma(a: Any, b: Any, c: Any) -> Expr:
+def fma(a: Term, b: Term, c: Term) -> Expr:
     """`a * b + c`, rounded once where the processor can."""
     x, y, z = _common(a, b, c)
     return Expr("fma", (x, y, z), x.dtype) if is_float(x.dtype) else x * y + z
@@ -212,12 +217,12 @@ def erf(x: Expr) -> Expr:
     return operate("erf", x)
 
 
-def position(dtype: Any = "int64") -> Expr:
+def position(dtype: DTypeLike = "int64") -> Expr:
     """An element's index in its row. Only kernels.reduction runs this."""
     return Expr("position", (), name_of(dtype))
 
 
-def reduce(x: Expr, combiner: str, identity: Any) -> Expr:
+def reduce(x: Expr, combiner: str, identity: Real) -> Expr:
     """`x` combined over its row, in at least single precision. Only kernels.reduction runs it."""
     if x.dtype in HALVES:
         return reduce(x.astype("float32"), combiner, identity).astype(x.dtype)

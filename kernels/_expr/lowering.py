@@ -17,8 +17,19 @@ from numba import TypingError
 from numba.core import types
 from numba.extending import intrinsic
 
-from .._codegen import Value, bitcast, cast, each_lane, fma, loop, maximum, minimum, on_cuda, where
-from .._codegen.internals import cgutils, from_dtype
+from .._codegen import (
+    Value,
+    bitcast,
+    cast,
+    each_lane,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    on_cuda,
+    where,
+)
+from .._codegen.internals import Signature, TargetContext, Typed, TypingContext, cgutils, from_dtype
 from .._codegen.staging import VectorType
 from .._codegen.values import as_value, builder, emitting, llvm_type, narrow, spread, widen
 from .functions import function
@@ -252,7 +263,7 @@ def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
 
 
 def emit(
-    context: Any, builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]
+    context: TargetContext, builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]
 ) -> list[ir.Value]:
     """`evaluate`, for an intrinsic: LLVM scalars or vectors in and out. bool is i1."""
     with emitting(builder):
@@ -263,7 +274,7 @@ def emit(
         return [value.ir for value in evaluate(program, values)]
 
 
-def _leaves(kind: Any) -> Iterator[Any]:
+def _leaves(kind: types.Type) -> Iterator[types.Type]:
     if isinstance(kind, types.BaseTuple):
         for member in kind:
             yield from _leaves(member)
@@ -271,7 +282,7 @@ def _leaves(kind: Any) -> Iterator[Any]:
         yield types.unliteral(kind)
 
 
-def _unpacked(builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Iterator[ir.Value]:
+def _unpacked(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Iterator[ir.Value]:
     if isinstance(kind, types.BaseTuple):
         for pair in zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True):
             yield from _unpacked(builder, *pair)
@@ -279,13 +290,13 @@ def _unpacked(builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Iterator[ir.
         yield value
 
 
-def _holds(kind: Any, name: str) -> bool:
+def _holds(kind: types.Type, name: str) -> bool:
     given = kind.element.name if isinstance(kind, VectorType) else kind.name
     return given == name or (name in HALVES and given in ("uint16", f"__nv_{name}"))
 
 
 @intrinsic
-def apply(typing_context: Any, program: Any, *arguments: Any) -> Any:
+def apply(typing_context: TypingContext, program: types.Type, *arguments: types.Type) -> Typed:
     """In a CPU or CUDA kernel: a program's output, or the tuple of its outputs.
 
     Arguments are scalars or SIMD vectors, of the dtypes of `program.inputs`; scalars broadcast.
@@ -304,7 +315,12 @@ def apply(typing_context: Any, program: Any, *arguments: Any) -> Any:
     kinds = [VectorType(dtype, lanes) if lanes else from_dtype(dtype) for dtype in dtypes]
     result = kinds[0] if len(kinds) == 1 else types.Tuple(kinds)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: TargetContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         outputs = emit(context, builder, code, list(_unpacked(builder, packed, values[1])))
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 

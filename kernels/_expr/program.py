@@ -36,6 +36,8 @@ from .graph import (
     where,
 )
 
+DType = np.dtype | type | str
+
 _SYMBOLS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"},
     **{"floor_divide": "//", "remainder": "%", "left_shift": "<<", "right_shift": ">>"},
@@ -255,7 +257,7 @@ ACTIVATION_REFERENCES: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _check_name(name: Any) -> None:
+def _check_name(name: object) -> None:
     if name is not None and not (isinstance(name, str) and name in _ACTIVATIONS):
         raise ValueError(f"activation must be None or one of {ACTIVATIONS}, not {name!r}")
 
@@ -271,7 +273,10 @@ def activate(name: str | None, x: Expr) -> Expr:
 
 
 def epilogue(
-    dtype: Any, bias: Any = False, activation: str | None = None, result: Any = None
+    dtype: DType,
+    bias: Any = False,
+    activation: str | None = None,
+    result: DType | None = None,
 ) -> Program:
     """The program `result(activation(total + bias))`, computed in `dtype`.
 
@@ -283,9 +288,11 @@ def epilogue(
 
 
 @cache
-def _epilogue(dtype: Any, bias: Any, activation: str | None, result: Any) -> Program:
+def _epilogue(
+    dtype: DType, bias: DType | bool, activation: str | None, result: DType | None
+) -> Program:
     inputs = [total := variable(dtype)]
-    if bias is not False and bias is not None:
+    if bias is not False:
         inputs.append(variable(dtype if bias is True else bias))
         total = total + inputs[1].astype(dtype)
     return Program.of(
@@ -293,6 +300,6 @@ def _epilogue(dtype: Any, bias: Any, activation: str | None, result: Any) -> Pro
     )
 
 
-def conversion(source: Any, target: Any) -> Program:
+def conversion(source: DType, target: DType) -> Program:
     """The program that casts its input."""
     return _epilogue(source, False, None, target)

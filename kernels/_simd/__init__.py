@@ -22,7 +22,7 @@ are defined in `_codegen`.
 """
 
 from .._codegen.staging import compile_time, loop, staged, when
-from .._codegen.values import HALF, PointerValue, Value, as_storage, lanewise
+from .._codegen.values import HALF, Integer, PointerValue, Value, as_storage, lanewise
 from .._codegen.vectors import (
     bitcast,
     broadcast,
@@ -68,6 +68,7 @@ __all__ = [
     "HALF",
     "REGISTERS",
     "VECTOR_BYTES",
+    "Integer",
     "PointerValue",
     "Value",
     "address",

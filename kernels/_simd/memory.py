@@ -7,12 +7,11 @@ Memory under the lanes that are off is not touched.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from .._codegen import Integer, Number
 from .._codegen.internals import CPU_FEATURES
 from .._codegen.staging import staged, when
 from .._codegen.values import (
@@ -58,7 +57,7 @@ def address(source: PointerValue) -> Value:
 
 
 @staged
-def at_address(number: Value, dtype: Any) -> PointerValue:
+def at_address(number: Value, dtype: DTypeLike) -> PointerValue:
     """The pointer that `address` gave as a number."""
     return PointerValue(builder().inttoptr(number.ir, BYTE_POINTER), dtype)
 
@@ -79,7 +78,7 @@ def pinned(place: PointerValue) -> PointerValue:
 
 
 @staged
-def stack(size: int, dtype: Any) -> PointerValue:
+def stack(size: int, dtype: DTypeLike) -> PointerValue:
     """Uninitialised room for `size` elements on the thread's stack, aligned to a cache line.
 
     It lasts until the calling function returns. Keep it under a few hundred kilobytes.
@@ -92,19 +91,23 @@ def stack(size: int, dtype: Any) -> PointerValue:
 
 
 @staged
-def first_lanes(count: Any, lanes: int) -> Value:
+def first_lanes(count: Integer, lanes: int) -> Value:
     """The mask of the first `count` lanes."""
     clamped = minimum(maximum(as_value(count, np.int64), 0), lanes)
     return iota(lanes) < clamped
 
 
-def _as_mask(mask: Any, lanes: int) -> ir.Value:
+def _as_mask(mask: Integer, lanes: int) -> ir.Value:
     return (mask if isinstance(mask, Value) and mask.lanes else first_lanes(mask, lanes)).ir
 
 
 @staged
 def load(
-    source: PointerValue, offset: Any, lanes: int, mask: Any = None, fill: Any = None
+    source: PointerValue,
+    offset: Integer,
+    lanes: int,
+    mask: Integer | None = None,
+    fill: Number | None = None,
 ) -> Value:
     """The `lanes` elements from `source[offset]`; float16 arrives as float32.
 
@@ -120,7 +123,9 @@ def load(
 
 
 @staged
-def gather(source: PointerValue, offset: Any, step: Any, lanes: int, mask: Any = None) -> Value:
+def gather(
+    source: PointerValue, offset: Integer, step: Integer, lanes: int, mask: Integer | None = None
+) -> Value:
     """Like `load`, for elements that are `step` apart. Several times slower."""
     emit = builder()
     kind = llvm_type(source.bits, lanes)
@@ -132,7 +137,7 @@ def gather(source: PointerValue, offset: Any, step: Any, lanes: int, mask: Any =
 
 
 @staged
-def store(target: PointerValue, offset: Any, value: Value, mask: Any = None) -> None:
+def store(target: PointerValue, offset: Integer, value: Value, mask: Integer | None = None) -> None:
     """Write a vector from `target[offset]` on, converted to the target's dtype."""
     lanes = value.lanes or 1
     at, stored = (target + offset).typed(lanes), spread(target.encode(value), lanes).ir
@@ -144,7 +149,7 @@ def store(target: PointerValue, offset: Any, value: Value, mask: Any = None) -> 
 
 
 @staged
-def store_first(target: PointerValue, offset: Any, value: Value, count: Value) -> None:
+def store_first(target: PointerValue, offset: Integer, value: Value, count: Value) -> None:
     """Write the first `count` lanes, from none to all but one, in pieces that halve.
 
     Before AVX-512, a masked `store` takes several times as long on AMD's processors.
@@ -160,7 +165,7 @@ def store_first(target: PointerValue, offset: Any, value: Value, count: Value) -
 
 
 @staged
-def store_streaming(target: PointerValue, offset: Any, value: Value) -> None:
+def store_streaming(target: PointerValue, offset: Integer, value: Value) -> None:
     """Like `store`, past the caches, so that the old contents are not read first.
 
     The address must be a multiple of the bytes written, or the process crashes. Write whole cache
@@ -182,13 +187,13 @@ def fence() -> None:
 
 
 @staged
-def prefetch(source: PointerValue, offset: Any, level: int = 1, write: bool = False) -> None:
+def prefetch(source: PointerValue, offset: Integer, level: int = 1, write: bool = False) -> None:
     """Ask for the cache line of `source[offset]` in cache `level` (1 to 3). Never faults."""
     at = (source + offset).ir
     call("llvm.prefetch.p0", ir.VoidType(), at, I32(int(write)), I32(4 - level), I32(1))
 
 
-def aligned_empty(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """`np.empty` starting on a cache line, for use outside kernels. NumPy promises 16 bytes."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     room = np.empty(size + CACHE_LINE, np.uint8)

@@ -11,6 +11,7 @@ import atexit
 import ctypes
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,15 @@ from numba.extending import intrinsic
 
 from nbtune import specialize
 
-from .._codegen.internals import cgutils, compile_into_kernel
+from .._codegen import Integer
+from .._codegen.internals import (
+    Signature,
+    TargetContext,
+    Typed,
+    TypingContext,
+    cgutils,
+    compile_into_kernel,
+)
 from .._codegen.staging import PointerType, staged
 from .._codegen.values import (
     ARM,
@@ -42,23 +51,23 @@ WORD = ir.IntType(64)
 TASK = ir.FunctionType(ir.VoidType(), [WORD, WORD, WORD])
 
 
-def _word(number: Any) -> ir.Value:
+def _word(number: Integer) -> ir.Value:
     return as_value(number, np.int64).ir
 
 
 @staged
-def read(words: PointerValue, index: Any) -> Value:
+def read(words: PointerValue, index: Integer) -> Value:
     return Value(builder().load_atomic((words + index).typed(), "seq_cst", 8), np.int64)
 
 
 @staged
-def exchange(words: PointerValue, index: Any, new: Any) -> Value:
+def exchange(words: PointerValue, index: Integer, new: Integer) -> Value:
     old = builder().atomic_rmw("xchg", (words + index).typed(), _word(new), "seq_cst")
     return Value(old, np.int64)
 
 
 @staged
-def fetch_add(words: PointerValue, index: Any, amount: Any) -> Value:
+def fetch_add(words: PointerValue, index: Integer, amount: Integer) -> Value:
     old = builder().atomic_rmw("add", (words + index).typed(), _word(amount), "seq_cst")
     return Value(old, np.int64)
 
@@ -73,7 +82,7 @@ def pause() -> None:
 
 
 @staged
-def acquire(lock: Value, microseconds: Any) -> None:
+def acquire(lock: Value, microseconds: Integer) -> None:
     """Wait for one of CPython's native locks, which need no GIL; for ever if the time is -1."""
     handle = builder().inttoptr(lock.ir, BYTE_POINTER)
     call("PyThread_acquire_lock_timed", I32, handle, _word(microseconds), I32(0))
@@ -85,13 +94,11 @@ def release(lock: Value) -> None:
 
 
 @staged
-def run_task(function: Value, index: Any, thread: Any, arguments: Value) -> None:
+def run_task(function: Value, index: Integer, thread: Integer, arguments: Value) -> None:
     """Call the `TASK` at an address."""
     target = builder().inttoptr(function.ir, TASK.as_pointer())
     builder().call(target, [_word(index), _word(thread), arguments.ir])
 
-
-Words = Any
 
 # A team is a row of words per thread. Words that different threads write are a cache line apart.
 ROW = 40
@@ -109,13 +116,13 @@ _internal = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="nu
 
 
 @_internal
-def _work(state: Words, thread: int) -> None:
+def _work(state: PointerValue, thread: int) -> None:
     """Run this thread's share of the open job, then help with the others'.
 
     Shares are contiguous and the same on every call, which keeps a thread's data in its own cache
     and keeps two threads from faulting in the same fresh page.
     """
-    members = state[MEMBERS]
+    members: Any = state[MEMBERS]  # an integer, in compiled code
     for turn in range(members):
         share = state + (thread + turn) % members * ROW
         while read(share, NEXT) < share[END]:
@@ -125,7 +132,7 @@ def _work(state: Words, thread: int) -> None:
 
 
 @_internal
-def _wake(state: Words, members: int) -> None:
+def _wake(state: PointerValue, members: int) -> None:
     for thread in range(1, members):
         row = state + thread * ROW
         if read(row, ASLEEP) and exchange(row, ASLEEP, 0):
@@ -133,7 +140,7 @@ def _wake(state: Words, members: int) -> None:
 
 
 @_internal
-def dispatch(state: Words, threads: int, count: int, function: int, arguments: int) -> None:
+def dispatch(state: PointerValue, threads: int, count: int, function: int, arguments: int) -> None:
     """Run `count` tasks, and return when all are done."""
     members = min(threads, count)
     # A copy of a team has no workers, and its locks may belong to another process.
@@ -265,7 +272,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_pools)
 
 
-def _entry_point(context: Any, module: ir.Module, task: Any, job_type: ir.Type) -> ir.Function:
+def _entry_point(
+    context: TargetContext, module: ir.Module, task: Any, job_type: ir.Type
+) -> ir.Function:
     """A C function that unpacks a job, (failed, arguments), and runs one of its tasks."""
     entry = ir.Function(module, TASK, module.get_unique_name("task_entry"))
     entry.linkage = "internal"
@@ -283,7 +292,13 @@ def _entry_point(context: Any, module: ir.Module, task: Any, job_type: ir.Type) 
 
 
 @intrinsic
-def parallel_for(typing_context: Any, team: Any, count: Any, task: Any, arguments: Any) -> Any:
+def parallel_for(
+    typing_context: TypingContext,
+    team: types.Type,
+    count: types.Type,
+    task: types.Type,
+    arguments: types.Type,
+) -> Typed:
     """Call `task(index, thread, *arguments)` for each index below `count`, and wait for them all.
 
     `task` is an inner function of the kernel, or an `@njit` function. It returns nothing, and may
@@ -295,7 +310,12 @@ def parallel_for(typing_context: Any, team: Any, count: Any, task: Any, argument
     if not isinstance(task, types.Dispatcher) or not isinstance(arguments, types.BaseTuple):
         raise TypingError("parallel_for takes a team, a count, a function and a tuple")
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: TargetContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         kinds = (types.int64, types.int64, *arguments)
         compiled = compile_into_kernel(context, task.dispatcher.py_func, kinds)
         job_type = ir.LiteralStructType([WORD, values[3].type])

@@ -10,7 +10,6 @@ among the multiply-adds, so that memory is busy while they run.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from numba import njit
@@ -18,7 +17,7 @@ from numba import njit
 from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import CACHE_LINE, REGISTERS, PointerValue, Value, load, parallel_for, staged
+from .._simd import CACHE_LINE, REGISTERS, Integer, PointerValue, Value, load, parallel_for, staged
 from ._cpu_common import (
     PIPELINE,
     Array,
@@ -46,6 +45,8 @@ from ._cpu_strips import (
 )
 from ._spec import ConvSizes, Dims, FilterSteps, Meta
 
+Reader = Callable[..., Value]  # from a slot of one row to the vector of inputs there
+
 PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code
 L1_BYTES = 32 << 10
@@ -66,11 +67,11 @@ def _pack_weights(tile: PixelTile, scratch: StripBuffers, vectors: Value, filter
     """Lay out each vector's weights, tap after tap, and then its bias."""
     (down, across, step), size, lanes = filters.steps, tile.spec.columns.size, tile.lanes
 
-    def pack(v: Value, _: Any) -> None:
+    def pack(v: Value, _: object) -> None:
         packed, channel = scratch.weights + v * tile.filter, listed_vector(scratch, v).channel
 
         def copy(read: Callable[[Value], Value]) -> None:
-            def tap(k: Value, _: Any) -> None:
+            def tap(k: Value, _: object) -> None:
                 at = k // size * down + k % size * across + channel * step
                 simd.store(packed, k * lanes, read(at))
 
@@ -90,7 +91,7 @@ def _pack_weights(tile: PixelTile, scratch: StripBuffers, vectors: Value, filter
 
 
 def _locate(
-    tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, slot: Any, n: Any
+    tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, slot: Integer, n: Integer
 ) -> None:
     """Fill row `n` of the table with the addresses of a row of inputs."""
     row, itemsize = tile.spec.rows.offset(slot), x.start.dtype.itemsize
@@ -106,13 +107,13 @@ def _locate(
 
 def _reader(
     tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, vector: ChannelVector
-) -> Any:
+) -> Reader:
     """A function from an entry of the table to a vector's inputs there."""
     multiplier = tile.spec.multiplier
     skip = vector.channel - (strip.x_channel + vector.source) * multiplier
     feeds = (simd.iota(tile.lanes) + skip) // multiplier
 
-    def read(entry: Any) -> Value:
+    def read(entry: Integer) -> Value:
         pixel = simd.at_address(scratch.table[entry], x.start.dtype)
         inputs = load(pixel, vector.source, tile.spec.source_vector)
         return inputs if multiplier == 1 else simd.pick(inputs, feeds)
@@ -120,14 +121,18 @@ def _reader(
     return read
 
 
-def _lookahead(row: Any, count: Any, step: Value, here: PointerValue, there: PointerValue) -> Value:
+def _lookahead(
+    row: Integer, count: Integer, step: Value, here: PointerValue, there: PointerValue
+) -> Value:
     """From `row` of a strip's `count` to the row to prefetch, which may be in the next strip."""
     distance = simd.minimum(count, PREFETCH_ROWS)
     leap = (simd.address(there) - simd.address(here)) // here.dtype.itemsize - count * step
     return distance * step + simd.where(row + distance < count, 0, leap)
 
 
-def _later_inputs(tile: PixelTile, strips: Any, x: Images, slot: Any) -> PointerValue:
+def _later_inputs(
+    tile: PixelTile, strips: tuple[Strip, Strip], x: Images, slot: Integer
+) -> PointerValue:
     (strip, upcoming), rows = strips, tile.spec.rows
     step = x.steps.rows * rows.dilation
     ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
@@ -148,15 +153,15 @@ def _prefetch_inputs(tile: PixelTile, row: PointerValue, vector: ChannelVector) 
 
 @staged
 def _fill_ring(
-    tile: PixelTile, strips: Any, scratch: StripBuffers, vectors: Value, x: Images
+    tile: PixelTile, strips: tuple[Strip, Strip], scratch: StripBuffers, vectors: Value, x: Images
 ) -> None:
     """Copy the rows that the first row of outputs expects to find in the ring."""
 
-    def row(slot: Value, _: Any) -> None:
+    def row(slot: Value, _: object) -> None:
         _locate(tile, strips[0], scratch, x, slot, 0)
         later = _later_inputs(tile, strips, x, slot)
 
-        def copy(v: Value, _: Any) -> None:
+        def copy(v: Value, _: object) -> None:
             vector = listed_vector(scratch, v)
             read = _reader(tile, strips[0], scratch, x, vector)
             target = scratch.ring + (v * tile.ring + slot * (tile.width * tile.lanes))
@@ -168,7 +173,9 @@ def _fill_ring(
     simd.loop(0, tile.kept, row, unroll=False)
 
 
-def _add_row(tile: PixelTile, sums: list[Value], weights: PointerValue, read: Any) -> list[Value]:
+def _add_row(
+    tile: PixelTile, sums: list[Value], weights: PointerValue, read: Reader
+) -> list[Value]:
     """Add one row of the filter. As many weights as fit stay in registers while the inputs pass."""
     columns, sums = tile.spec.columns, list(sums)
     rounds = cdiv(columns.size, simd.REGISTERS - tile.columns - 1)
@@ -185,22 +192,26 @@ def _add_row(tile: PixelTile, sums: list[Value], weights: PointerValue, read: An
 
 
 def _convolve(
-    tile: PixelTile, ring: PointerValue, weights: PointerValue, row: Value, fresh: Any
-) -> Any:
+    tile: PixelTile,
+    ring: PointerValue,
+    weights: PointerValue,
+    row: Value,
+    fresh: Callable[[Integer], Reader],
+) -> list[Value]:
     """One vector of channels of a row of outputs. `fresh(n)` gives a reader of its new row `n`."""
     rows, lanes = tile.spec.rows, tile.lanes
 
-    def kept_row(ky: Any) -> PointerValue:
+    def kept_row(ky: Integer) -> PointerValue:
         return simd.pinned(ring + (row * rows.step + ky) % tile.kept * (tile.width * lanes))
 
-    def from_ring(ky: Any) -> Any:
+    def from_ring(ky: Integer) -> Reader:
         line = kept_row(ky)
         return lambda slot: load(line, slot * lanes, lanes)
 
-    def from_memory(ky: Any) -> Any:
+    def from_memory(ky: Integer) -> Reader:
         return fresh(ky - tile.kept)
 
-    def through_ring(ky: Any) -> Any:
+    def through_ring(ky: Integer) -> Reader:
         line, read, stored = kept_row(ky), from_memory(ky), set()
 
         def keep(slot: int) -> Value:
@@ -220,7 +231,9 @@ def _convolve(
         (range(reused, rows.size), through_ring),
     ):
 
-        def add(ky: Any, sums: list[Value], reader: Any = reader) -> list[Value]:
+        def add(
+            ky: Integer, sums: list[Value], reader: Callable[[Integer], Reader] = reader
+        ) -> list[Value]:
             return _add_row(tile, sums, weights + ky * (tile.spec.columns.size * lanes), reader(ky))
 
         if len(span) > 1 and tile.spec.taps * tile.columns > MOST_UNROLLED:
@@ -232,7 +245,12 @@ def _convolve(
 
 
 def _write(
-    tile: PixelTile, strip: Strip, vector: ChannelVector, sums: Any, held: PointerValue, target: Any
+    tile: PixelTile,
+    strip: Strip,
+    vector: ChannelVector,
+    sums: list[Value],
+    held: PointerValue,
+    target: tuple[PointerValue, Value, Value],
 ) -> None:
     """Store a vector's results. `target` is (its first pixel, their step, where to prefetch)."""
     (start, step, ahead), lanes = target, tile.lanes
@@ -251,27 +269,27 @@ def _write(
                 simd.prefetch(at, ahead, 2, True)
                 simd.store(at, 0, results[j])
 
-    def write_part(j: Value, _: Any) -> None:
+    def write_part(j: Value, _: object) -> None:
         at = start + (j * step + vector.skip - vector.held)
         part = load(held, j * tile.line + vector.skip, tile.line)
-        simd.prefetch(at, ahead + vector.count - 1, 2, True)
-        with simd.when(vector.count == tile.line):
+        simd.prefetch(at, ahead + vector.length - 1, 2, True)
+        with simd.when(vector.length == tile.line):
             simd.store(at, 0, part)
-        with simd.when(vector.count < tile.line):
-            simd.store_first(at, 0, part, vector.count)
+        with simd.when(vector.length < tile.line):
+            simd.store_first(at, 0, part, vector.length)
 
     with simd.when(vector.direct == 0):
         place = simd.pinned(held + vector.held)
         for j, result in enumerate(results):
             simd.store(place, j * tile.line, result)
-        with simd.when(vector.count):
+        with simd.when(vector.length):
             simd.loop(0, strip.columns, write_part, unroll=False)
 
 
 @staged
 def _compute_row(
     tile: PixelTile,
-    strips: Any,
+    strips: tuple[Strip, Strip],
     row: Value,
     scratch: StripBuffers,
     vectors: Value,
@@ -286,8 +304,8 @@ def _compute_row(
     outputs = strip.target + (row * down - strip.channel)
     ahead = _lookahead(row, strip.rows, down, strip.target, upcoming.target)
 
-    def compute(v: Value, _: Any) -> None:
-        def fresh(n: Any) -> Any:
+    def compute(v: Value, _: object) -> None:
+        def fresh(n: Integer) -> Reader:
             vector = listed_vector(scratch, v)
             _prefetch_inputs(tile, _later_inputs(tile, strips, x, first + n), vector)
             read = _reader(tile, strip, scratch, x, vector)

@@ -7,13 +7,13 @@ run on, and so is `x` if that is the channels.
 from __future__ import annotations
 
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .. import _expr
 from .. import _simd as simd
-from .._simd import CACHE_LINE, VECTOR_BYTES, PointerValue, Value, staged
+from .._simd import CACHE_LINE, VECTOR_BYTES, Integer, PointerValue, Value, staged
 from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis, FilterSteps, Meta
 
 Array = np.ndarray
@@ -74,14 +74,14 @@ def task_count(threads: Value, out: Images, taps: int) -> Value:
     return simd.maximum(1, simd.minimum(prod(out.shape) * taps // SMALLEST_TASK, most))
 
 
-def even_parts(total: Any, most: Any, unit: int) -> tuple[Value, Value]:
+def even_parts(total: Integer, most: Integer, unit: int) -> tuple[Integer, Integer]:
     """The count and size of nearly equal parts, each up to `most` whole units."""
     units = (total + unit - 1) // unit
     size = (units - 1) // ((units + most - 1) // most) + 1
     return (units + size - 1) // size, size * unit
 
 
-def digits(number: Value, radices: tuple[Value, ...]) -> list[Value]:
+def digits(number: Value, radices: tuple[Integer, ...]) -> list[Value]:
     """A number's digits in a mixed radix, fastest first, and then what is left of it."""
     found = []
     for radix in radices:
@@ -113,9 +113,9 @@ _HALF = LONGEST_RUN + CACHE_LINE
 class Transfer(NamedTuple):
     """Bytes that go from one address to another. Both are equally far into a cache line."""
 
-    source: Any
-    target: Any
-    size: Any
+    source: Value
+    target: Value
+    size: Integer
 
 
 class Outbox(NamedTuple):
@@ -126,7 +126,7 @@ class Outbox(NamedTuple):
     it leaves the other half in whole lines, a few after each tile.
     """
 
-    room: Any
+    room: Value
     filling: Transfer
     leaving: Transfer
 
@@ -138,12 +138,12 @@ def reserve_outbox() -> Outbox:
 
 
 @staged
-def send(outbox: Outbox, lines: Any) -> Outbox:
+def send(outbox: Outbox, lines: Integer) -> Outbox:
     """Write out up to this many lines of the run that is leaving."""
     source, target, size = outbox.leaving
     sent = simd.minimum(size, lines * CACHE_LINE)
 
-    def line(n: Value, _: Any) -> None:
+    def line(n: Value, _: object) -> None:
         here, there = (simd.at_address(at + n * CACHE_LINE, np.uint8) for at in (source, target))
         for i in range(0, CACHE_LINE, VECTOR_BYTES):
             simd.store_streaming(there, i, simd.load(here, i, VECTOR_BYTES))
@@ -158,7 +158,7 @@ def _trim(run: Transfer, bits: np.dtype) -> Transfer:
     head = simd.minimum(-run.target & CACHE_LINE - 1, run.size)
     whole = (run.size - head) & -CACHE_LINE
 
-    def copy(i: Value, _: Any) -> None:
+    def copy(i: Value, _: object) -> None:
         target[i] = source[i]
         simd.reload()  # or LLVM turns this short loop into a call to memcpy
 
@@ -168,7 +168,7 @@ def _trim(run: Transfer, bits: np.dtype) -> Transfer:
 
 
 @staged
-def begin_run(outbox: Outbox, start: PointerValue, count: Any) -> Outbox:
+def begin_run(outbox: Outbox, start: PointerValue, count: Integer) -> Outbox:
     """Start on the `count` outputs from `start`. Those of the last run must all be written."""
     room, filled, _ = send(outbox, _HALF)
     half = simd.where(filled.source < room + _HALF, room + _HALF, room)

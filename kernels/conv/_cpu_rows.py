@@ -7,16 +7,17 @@ and finds every input at a constant offset. While it computes, it prefetches the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import njit
 
 from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import REGISTERS, PointerValue, Value, load, parallel_for, staged
+from .._simd import REGISTERS, Integer, PointerValue, Value, load, parallel_for, staged
 from ._cpu_common import (
     LONGEST_RUN,
     PIPELINE,
@@ -140,10 +141,10 @@ class BandGrid(NamedTuple):
     """A plane is cut into `lattices` x `down` x `across` bands, each `height` x `width`."""
 
     lattices: Value
-    down: Value
-    across: Value
-    height: Value
-    width: Value
+    down: Integer
+    across: Integer
+    height: Integer
+    width: Integer
 
 
 @staged
@@ -161,13 +162,13 @@ def _plan_bands(tile: RowTile, shape: Dims) -> BandGrid:
 class Band(NamedTuple):
     """A rectangle of one output plane; its rows are `spacing` apart."""
 
-    image: Any
-    channel: Any
-    row: Any
-    column: Any
-    rows: Any
-    columns: Any
-    opens: Any  # whether it is the first of the bands that share its range of rows
+    image: Value
+    channel: Value
+    row: Value
+    column: Value
+    rows: Value
+    columns: Value
+    opens: Value  # whether it is the first of the bands that share its range of rows
 
 
 @staged
@@ -217,11 +218,13 @@ def _pack(
         below = [(edge - first + step - 1) // step for edge in (0, shape.columns)]
         return ~simd.first_lanes(below[0], lanes) & simd.first_lanes(below[1], lanes)
 
-    def copy(start: Value, stop: Any, read: Any) -> None:
+    def copy(start: Value, stop: Integer, read: Callable[..., Value]) -> None:
         """Fill a range of vectors in each row; `read(line, first column, strip)` gives one."""
 
-        def fill(target: PointerValue, line: Any, read: Any) -> None:
-            def vector(n: Value, _: Any) -> None:
+        def fill(
+            target: PointerValue, line: PointerValue | None, read: Callable[..., Value]
+        ) -> None:
+            def vector(n: Value, _: object) -> None:
                 for i, value in enumerate([read(line, left + n * span, s) for s in tile.strips]):
                     simd.store(target, i * tile.pitch + n * lanes, value)
                 # With a stride, the multiply-adds are too few to prefetch it all among them.
@@ -232,7 +235,7 @@ def _pack(
 
             simd.loop(start, stop, vector, unroll=False)
 
-        def row(slot: Value, _: Any) -> None:
+        def row(slot: Value, _: object) -> None:
             y, target = top + rows.offset(slot), buffer + slot * tile.row_pitch
             present = (y >= 0) & (y < shape.rows)
             with simd.when(present):
@@ -242,7 +245,7 @@ def _pack(
 
         simd.loop(0, slots, row, unroll=False)
 
-    def zeros(*_: Any) -> Value:
+    def zeros(*_: object) -> Value:
         return simd.broadcast(0, lanes, tile.spec.dtype)
 
     def adjacent(line: PointerValue, first: Value, strip: int, masked: bool = False) -> Value:
@@ -262,7 +265,7 @@ def _pack(
         with simd.when(dense & (begin < end)):
             copy(begin, end, adjacent)
 
-    def edge(n: Value, _: Any) -> None:
+    def edge(n: Value, _: object) -> None:
         first = left + n * span
         blank = (first + reach <= 0) | (first >= shape.columns)
         with simd.when(blank & ~clean):
@@ -287,7 +290,7 @@ def _gather_weights(tile: RowTile, weights: PointerValue, filters: Filters, chan
     w, (down, across, step) = filters.weights, filters.steps
     size = tile.spec.rows.size
 
-    def column(kx: Value, _: Any) -> None:
+    def column(kx: Value, _: object) -> None:
         for ky in range(size):
             weights[kx * size + ky] = w[channel * step + kx * across + ky * down]
 
@@ -296,8 +299,12 @@ def _gather_weights(tile: RowTile, weights: PointerValue, filters: Filters, chan
 
 @staged
 def _convolve(
-    tile: RowTile, corner: PointerValue, weights: PointerValue, bias: Value, ahead: Any
-) -> Any:
+    tile: RowTile,
+    corner: PointerValue,
+    weights: PointerValue,
+    bias: Value,
+    ahead: tuple[PointerValue, ...],
+) -> list[list[Value]]:
     """The tile whose inputs start at `corner`. An input serves every output row that it reaches.
 
     Between multiply-adds it prefetches a tile's worth of memory from each pointer in `ahead`.
@@ -336,12 +343,17 @@ def _convolve(
 
 @staged
 def _write(
-    tile: RowTile, sums: Any, outputs: PointerValue, down: Value, rows: Value, columns: Value
+    tile: RowTile,
+    sums: list[list[Value]],
+    outputs: PointerValue,
+    down: Value,
+    rows: Value,
+    columns: Value,
 ) -> None:
     """Store as much of a tile as lies within `rows` and `columns`."""
     results = [[activate(tile.spec, vector) for vector in line] for line in sums]
 
-    def each(put: Any) -> None:
+    def each(put: Callable[[PointerValue, int, Value], None]) -> None:
         for i, line in enumerate(results):
             with simd.when(i < rows):
                 for v, vector in enumerate(line):

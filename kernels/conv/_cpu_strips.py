@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nbtune import cdiv
 
 from .. import _simd as simd
-from .._simd import Value, staged
+from .._simd import Integer, PointerValue, Value, staged
 from ._cpu_common import Images, Padding, digits, even_parts
 from ._spec import ConvSpec
 
@@ -77,15 +77,15 @@ def pixel_tile(spec: ConvSpec, columns: int, lines: int, stream: bool) -> PixelT
 class StripGrid(NamedTuple):
     """How the output is cut into strips."""
 
-    lead: Any  # the channels that the first line lacks, so that the others are aligned
-    lines: Any
-    blocks: Any  # of lines
-    across: Any
-    down: Any
-    height: Any
-    lattice_columns: Any
-    lattice_rows: Any
-    strips: Any
+    lead: Integer  # the channels that the first line lacks, so that the others are aligned
+    lines: Integer
+    blocks: Integer  # of lines
+    across: Integer
+    down: Integer
+    height: Integer
+    lattice_columns: Value
+    lattice_rows: Value
+    strips: Value
 
 
 @staged
@@ -101,15 +101,15 @@ def plan_strips(tile: PixelTile, out: Images) -> StripGrid:
 
 
 class Strip(NamedTuple):
-    source: Any  # the input in the first slot, which may be padding, at `x_channel`
-    target: Any  # the first output, at `channel`
-    channel: Any  # where the first line starts, which may be before channel 0
-    x_channel: Any
-    lines: Any
-    rows: Any
-    columns: Any
-    top: Any  # where the first slot lies in the image
-    left: Any
+    source: PointerValue  # the input in the first slot, which may be padding, at `x_channel`
+    target: PointerValue  # the first output, at `channel`
+    channel: Value  # where the first line starts, which may be before channel 0
+    x_channel: Value
+    lines: Value
+    rows: Value
+    columns: Value
+    top: Value  # where the first slot lies in the image
+    left: Value
 
 
 def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
@@ -153,25 +153,25 @@ def find_strip(
 
 
 class StripBuffers(NamedTuple):
-    ring: Any
-    weights: Any
-    vectors: Any
-    results: Any  # of a line that is not written a vector at a time
-    table: Any
-    zeros: Any
+    ring: PointerValue
+    weights: PointerValue
+    vectors: PointerValue
+    results: PointerValue  # of a line that is not written a vector at a time
+    table: PointerValue
+    zeros: PointerValue
 
 
 class ChannelVector(NamedTuple):
     """Where one vector of a strip's channels is. Tabulated, it costs each row a few loads."""
 
-    channel: Any
-    source: Any  # from the strip's source
-    prefetched: Any  # from the strip's source, the first of the places that it prefetches
-    pace: Any  # and the distance between them
-    held: Any  # its place in its line
-    direct: Any  # whether it goes from the registers to the output
-    skip: Any  # if it ends a line that is not direct, the part of that line to write
-    count: Any
+    channel: Value
+    source: Value  # from the strip's source
+    prefetched: Value  # from the strip's source, the first of the places that it prefetches
+    pace: Value  # and the distance between them
+    held: Value  # its place in its line
+    direct: Value  # whether it goes from the registers to the output
+    skip: Value  # if it ends a line that is not direct, the part of that line to write
+    length: Value
 
 
 def listed_vector(scratch: StripBuffers, v: Value) -> ChannelVector:

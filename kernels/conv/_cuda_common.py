@@ -5,22 +5,23 @@ kw) if the spec says `taps_last`, else (kh, kw, channels). Grids have one axis, 
 at 65,535.
 """
 
+from __future__ import annotations
+
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
 from .. import _expr
+from .._codegen.internals import Signature
 from ..primitives import unroll
-from ..primitives._index import index_type
-from ..primitives._llvm import I64, ptx
-from ..primitives._memory import GLOBAL_SPACE, shared_address
+from ..primitives._index import Index, index_type
+from ..primitives._llvm import I64, Builder, Context, Type, Typed, Value, ptx
+from ..primitives._memory import GLOBAL_SPACE, Pointer, shared_address
 
-Array = Any
-Pointer = Any
-Index = Any
+Array: TypeAlias = types.Array
 
 SHARED_BYTES = 48 << 10
 FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
@@ -37,14 +38,16 @@ class Coverage(NamedTuple):
 
 
 @intrinsic
-def as_indices(typing_context: Any, numbers: Any, wide: Any) -> Any:
+def as_indices(typing_context: Context, numbers: Type, wide: Type) -> Typed | None:
     """A named tuple of integers as 32-bit indices or, if `wide`, as int64."""
     if not isinstance(wide, types.BooleanLiteral):
         return None
     kind = types.int64 if wide.literal_value else index_type
     result = types.NamedUniTuple(kind, len(numbers), numbers.instance_class)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         given = zip(cgutils.unpack_tuple(builder, values[0]), numbers, strict=True)
         members = [context.cast(builder, *member, kind) for member in given]
         # Seeing a parameter, NVVM would fetch it and redo the arithmetic on it for every row.
@@ -56,10 +59,12 @@ def as_indices(typing_context: Any, numbers: Any, wide: Any) -> Any:
 
 
 @intrinsic
-def as_wide_as(typing_context: Any, number: Any, like: Any) -> Any:
+def as_wide_as(typing_context: Context, number: Type, like: Type) -> Typed:
     """An integer as an index of the same width as `like`."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         return context.cast(builder, values[0], number, like)
 
     return like(number, like), lower
@@ -79,13 +84,15 @@ def split(number: Index, radix: Index) -> tuple[Index, Index]:
 
 
 @intrinsic
-def advance(typing_context: Any, p: Any, count: Any) -> Any:
+def advance(typing_context: Context, p: Type, count: Type) -> Typed:
     """`p + count` for a pointer into global memory, in one instruction.
 
     Left to itself, NVVM merges the offsets of a tile and spends three on each address.
     """
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         if count.bitwidth > 32:
             return builder.gep(values[0], [values[1]])
         in_global = values[0].type.pointee.as_pointer(GLOBAL_SPACE)
@@ -98,7 +105,7 @@ def advance(typing_context: Any, p: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load_afresh(typing_context: Any, p: Any, count: Any) -> Any:
+def load_afresh(typing_context: Context, p: Type, count: Type) -> Typed | None:
     """`load` from shared memory, which the compilers may not replace by keeping an earlier one."""
     if not isinstance(count, types.IntegerLiteral):
         return None
@@ -107,7 +114,9 @@ def load_afresh(typing_context: Any, p: Any, count: Any) -> Any:
     places = ", ".join(f"${i}" for i in range(run))
     vector, target = (f".v{run}", f"{{{places}}}") if run > 1 else ("", places)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         start, kinds = shared_address(builder, values[0]), [context.get_value_type(p.dtype)] * run
         loaded = []
         for offset in range(0, result.count * bits // 8, 16):
@@ -119,18 +128,20 @@ def load_afresh(typing_context: Any, p: Any, count: Any) -> Any:
 
 
 @intrinsic
-def inside(typing_context: Any, position: Any, size: Any) -> Any:
+def inside(typing_context: Context, position: Type, size: Type) -> Typed:
     """`0 <= position < size`, in one unsigned comparison."""
     kind = typing_context.unify_types(position, size)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         return builder.icmp_unsigned("<", *values)
 
     return types.boolean(kind, kind), lower
 
 
 @intrinsic
-def repeat(typing_context: Any, count: Any, body: Any, arguments: Any) -> Any:
+def repeat(typing_context: Context, count: Type, body: Type, arguments: Type) -> Typed | None:
     """`body(i, *arguments)` for each `i` below a constant `count`; `body` is an inner function.
 
     NVVM will not unroll a loop of more than about 1,500 multiply-adds, but inlines any amount.
@@ -140,7 +151,9 @@ def repeat(typing_context: Any, count: Any, body: Any, arguments: Any) -> Any:
     inlined = typing_context.resolve_value_type(_inlined(body.dispatcher.py_func))
     call = typing_context.resolve_function_type(inlined, (index_type, *arguments), {})
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
         rest = cgutils.unpack_tuple(builder, values[2])
         for i in range(count.literal_value):
             context.get_function(inlined, call)(
@@ -152,6 +165,6 @@ def repeat(typing_context: Any, count: Any, body: Any, arguments: Any) -> Any:
 
 
 @device
-def activate(epilogue: Any, sums: Pointer, count: Index) -> None:
+def activate(epilogue: _expr.Program, sums: Pointer, count: Index) -> None:
     for i in unroll(count):
         sums[i] = _expr.apply(epilogue, sums[i])

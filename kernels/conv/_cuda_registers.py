@@ -27,13 +27,13 @@ from ..primitives import (
     store,
     unroll,
 )
+from ..primitives._index import Index
+from ..primitives._memory import Pointer
 from ._cuda_common import (
     FEWEST_BLOCKS,
     SHARED_BYTES,
     Array,
     Coverage,
-    Index,
-    Pointer,
     activate,
     advance,
     as_indices,

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _simd as simd
-from .._simd import CACHE_LINE, PointerValue, Value, compile_time, loop, store, when
+from .._simd import CACHE_LINE, Integer, PointerValue, Value, compile_time, loop, store, when
 from ._cpu_tiles import (
     Matrix,
     add_scaled_rows,
@@ -38,16 +38,16 @@ COLUMN_COST, ROW_COST = 8, 4
 class BlockGrid(NamedTuple):
     """The run-time result: blocks `down` and `across` each product, and their scratch memory."""
 
-    threads: Any
-    down: Any
-    across: Any
-    depth: Any  # of one step along k
-    b_room: Any  # where packed B starts; packed A comes first
-    sums_room: Any
-    room: Any  # elements for each thread
+    threads: Value
+    down: Value
+    across: Value
+    depth: Value  # of one step along k
+    b_room: Value  # where packed B starts; packed A comes first
+    sums_room: Value
+    room: Value  # elements for each thread
 
 
-def _round_up(size: Any, unit: int) -> Any:
+def _round_up(size: Integer, unit: int) -> Value:
     return cdiv(size, unit) * unit
 
 
@@ -91,7 +91,7 @@ class Blocking:
         """Of packed B: room for a transposed square's overrun, and odd like `pitch`."""
         return _round_up(depth, self.lanes) + 1
 
-    def _largest_block(self, m: Value, depth: Value) -> tuple[Any, Any]:
+    def _largest_block(self, m: Value, depth: Value) -> tuple[Integer, Integer]:
         elements = self.block_kb * 1024 // self.spec.accumulator.itemsize
         if self.method == "packed":
             return TALLEST_BLOCK, elements // simd.maximum(depth, self.depth // 4)
@@ -185,18 +185,20 @@ class Block:
         """Calls `body(first, count)` for each column of tiles."""
         _each(self.width, self.blocking.columns, body)
 
-    def sums_at(self, i: Any, j: Any) -> Matrix:
+    def sums_at(self, i: Integer, j: Integer) -> Matrix:
         """A tile's sums, when they lie in panels as tall as the block and one tile more."""
         rows, columns = self.blocking.rows, self.blocking.columns
         return Matrix(self.sums + (j * (self.height + rows) + i * columns), columns, 1)
 
-    def finish(self, sums: Matrix, i: Any, j: Any, rows: Any, columns: Any, usual: int = 0) -> None:
+    def finish(
+        self, sums: Matrix, i: Integer, j: Integer, rows: Integer, columns: Integer, usual: int = 0
+    ) -> None:
         targets = [target.at(i, j) for target in self.targets]
         finish(sums, targets, rows, columns, self.blocking.spec, usual)
 
 
-def _each(size: Value, most: Any, body: Body) -> None:
-    def part(number: Value, _: Any) -> None:
+def _each(size: Value, most: Integer, body: Body) -> None:
+    def part(number: Value, _: object) -> None:
         body(number * most, simd.minimum(most, size - number * most))
 
     loop(0, cdiv(size, most), part, unroll=False)
@@ -226,7 +228,7 @@ def _pack_and_multiply(
                 turn = simd.where(adjoin, 0, simd.minimum(j // blocking.columns, blocking.rows - 1))
                 sweep = Matrix(next_a.at(turn, 0).data, simd.where(adjoin, blocking.rows, 1), 1)
 
-                def prefetch(k: Value, _: Any) -> None:
+                def prefetch(k: Value, _: object) -> None:
                     if next_a.has_dense_rows:
                         prefetch_row(sweep.at(k, 0), 1)
 

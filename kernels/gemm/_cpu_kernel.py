@@ -60,7 +60,7 @@ def _corner(meta: Meta) -> dict[str, Any]:
 
 @staged
 def _prepare(
-    sizes: Any,
+    sizes: tuple[Value, ...],
     threads: Value,
     spec: GemmSpec,
     method: str,
@@ -111,7 +111,7 @@ def blocked(
     a: Array,
     b: Array,
     out: Array,
-    operands: Any,
+    operands: tuple[Array | np.generic, ...],
     axes: Array,
     batch: int,
     m: int,

@@ -6,7 +6,7 @@ code appears once however many shapes of tile there are.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import nbtune
 
 from .. import _expr
 from .. import _simd as simd
-from .._simd import PointerValue, Value, cast, fma, load, loop, store, when
+from .._simd import Integer, PointerValue, Value, cast, fma, load, loop, store, when
 from ._spec import GemmSpec
 
 cdiv: Any = nbtune.cdiv  # it takes run-time values too
@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
     down: Any
     across: Any
 
-    def at(self, row: Any, column: Any) -> Matrix:
+    def at(self, row: Integer, column: Integer) -> Matrix:
         if not isinstance(self.data, PointerValue):
             return self
         return self._replace(data=self.data + (row * self.down + column * self.across))
@@ -47,7 +47,9 @@ class Matrix(NamedTuple):
         return isinstance(self.across, int) and self.across == 1
 
 
-def matrices(arrays: Any, axes: PointerValue, count: Value, batch: Value) -> list[Matrix]:
+def matrices(
+    arrays: Sequence[PointerValue | Value], axes: PointerValue, count: Value, batch: Value
+) -> list[Matrix]:
     """One batch element of each array.
 
     `axes` has a row for each of `count` axes, fastest first: its size, then each array's stride.
@@ -80,14 +82,14 @@ def pack_strip(target: Matrix, source: Matrix, height: Value, count: Value) -> N
     dtype = target.data.dtype
     lanes = simd.lanes_of(dtype)
 
-    def copy_row(i: Value, _: Any) -> None:
+    def copy_row(i: Value, _: object) -> None:
         if source.has_dense_rows:
             row = load(source.data, i * source.down, lanes, count)
         else:
             row = simd.gather(source.data, i * source.down, source.across, lanes, count)
         store(target.data, i * target.down, row)
 
-    def transpose_square(square: Value, _: Any) -> None:
+    def transpose_square(square: Value, _: object) -> None:
         top = square * lanes
         inside = simd.first_lanes(height - top, lanes)
         starts = [source.at(top, simd.minimum(j, count - 1)).data for j in range(lanes)]
@@ -103,13 +105,15 @@ def pack_strip(target: Matrix, source: Matrix, height: Value, count: Value) -> N
         loop(0, height, copy_row, unroll=False)
 
 
-def pack_panels(first: Matrix, panel_size: Any, source: Matrix, height: Value, width: Any) -> None:
+def pack_panels(
+    first: Matrix, panel_size: Integer, source: Matrix, height: Value, width: Integer
+) -> None:
     """Copies a block into panels, each as wide as the `first` one's rows and `panel_size` apart."""
     lanes, columns = simd.lanes_of(first.data.dtype), first.down
     whole = width // columns if source.has_dense_rows else 0
 
-    def copy_row(i: Value, _: Any) -> None:
-        def copy_panel(panel: Value, _: Any) -> None:
+    def copy_row(i: Value, _: object) -> None:
+        def copy_panel(panel: Value, _: object) -> None:
             start, target = source.at(i, panel * columns).data, first.at(i, panel * panel_size).data
             prefetch_row(source.at(i + ROWS_AHEAD, panel * columns), columns, level=1)
             for j in range(0, columns, lanes):
@@ -117,7 +121,7 @@ def pack_panels(first: Matrix, panel_size: Any, source: Matrix, height: Value, w
 
         loop(0, whole, copy_panel, unroll=False)
 
-    def copy_strip(strip: Value, _: Any) -> None:
+    def copy_strip(strip: Value, _: object) -> None:
         j = strip * lanes
         target = first.at(0, j // columns * panel_size + j % columns)
         pack_strip(target, source.at(0, j), height, width - j)
@@ -133,7 +137,7 @@ def pack_rows(
     """A converted copy with dense rows, `pitch` apart. It may overrun as `pack_strip` does."""
     lanes, target = simd.lanes_of(room.dtype), Matrix(room, pitch, 1)
 
-    def copy_strip(strip: Value, _: Any) -> None:
+    def copy_strip(strip: Value, _: object) -> None:
         j = strip * lanes
         pack_strip(target.at(0, j), source.at(0, j), height, width - j)
 
@@ -152,7 +156,7 @@ def short(rows: int) -> int:
     return max(1, 2 * rows // 3)
 
 
-def _rows_of(a: Matrix, rows: Value, height: int) -> list[Any]:
+def _rows_of(a: Matrix, rows: Value, height: int) -> list[PointerValue]:
     """Where each row of a tile starts. Those past the edge repeat the last."""
     return [a.at(simd.minimum(i, rows - 1) if i else 0, 0).data for i in range(height)]
 
@@ -173,7 +177,7 @@ def outer_products(
     is_first: Value,
     a: Matrix,
     b: Matrix,
-    size: tuple[Value, Any, Value],
+    size: tuple[Value, Integer, Value],
     max_rows: int,
     visit: Callable[[Value, list[Value]], None] | None = None,
 ) -> None:
@@ -242,7 +246,7 @@ def dot_products(
     lanes = simd.lanes_of(dtype)
     group = min(DOT_COLUMNS, lanes)
 
-    def multiply(height: int, number: Value, _: Any) -> None:
+    def multiply(height: int, number: Value, _: object) -> None:
         first = number * group
         starts = _rows_of(a, rows, height) + _rows_of(b.at(0, first).T, columns - first, group)
 
@@ -281,7 +285,12 @@ def _sum_each(vectors: list[Value]) -> Value:
 
 
 def finish(
-    sums: Matrix, targets: list[Matrix], rows: Any, columns: Value, spec: GemmSpec, usual: int = 0
+    sums: Matrix,
+    targets: list[Matrix],
+    rows: Integer,
+    columns: Integer,
+    spec: GemmSpec,
+    usual: int = 0,
 ) -> None:
     """Runs the epilogue on `sums`. `targets` are the output and then its operands.
 
@@ -289,7 +298,7 @@ def finish(
     """
     lanes, (out, *operands) = simd.lanes_of(sums.data.dtype), targets
 
-    def result(i: Any, j: Any, inside: Value | None = None) -> Value:
+    def result(i: Integer, j: Integer, inside: Value | None = None) -> Value:
         values = [load(sums.data, i * sums.down + j, lanes)]
         for operand, step in zip(operands, spec.operand_steps, strict=True):
             at = operand.at(i, 0).data
@@ -301,11 +310,11 @@ def finish(
                 values.append(load(at, j, lanes, inside) if step else at[0])
         return _expr.evaluate(spec.epilogue, values)[0]
 
-    def finish_column(number: Value, _: Any) -> None:
+    def finish_column(number: Value, _: object) -> None:
         j = number * lanes
         inside = simd.first_lanes(columns - j, lanes)
 
-        def finish_vector(i: Value, _: Any) -> None:
+        def finish_vector(i: Value, _: object) -> None:
             vector = result(i, j, inside)
             with when(j + lanes <= columns):
                 store(out.data, i * out.down + j, vector)

@@ -4,10 +4,12 @@ Every kernel takes flat arrays, `sizes` as (*batch, m, n, k), and `strides` with
 (*batch, row, column) element strides for each of A, B, the output and the epilogue's operands.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from numba import cuda
 from numba.core import types
@@ -17,11 +19,14 @@ from nbtune import Config, cdiv
 
 from .. import _expr
 from ..primitives import index, is_aligned, load, pointer, store, unroll
+from ..primitives._index import Index
+from ..primitives._memory import Pointer
 
-Array = Any
-Pointer = Any
-Index = Any
+Array: TypeAlias = types.Array
 Ints = tuple[int, ...]
+Strides = tuple[Ints, ...]
+Operands = tuple[Array | float, ...]  # of the epilogue
+Place = tuple[Index | int, ...]  # batch element, row and column
 Meta = Mapping[str, Any]
 
 WARP = 32
@@ -68,7 +73,7 @@ def offset(strides: Ints, sizes: Ints, batch: Index, row: Index, column: Index) 
 
 
 @device
-def tile_of_block(sizes: Ints, height: Index, width: Index) -> tuple[Index, Index, Index]:
+def tile_of_block(sizes: Ints, height: Index, width: Index) -> Place:
     """This block's batch element, first row and first column."""
     down, across = (index(sizes[-3]) - 1) // height + 1, (index(sizes[-2]) - 1) // width + 1
     block = index(cuda.blockIdx.x)
@@ -100,19 +105,19 @@ def read_run(source: Pointer, stride: int, count: Index, valid: bool, aligned: b
     )
 
 
-def elements(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+def elements(operands: Operands, strides: Strides, sizes: Ints, place: Place) -> Any:
     """In a kernel: each operand at (batch, row, column). They are any arrays or scalars."""
 
 
 @overload(elements, strict=False)
-def _elements(operands: Any, strides: Any, sizes: Any, place: Any) -> Any:
-    def none(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+def _elements(operands: Operands, strides: Strides, sizes: Any, place: Place) -> Any:
+    def none(operands: Operands, strides: Strides, sizes: Ints, place: Place) -> Any:
         return ()
 
-    def scalar_first(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+    def scalar_first(operands: Operands, strides: Strides, sizes: Ints, place: Place) -> Any:
         return operands[:1] + elements(operands[1:], strides[1:], sizes, place)
 
-    def array_first(operands: Any, strides: Any, sizes: Ints, place: Any) -> Any:
+    def array_first(operands: Operands, strides: Strides, sizes: Ints, place: Place) -> Any:
         first = load(pointer(operands[0]) + offset(strides[0], sizes, *place), 1)
         return first + elements(operands[1:], strides[1:], sizes, place)
 
@@ -125,11 +130,11 @@ def _elements(operands: Any, strides: Any, sizes: Any, place: Any) -> Any:
 def finish(
     sums: Pointer,
     out: Array,
-    operands: Any,
+    operands: Operands,
     sizes: Ints,
-    strides: Any,
-    place: tuple[Index, Index, Index],
-    epilogue: Any,
+    strides: Strides,
+    place: Place,
+    epilogue: _expr.Program,
 ) -> None:
     """Runs the epilogue on four `sums` along a row, and writes those inside the output.
 

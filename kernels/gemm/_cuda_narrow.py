@@ -1,6 +1,6 @@
 """Kernels for products with few results: matrix times vector, and the last step of split-K."""
 
-from typing import Any
+from __future__ import annotations
 
 from numba import cuda
 
@@ -22,6 +22,8 @@ from ._cuda_common import (
     Array,
     Ints,
     Meta,
+    Operands,
+    Strides,
     depth_of_block,
     finish,
     grid,
@@ -52,9 +54,9 @@ def matrix_vector(
     a: Array,
     b: Array,
     out: Array,
-    operands: Any,
+    operands: Operands,
     sizes: Ints,
-    strides: Any,
+    strides: Strides,
     SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
@@ -122,7 +124,13 @@ def matrix_vector(
 @specialize
 @cuda.jit(lto=False)
 def add_parts(
-    parts: Array, out: Array, operands: Any, sizes: Ints, strides: Any, count: int, SPEC: constexpr
+    parts: Array,
+    out: Array,
+    operands: Operands,
+    sizes: Ints,
+    strides: Strides,
+    count: int,
+    SPEC: constexpr,
 ) -> None:
     """Adds `count` dense partial products, always in the same order, and finishes the result."""
     m, runs = index(sizes[-3]), (index(sizes[-2]) + RUN - 1) // RUN

@@ -5,7 +5,9 @@ through STAGES buffers of shared memory in the layout that they have in global m
 chunks are permuted within each row, so that neither the copies nor `ldmatrix` conflict.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import NamedTuple
 
 from numba import cuda, float32, uint32
 
@@ -27,14 +29,16 @@ from ..primitives import (
     unroll,
     wait_copies,
 )
+from ..primitives._index import Index
+from ..primitives._memory import Pointer
 from ._cuda_common import (
     RUN,
     WARP,
     Array,
-    Index,
     Ints,
     Meta,
-    Pointer,
+    Operands,
+    Strides,
     depth_of_block,
     device,
     device_limits,
@@ -73,10 +77,20 @@ def _fits(meta: Meta) -> bool:
     return nbytes <= device_limits()[1] and is_filled(meta, TENSOR[0])
 
 
+class SharedTile(NamedTuple):
+    """How a tile of A or B lies in shared memory."""
+
+    rows: Index
+    length: Index  # of a row
+    threads: Index  # that copy it
+    chunk: Index  # elements in 16 bytes
+    along_k: bool  # whether rows run along k
+
+
 @device
-def _swizzled(row: Index, column: Index, tile: Any) -> Index:
+def _swizzled(row: Index, column: Index, tile: SharedTile) -> Index:
     """Where an element lies in a shared tile. Adding 8 to `row` only moves it down."""
-    _, length, _, chunk, along_k = tile
+    length, chunk, along_k = tile.length, tile.chunk, tile.along_k
     shift = row % 8 * min(length // chunk, 8) // 8  # ldmatrix reads a chunk from each of 8 rows
     if chunk == TF32_CHUNK and not along_k:
         shift = row % 4 * 2  # plain loads read two chunks from each of 4 rows
@@ -84,9 +98,9 @@ def _swizzled(row: Index, column: Index, tile: Any) -> Index:
 
 
 @device
-def _first_copy(tile: Any, width: int) -> tuple[Index, Index]:
+def _first_copy(tile: SharedTile, width: int) -> tuple[Index, Index]:
     """The (mn, k) in a tile from which this thread copies `width` elements first."""
-    _, length, _, _, along_k = tile
+    length, along_k = tile.length, tile.along_k
     thread = index(cuda.threadIdx.x)
     row, column = thread // (length // width), thread % (length // width) * width
     return (row, column) if along_k else (column, row)
@@ -94,10 +108,15 @@ def _first_copy(tile: Any, width: int) -> tuple[Index, Index]:
 
 @device
 def _copy_tile(
-    target: Pointer, source: Pointer, strides: Ints, limits: Any, tile: Any, width: int
+    target: Pointer,
+    source: Pointer,
+    strides: Ints,
+    limits: tuple[Index, Index],
+    tile: SharedTile,
+    width: int,
 ) -> None:
     """Starts this thread's copies, from its first at `source`, with zeros past (mn, k) `limits`."""
-    rows, length, threads, _, along_k = tile
+    rows, length, threads, along_k = tile.rows, tile.length, tile.threads, tile.along_k
     mn, k = _first_copy(tile, width)
     row, column, down = (mn, k, strides[0]) if along_k else (k, mn, strides[1])
     last_row, last_column = limits if along_k else (limits[1], limits[0])
@@ -105,18 +124,24 @@ def _copy_tile(
     for skip in unroll(0, rows, threads // (length // width)):
         first = target + _swizzled(row + skip % 8, column, tile)
         copy_async(first + skip // 8 * 8 * length, source, width, skip < remaining)
-        source += threads // (length // width) * down
+        source += threads // (length // width) * down  # type: ignore[assignment]
 
 
 @device
 def _read_fragments(
-    target: Pointer, source: Pointer, first: Index, count: Index, step: Index, tile: Any, is_a: bool
+    target: Pointer,
+    source: Pointer,
+    first: Index,
+    count: Index,
+    step: Index,
+    tile: SharedTile,
+    is_a: bool,
 ) -> None:
     """Reads `count` rows of A or columns of B for one mma step: four registers for each 16.
 
     They hold the quarters of the 16 in the order that `mma` takes: m before k, and k before n.
     """
-    _, length, _, chunk, along_k = tile
+    length, chunk, along_k = tile.length, tile.chunk, tile.along_k
     lane = index(cuda.threadIdx.x) % WARP
     for i in unroll(0, count, 16):
         if chunk == TF32_CHUNK and not along_k:  # ldmatrix cannot transpose 32-bit elements
@@ -143,9 +168,9 @@ def tensor(
     a: Array,
     b: Array,
     out: Array,
-    operands: Any,
+    operands: Operands,
     sizes: Ints,
-    strides: Any,
+    strides: Strides,
     SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
@@ -156,15 +181,14 @@ def tensor(
 ) -> None:
     BK, CHUNK = KB // SPEC.a.dtype.itemsize, CHUNK_BYTES // SPEC.a.dtype.itemsize
     STEPS, STAGE, THREADS = KB // STEP_BYTES, (BM + BN) * BK, BM // WM * (BN // WN) * WARP
-    # A tile is (rows, their length, threads, elements in a chunk, whether rows run along k).
     if SPEC.a.unit == "mn":
-        a_tile = index(BK), index(BM), index(THREADS), index(CHUNK), False
+        a_tile = SharedTile(index(BK), index(BM), index(THREADS), index(CHUNK), False)
     else:
-        a_tile = index(BM), index(BK), index(THREADS), index(CHUNK), True
+        a_tile = SharedTile(index(BM), index(BK), index(THREADS), index(CHUNK), True)
     if SPEC.b.unit == "mn":
-        b_tile = index(BK), index(BN), index(THREADS), index(CHUNK), False
+        b_tile = SharedTile(index(BK), index(BN), index(THREADS), index(CHUNK), False)
     else:
-        b_tile = index(BN), index(BK), index(THREADS), index(CHUNK), True
+        b_tile = SharedTile(index(BN), index(BK), index(THREADS), index(CHUNK), True)
     A_WIDTH = 1 + (CHUNK - 1) * SPEC.a.aligned
     B_WIDTH = 1 + (CHUNK - 1) * SPEC.b.aligned
 

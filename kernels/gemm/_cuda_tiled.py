@@ -5,7 +5,9 @@ a warp's 128-bit reads of shared memory do not conflict. Both shared memory and 
 feed the multiply-adds are double-buffered, which leaves one barrier for each BK of depth.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import NamedTuple
 
 from numba import cuda
 
@@ -22,14 +24,16 @@ from ..primitives import (
     store,
     unroll,
 )
+from ..primitives._index import Index
+from ..primitives._memory import Pointer
 from ._cuda_common import (
     RUN,
     WARP,
     Array,
-    Index,
     Ints,
     Meta,
-    Pointer,
+    Operands,
+    Strides,
     depth_of_block,
     device,
     finish,
@@ -65,43 +69,50 @@ def _fits(meta: Meta) -> bool:
     return results <= room and is_filled(meta, TILED[0])
 
 
+class FetchedTile(NamedTuple):
+    """How a block's threads fetch a tile of A or B."""
+
+    size: Index  # along m or n
+    runs: Index  # of four elements, for each thread
+    threads: Index
+    along_k: bool  # whether runs lie along k
+    aligned: bool
+
+
 @device
-def _place(run: Index, tile: Any) -> tuple[Index, Index]:
+def _place(run: Index, tile: FetchedTile) -> tuple[Index, Index]:
     """The (m or n, k) at which one of this thread's runs of four starts."""
-    size, _, threads, along_k, _ = tile
-    number = run * threads + cuda.threadIdx.x
-    if along_k:  # two lanes read one 32-byte sector
+    size, number = tile.size, run * tile.threads + cuda.threadIdx.x
+    if tile.along_k:  # two lanes read one 32-byte sector
         return number // 2 % size, (number // (2 * size) * 2 + number % 2) * RUN
     return number % (size // RUN) * RUN, number // (size // RUN)
 
 
 @device
 def _fetch(
-    held: Pointer, source: Pointer, strides: Ints, extent: Index, depth: Index, tile: Any
+    held: Pointer, source: Pointer, strides: Ints, extent: Index, depth: Index, tile: FetchedTile
 ) -> None:
     """Reads this thread's part of a tile into registers, with zeros past `extent` and `depth`."""
-    _, runs, _, along_k, aligned = tile
-    for run in unroll(runs):
+    for run in unroll(tile.runs):
         mn, k = _place(run, tile)
         start = source + (mn * strides[0] + k * strides[1])
-        if along_k:
-            values = read_run(start, strides[1], depth - k, mn < extent, aligned)
+        if tile.along_k:
+            values = read_run(start, strides[1], depth - k, mn < extent, tile.aligned)
         else:
-            values = read_run(start, strides[0], extent - mn, k < depth, aligned)
+            values = read_run(start, strides[0], extent - mn, k < depth, tile.aligned)
         store(held + run * RUN, values)
 
 
 @device
-def _publish(held: Pointer, target: Pointer, tile: Any) -> None:
+def _publish(held: Pointer, target: Pointer, tile: FetchedTile) -> None:
     """Writes what `_fetch` read to a shared tile that has one row for each k."""
-    size, runs, _, along_k, _ = tile
-    for run in unroll(runs):
+    for run in unroll(tile.runs):
         mn, k = _place(run, tile)
-        if along_k:
+        if tile.along_k:
             for j in unroll(RUN):
-                target[(k + j) * (size + PAD) + mn] = held[run * RUN + j]
+                target[(k + j) * (tile.size + PAD) + mn] = held[run * RUN + j]
         else:
-            store(target + (k * (size + PAD) + mn), load(held + run * RUN, RUN))
+            store(target + (k * (tile.size + PAD) + mn), load(held + run * RUN, RUN))
 
 
 @autotune(configs=TILED, grid=grid, when=_fits)
@@ -110,9 +121,9 @@ def tiled(
     a: Array,
     b: Array,
     out: Array,
-    operands: Any,
+    operands: Operands,
     sizes: Ints,
-    strides: Any,
+    strides: Strides,
     SPEC: constexpr,
     BM: constexpr,
     BN: constexpr,
@@ -125,8 +136,12 @@ def tiled(
     A_SIZE = BK * (BM + PAD)
     BUFFER = A_SIZE + BK * (BN + PAD)
     WARPS_ACROSS = BN // (LANES_ACROSS * TN)
-    a_tile = index(BM), index(A_RUNS), index(THREADS), SPEC.a.unit == "k", SPEC.a.aligned
-    b_tile = index(BN), index(B_RUNS), index(THREADS), SPEC.b.unit == "k", SPEC.b.aligned
+    a_tile = FetchedTile(
+        index(BM), index(A_RUNS), index(THREADS), SPEC.a.unit == "k", SPEC.a.aligned
+    )
+    b_tile = FetchedTile(
+        index(BN), index(B_RUNS), index(THREADS), SPEC.b.unit == "k", SPEC.b.aligned
+    )
 
     batch, top, left = tile_of_block(sizes, index(BM), index(BN))
     start, depth = depth_of_block(sizes, index(BK))

@@ -11,7 +11,8 @@ from numba import njit
 
 import nbtune
 
-from .._codegen import statement
+from .._codegen import Integer, statement
+from .._codegen.internals import TargetContext
 from .._codegen.values import spread
 from .._expr import boundary_dtype, evaluate
 from .._simd import (
@@ -41,7 +42,7 @@ from ._skeleton import (
     locate,
 )
 
-Array = Any
+Array = np.ndarray
 
 
 class CpuTiling(NamedTuple):
@@ -107,14 +108,18 @@ class _CpuRows(Skeleton):
         last = divide_up(count, lanes)
         return loop(steps * vectors, last, ragged, narrow(state) if narrow else state, unroll=False)
 
-    def load(self, source: PointerValue, stride: Any, lanes: int | None, live: Any) -> Value:
+    def load(
+        self, source: PointerValue, stride: Integer, lanes: int | None, live: Value | None
+    ) -> Value:
         if lanes is None or (isinstance(stride, int) and not stride):
             return source[0]
         if isinstance(stride, int):
             return load(source, 0, lanes, live)
         return gather(source, 0, stride, lanes, live)
 
-    def store(self, target: PointerValue, stride: Any, value: Value, live: Any) -> None:
+    def store(
+        self, target: PointerValue, stride: Integer, value: Value, live: Value | None
+    ) -> None:
         if value.lanes is None:
             target[0] = value
         elif not isinstance(stride, int):
@@ -189,7 +194,7 @@ class _Across(_CpuRows):
         at = advance(self.strip, self.kept[-1], offset)
         return self.fetch(self.stages.reads, at, lanes, live) + _read(self.results, offset, lanes)
 
-    def _conclude(self, _: Any, offset: Value, lanes: int, live: Value | None) -> None:
+    def _conclude(self, _: object, offset: Value, lanes: int, live: Value | None) -> None:
         at = advance(self.strip, self.kept[-1], offset)
         self.conclude(self._known(offset, lanes, live), at, lanes, live)
 
@@ -199,16 +204,16 @@ class _Across(_CpuRows):
         prepared = [stack(size, boundary_dtype(name)) for name in stage.prepare.output_dtypes]
         states = [stack(size, value.dtype) for value in totals.identity(None)]
 
-        def begin(i: Value, _: Any) -> None:
+        def begin(i: Value, _: object) -> None:
             offset = i * narrow
             known = self._known(offset, narrow, first_lanes(self.width - offset, narrow))
             fixed = [spread(value, narrow) for value in evaluate(stage.prepare, known)]
             _write([*prepared, *states], offset, [*fixed, *totals.identity(narrow)])
 
-        def add_batch(number: Value, _: Any) -> None:
+        def add_batch(number: Value, _: object) -> None:
             start, position, count = self.batch(self.strip, number)
 
-            def add_vector(_: Any, offset: Value, lanes: int, live: Value | None) -> None:
+            def add_vector(_: object, offset: Value, lanes: int, live: Value | None) -> None:
                 fixed, top = _read(prepared, offset, lanes), advance(start, self.kept[-1], offset)
 
                 def add(i: Value, state: State) -> State:
@@ -223,7 +228,7 @@ class _Across(_CpuRows):
 
             self.cover(self.width, add_vector)
 
-        def end(i: Value, _: Any) -> None:
+        def end(i: Value, _: object) -> None:
             terms = totals.settle(_read(states, i * narrow, narrow))
             _write(results, i * narrow, [terms[number] for number in stage.results])
 
@@ -250,7 +255,7 @@ def _scatter(target: PointerValue, stride: Value, value: Value, live: Value | No
     store(held, 0, value)
     store(wanted, 0, first_lanes(lanes, lanes) if live is None else live)
 
-    def write(lane: Value, _: Any) -> None:
+    def write(lane: Value, _: object) -> None:
         with when(wanted[lane]):
             target[lane * stride] = held[lane]
 
@@ -259,7 +264,7 @@ def _scatter(target: PointerValue, stride: Value, value: Value, live: Value | No
 
 @statement
 def _process(
-    context: Any, spec: RowSpec, operands: Cursor, numbers: PointerValue, index: Value
+    context: TargetContext, spec: RowSpec, operands: Cursor, numbers: PointerValue, index: Value
 ) -> None:
     given = map(numbers.__getitem__, itertools.count())
     units, shares, _, width = itertools.islice(given, 4)
@@ -281,7 +286,7 @@ def kernel(
     many parts each is cut, and a strip's width. The spec's own numbers follow.
     """
 
-    def task(index: int, thread: int, operands: Any, numbers: Any) -> None:
+    def task(index: int, thread: int, operands: tuple[Array, ...], numbers: Array) -> None:
         _process(SPEC, operands, numbers, index)
 
     parallel_for(team, numbers[1] * numbers[2], task, (operands, numbers))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import cuda
+from numba import cuda, types
 
 import nbtune
 
 from .._codegen import (
+    Integer,
     PointerValue,
     Value,
     cast,
@@ -23,12 +24,12 @@ from .._codegen import (
     when,
     where,
 )
+from .._codegen.internals import TargetContext
 from .._codegen.values import as_value, builder, llvm_type
 from ..primitives import shared, shuffle_xor
 from ._problem import Stage
+from ._schedule import RowSpec
 from ._skeleton import Accumulator, Cursor, Skeleton, State, advance, divide, locate
-
-Array = Any
 
 WARP = 32
 LARGEST_BLOCK = 512  # leaves each thread 128 registers
@@ -247,14 +248,20 @@ class _CudaRows(Skeleton):
             state = totals.combine(state, [each_lane(swap, value)[0] for value in state])
         return state
 
-    def load(self, source: PointerValue, stride: Any, lanes: int | None, live: Any) -> Value:
+    def load(
+        self, source: PointerValue, stride: Integer, lanes: int | None, live: Value | None
+    ) -> Value:
+        assert live is not None  # any thread may lie past the last row
         if lanes is None or (isinstance(stride, int) and not stride):
             return _only_if(live, lambda: _read(source))
         if isinstance(stride, int):
             return _load_vector(source, lanes, live)
         return _only_if(live, lambda: pack([_read(source + stride * i) for i in range(lanes)]))
 
-    def store(self, target: PointerValue, stride: Any, value: Value, live: Any) -> None:
+    def store(
+        self, target: PointerValue, stride: Integer, value: Value, live: Value | None
+    ) -> None:
+        assert live is not None  # any thread may lie past the last row
         if value.lanes and isinstance(stride, int):
             _store_vector(target, value, value.lanes, live)
             return
@@ -264,12 +271,16 @@ class _CudaRows(Skeleton):
 
 
 @statement
-def _process(context: Any, spec: Any, operands: Any, numbers: Any, *place: Value) -> None:
+def _process(
+    context: TargetContext, spec: RowSpec, operands: Cursor, numbers: Iterable[Value], *place: Value
+) -> None:
     _CudaRows(context, spec, operands, numbers).block(*place)
 
 
 @nbtune.specialize
 @cuda.jit(launch_bounds=LARGEST_BLOCK)
-def kernel(operands: tuple[Array, ...], numbers: tuple[int, ...], SPEC: nbtune.constexpr) -> None:
+def kernel(
+    operands: tuple[types.Array, ...], numbers: tuple[int, ...], SPEC: nbtune.constexpr
+) -> None:
     """Blocks are numbered by their rows in x, and by their part of those rows in y."""
     _process(SPEC, operands, numbers, cuda.blockIdx.x, cuda.blockIdx.y, cuda.threadIdx.x)

@@ -13,6 +13,7 @@ import numpy as np
 from numba.core import types
 
 from .._codegen import (
+    Integer,
     PointerValue,
     Value,
     bitcast,
@@ -23,7 +24,7 @@ from .._codegen import (
     on_cuda,
     where,
 )
-from .._codegen.internals import from_dtype
+from .._codegen.internals import TargetContext, from_dtype
 from .._codegen.staging import wrap
 from .._codegen.values import as_value, builder, spread
 from .._expr import OPERATIONS, OPERATOR, evaluate
@@ -136,7 +137,7 @@ class Accumulator:
             state = self.combine(low, high)
         return [value[0] if value.lanes and not lanes else value for value in state]
 
-    def masked(self, state: State, live: Any) -> State:
+    def masked(self, state: State, live: Value | None) -> State:
         """`state` where `live` holds, else the identity. None is live everywhere."""
         if live is None or not state:
             return state
@@ -159,7 +160,7 @@ def divide_up(number: Value, divisor: Value | int) -> Value:
     return divide(number + (divisor - 1), divisor)[0]
 
 
-def advance(cursor: Cursor, axis: JointAxis, count: Any) -> Cursor:
+def advance(cursor: Cursor, axis: JointAxis, count: Integer) -> Cursor:
     """Move every operand `count` steps along an axis."""
     return [
         at if isinstance(stride, int) and not stride else at + stride * count
@@ -183,7 +184,9 @@ class Skeleton:
 
     stashes = False
 
-    def __init__(self, context: Any, spec: RowSpec, operands: Cursor, numbers: Iterable[Value]):
+    def __init__(
+        self, context: TargetContext, spec: RowSpec, operands: Cursor, numbers: Iterable[Value]
+    ):
         self.context, self.spec, self.operands = context, spec, list(operands)
         given = iter(numbers)
         self.parts, *axes = (
@@ -197,18 +200,20 @@ class Skeleton:
         varying = tuple(any(stride != 0 for stride in strides) for strides in reduced)
         self.stages = stages_of(spec.program, varying, self.stashes)
 
-    def load(self, source: PointerValue, stride: Any, lanes: int, live: Any) -> Value:
+    def load(self, source: PointerValue, stride: Integer, lanes: int, live: Value | None) -> Value:
         """`lanes` elements that are `stride` apart. Where `live` is false, memory is left alone."""
         raise NotImplementedError
 
-    def store(self, target: PointerValue, stride: Any, value: Value, live: Any) -> None:
+    def store(
+        self, target: PointerValue, stride: Integer, value: Value, live: Value | None
+    ) -> None:
         raise NotImplementedError
 
     def sweep(self, stage: Stage, fixed: list[Value], row: Cursor) -> State:
         """`visit` every element of the row's part, and return the reductions' final terms."""
         raise NotImplementedError
 
-    def run(self, row: Cursor, lanes: int | None, live: Any, writes: Any) -> None:
+    def run(self, row: Cursor, lanes: int | None, live: Value | None, writes: Value | None) -> None:
         """All the stages for the `lanes` rows at `row`. Results are stored where `writes` holds."""
         known = self.fetch(self.stages.reads, row, lanes, live)
         for stage in self.stages.passes:
@@ -216,13 +221,15 @@ class Skeleton:
             known += [terms[number] for number in stage.results]
         self.conclude(known, row, lanes, writes)
 
-    def conclude(self, known: State, row: Cursor, lanes: int | None, writes: Any) -> None:
+    def conclude(self, known: State, row: Cursor, lanes: int | None, writes: Value | None) -> None:
         """Store the outputs that have one element for each row."""
         results = evaluate(self.stages.conclude, known)
         for number, value in zip(self.stages.writes, results, strict=True):
             self.store(row[number], self.lane_strides[number], spread(value, lanes), writes)
 
-    def fetch(self, numbers: Sequence[int], at: Cursor, lanes: int | None, live: Any) -> State:
+    def fetch(
+        self, numbers: Sequence[int], at: Cursor, lanes: int | None, live: Value | None
+    ) -> State:
         """Some of the operands' elements at a cursor."""
         return [
             self.load(at[number], self.lane_strides[number], lanes, live)  # type: ignore[arg-type]
@@ -239,7 +246,7 @@ class Skeleton:
         at: Cursor,
         position: Value,
         lanes: int | None,
-        live: Any,
+        live: Value | None,
     ) -> State:
         """Run a stage on the elements at a cursor: store its outputs, and return its terms."""
         positions = [cast(position, dtype) for dtype in stage.positions]

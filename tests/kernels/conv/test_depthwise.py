@@ -8,6 +8,7 @@ from numba import cuda
 
 import kernels
 import nbtune
+from kernels.conv._reference import depthwise as reference
 from tests import standin
 from tests.kernels.conv.cases import Case
 from tests.kernels.helpers import assert_close, both_devices, fetch, place, poisoned
@@ -175,3 +176,17 @@ def test_bfloat16_on_the_cpu_is_refused():
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     with pytest.raises(TypeError, match="bfloat16, which needs CUDA"):
         kernels.depthwise(X.astype(bfloat16), W.astype(bfloat16), device="cpu")
+
+
+@pytest.mark.parametrize(("stride", "padding"), [((2, 3), (2, 1)), (1, "same"), (2, "valid")])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_reference_is_pytorchs_convolution(stride, padding):
+    torch = pytest.importorskip("torch")
+    case = Case((2, 3, 9, 11), multiplier=2, dtype=np.float64)
+    x, w, bias = case.x, case.w[:, None], case.bias
+    tensors, options = map(torch.from_numpy, (x, w, bias)), (stride, padding, (2, 1))
+    expected = torch.conv2d(*tensors, *options, groups=3).relu().numpy()
+    assert_close(reference(x, w, *options, bias, activation="relu"), expected, atol=1e-13)
+    x, w = x[0].transpose(1, 2, 0), w.transpose(2, 3, 0, 1).reshape(3, 4, 3, 2)
+    found = reference(x, w, *options, bias, layout="NHWC", activation="relu")
+    assert_close(found, expected[0].transpose(1, 2, 0), atol=1e-13)
