@@ -4,6 +4,7 @@ A `@staged` function gets a kernel's run-time numbers as `Value`s, whose operato
 instructions, and branches and loops on them with `where`, `when` and `loop`.
 """
 
+# ruff: noqa: F401
 from .staging import ConstantType, compile_time, loop, staged, statement, when
 from .values import (
     Integer,
@@ -18,32 +19,3 @@ from .values import (
     spread,
 )
 from .vectors import bitcast, cast, each_lane, fma, iota, lanes_from, maximum, minimum, pack, where
-
-__all__ = [
-    "ConstantType",
-    "Integer",
-    "Number",
-    "PointerValue",
-    "Value",
-    "as_value",
-    "bitcast",
-    "builder",
-    "cast",
-    "compile_time",
-    "each_lane",
-    "fma",
-    "iota",
-    "lanes_from",
-    "lanewise",
-    "llvm_type",
-    "loop",
-    "maximum",
-    "minimum",
-    "on_cuda",
-    "pack",
-    "spread",
-    "staged",
-    "statement",
-    "when",
-    "where",
-]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -130,33 +128,6 @@ def pick(vector: Value, lanes: Value) -> Value:
     for i in range(result.lanes or 1):
         result = result.like(builder().insert_element(result.ir, vector[lanes[i]].ir, I32(i)))
     return result
-
-
-_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "and": operator.and_,
-    "or": operator.or_,
-    "min": minimum,
-    "max": maximum,
-}
-
-
-@staged
-def horizontal(value: Value, combine: Any) -> Value:
-    """Reduce a vector to a scalar by halves, always in the same order.
-
-    `combine` is "add", "mul", "min", "max", "and", "or", or a staged function of two values.
-    """
-    combine = _COMBINERS.get(combine, combine)
-    lanes = value.lanes or 1
-    if lanes & (lanes - 1):
-        raise ValueError(f"horizontal() needs a power of two of lanes, not {lanes}")
-    while lanes > 1:
-        lanes //= 2
-        low, high = (shuffle(value, value, range(at, at + lanes)) for at in (0, lanes))
-        value = combine(low, high)
-    return value[0] if value.lanes else value
 
 
 @staged

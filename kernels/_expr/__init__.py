@@ -9,6 +9,7 @@ as a `constexpr`, and `apply` it there, to scalars or to SIMD vectors, on the CP
     out[i] = apply(PROGRAM, total, bias[i])      # in the kernel
 """
 
+# ruff: noqa: F401
 from .graph import (
     ARITY,
     COMBINERS,
@@ -34,39 +35,3 @@ from .graph import (
 )
 from .lowering import OPERATIONS, apply, boundary_dtype, emit, evaluate, register_dtype
 from .program import ACTIVATION_REFERENCES, ACTIVATIONS, Program, activate, conversion, epilogue
-
-__all__ = [
-    "ACTIVATIONS",
-    "ACTIVATION_REFERENCES",
-    "ARITY",
-    "COMBINERS",
-    "COMPARISONS",
-    "DTYPES",
-    "HALVES",
-    "OPERATIONS",
-    "OPERATOR",
-    "REDUCTIONS",
-    "Expr",
-    "Program",
-    "activate",
-    "apply",
-    "boundary_dtype",
-    "constant",
-    "conversion",
-    "dtype_of",
-    "emit",
-    "epilogue",
-    "erf",
-    "evaluate",
-    "first_extreme",
-    "fma",
-    "is_float",
-    "name_of",
-    "operate",
-    "position",
-    "reduce",
-    "register_dtype",
-    "resolve",
-    "variable",
-    "where",
-]

@@ -17,18 +17,7 @@ from numba import TypingError
 from numba.core import types
 from numba.extending import intrinsic
 
-from .._codegen import (
-    Value,
-    bitcast,
-    cast,
-    each_lane,
-    fma,
-    loop,
-    maximum,
-    minimum,
-    on_cuda,
-    where,
-)
+from .._codegen import Value, bitcast, cast, each_lane, fma, loop, maximum, minimum, on_cuda, where
 from .._codegen.internals import Signature, TargetContext, Typed, TypingContext, cgutils, from_dtype
 from .._codegen.staging import VectorType
 from .._codegen.values import as_value, builder, emitting, llvm_type, narrow, spread, widen

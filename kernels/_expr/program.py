@@ -273,10 +273,7 @@ def activate(name: str | None, x: Expr) -> Expr:
 
 
 def epilogue(
-    dtype: DType,
-    bias: Any = False,
-    activation: str | None = None,
-    result: DType | None = None,
+    dtype: DType, bias: Any = False, activation: str | None = None, result: DType | None = None
 ) -> Program:
     """The program `result(activation(total + bias))`, computed in `dtype`.
 

@@ -1,6 +1,6 @@
 """What the CPU kernels are made of: SIMD vectors, unrolled register tiles and threads.
 
-Everything here but `team`, `as_storage`, `aligned_empty` and `lanes_of` is called from `@njit` code
+Everything here but `team`, `as_storage` and `lanes_of` is called from `@njit` code
 or from `@staged` functions. Vectors have the usual operators in both. The parts that CUDA shares
 are defined in `_codegen`.
 
@@ -21,8 +21,9 @@ are defined in `_codegen`.
     double(team(), as_storage(x), as_storage(out))
 """
 
+# ruff: noqa: F401
 from .._codegen.staging import compile_time, loop, staged, when
-from .._codegen.values import HALF, Integer, PointerValue, Value, as_storage, lanewise
+from .._codegen.values import Integer, PointerValue, Value, as_storage, lanewise
 from .._codegen.vectors import (
     bitcast,
     broadcast,
@@ -30,7 +31,6 @@ from .._codegen.vectors import (
     constant,
     fma,
     full_tile,
-    horizontal,
     iota,
     maximum,
     minimum,
@@ -45,7 +45,6 @@ from .memory import (
     REGISTERS,
     VECTOR_BYTES,
     address,
-    aligned_empty,
     at_address,
     fence,
     first_lanes,
@@ -62,52 +61,3 @@ from .memory import (
     store_streaming,
 )
 from .pool import parallel_for, team
-
-__all__ = [
-    "CACHE_LINE",
-    "HALF",
-    "REGISTERS",
-    "VECTOR_BYTES",
-    "Integer",
-    "PointerValue",
-    "Value",
-    "address",
-    "aligned_empty",
-    "as_storage",
-    "at_address",
-    "bitcast",
-    "broadcast",
-    "cast",
-    "compile_time",
-    "constant",
-    "fence",
-    "first_lanes",
-    "fma",
-    "full_tile",
-    "gather",
-    "horizontal",
-    "iota",
-    "lanes_of",
-    "lanewise",
-    "load",
-    "loop",
-    "maximum",
-    "minimum",
-    "parallel_for",
-    "pick",
-    "pinned",
-    "pointer",
-    "prefetch",
-    "reload",
-    "shuffle",
-    "sqrt",
-    "stack",
-    "staged",
-    "store",
-    "store_first",
-    "store_streaming",
-    "team",
-    "transpose",
-    "when",
-    "where",
-]

@@ -12,17 +12,7 @@ from numba import cuda
 
 from nbtune import Config, autotune, cdiv, constexpr
 
-from ..primitives import (
-    fma,
-    index,
-    index_range,
-    load,
-    pointer,
-    registers,
-    shared,
-    store,
-    unroll,
-)
+from ..primitives import fma, index, index_range, load, pointer, registers, shared, store, unroll
 from ._cuda_common import (
     FEWEST_BLOCKS,
     SHARED_BYTES,

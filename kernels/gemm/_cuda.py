@@ -13,9 +13,8 @@ from nbtune import Config, OperationSet, autotune, bucket, cdiv, constexpr, spec
 from .._expr import conversion
 from .._operands import flat, workspace
 from ._cuda_common import RUN, Array, Ints, Meta, blocks, device_limits
-from ._cuda_narrow import add_parts, matrix_vector, vector_tile
+from ._cuda_fma import TILED, add_parts, matrix_vector, tiled, vector_tile
 from ._cuda_tensor import TENSOR, tensor
-from ._cuda_tiled import TILED, tiled
 from ._plan import GemmProblem, by_value
 from ._spec import GemmSpec, spec_of, tolerance
 

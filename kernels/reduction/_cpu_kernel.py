@@ -32,15 +32,7 @@ from .._simd import (
 )
 from ._problem import Stage
 from ._schedule import RowSpec
-from ._skeleton import (
-    Cursor,
-    Skeleton,
-    State,
-    advance,
-    divide,
-    divide_up,
-    locate,
-)
+from ._skeleton import Cursor, Skeleton, State, advance, divide, divide_up, locate
 
 Array = np.ndarray
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import cuda, types
+from numba import cuda
+from numba.core import types
 
 import nbtune
 

@@ -85,7 +85,7 @@ def test_masked_lanes_do_not_touch_memory():
     assert out.tolist() == [1, 2, 3, 0]
 
 
-def test_fill_gather_reduce_and_pointer_arithmetic():
+def test_fill_gather_and_pointer_arithmetic():
     @njit
     def kernel(x, out, n):
         p = pointer(x) + 2
@@ -96,10 +96,10 @@ def test_fill_gather_reduce_and_pointer_arithmetic():
         simd.fence()
         room[0] = p[-1]
         v = load(room, 0, 4)
-        return simd.horizontal(v, "max"), simd.horizontal(load(x, 0, 8), "add"), v[0], v[n]
+        return v[0], v[1], v[2], v[n]
 
     out = np.empty(4, np.float32)
-    assert kernel(np.arange(8, dtype=np.float32), out, 3) == (4, 28, 1, -np.inf)
+    assert kernel(np.arange(8, dtype=np.float32), out, 3) == (1, 3, 4, -np.inf)
     assert out.tolist() == [3, 2, 1, 0]
 
 

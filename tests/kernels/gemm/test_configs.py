@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernels._simd import team
-from kernels.gemm import _cpu, _cpu_kernel, _cuda, _cuda_narrow
+from kernels.gemm import _cpu, _cpu_kernel, _cuda, _cuda_fma
 from tests.kernels.gemm.cases import BF16, check_every_choice, pair, prepared, random
 from tests.kernels.helpers import both_devices, every_choice
 
@@ -135,4 +135,4 @@ def test_tf32_and_bfloat16(dtype, layouts, shape):
 @pytest.mark.sweep
 def test_every_matrix_vector_config():
     labels = check_shapes("cuda", [(1, 127, 1000), (7, 129, 1000)], layouts=("rows", "columns"))
-    assert all(ran(labels, _cuda_narrow.VECTOR))
+    assert all(ran(labels, _cuda_fma.VECTOR))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kernels._simd import VECTOR_BYTES
-from kernels.gemm import _cuda, _cuda_narrow
+from kernels.gemm import _cuda, _cuda_fma
 from tests import standin
 from tests.kernels.gemm.cases import BF16, pair, prepared
 from tests.kernels.helpers import ARCHITECTURES, compile_for, launched_kernels
@@ -62,8 +62,8 @@ def test_matrix_times_vector_reads_the_matrix_once():
         ((129, 136, 64), "f2", "ieee", ("rows", "rows"), _cuda.TENSOR),
         ((129, 136, 520), "f4", "tf32", ("rows", "rows"), _cuda.TENSOR),
         ((129, 136, 520), BF16, "ieee", ("rows", "columns"), _cuda.TENSOR),
-        ((1, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda_narrow.VECTOR[:2]),
-        ((7, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda_narrow.VECTOR[2:]),
+        ((1, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda_fma.VECTOR[:2]),
+        ((7, 127, 129), "f4", "ieee", ("rows", "columns"), _cuda_fma.VECTOR[2:]),
     ],
 )
 def test_every_config_compiles_for_every_architecture(shape, dtype, precision, layouts, configs):
