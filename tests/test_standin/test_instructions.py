@@ -194,15 +194,40 @@ def test_fma_rounds_once():
     assert each("fma.rn.f32 out, x, x, y;", "f4", x, -(x * x))[0] == 2.0**-24
 
 
-APPROXIMATE = {"ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "sqrt": np.sqrt}
-APPROXIMATE |= {"rsqrt": lambda x: x**-0.5, "tanh": np.tanh, "sin": np.sin, "cos": np.cos}
+def ulps(count):
+    return lambda y: count * 2.0 ** (np.floor(np.log2(abs(y))) - 23)
 
 
-@pytest.mark.parametrize("name", APPROXIMATE)
-def test_approximate(name):
-    x = np.linspace(0.1, 3, 64, dtype="f4")
-    result = each(f"{name}.approx.f32 out, x;", "f4", x)
-    np.testing.assert_allclose(result, APPROXIMATE[name](x), rtol=1e-3, atol=1e-6)
+# Each instruction's function, and the error that the PTX manual allows in a result.
+APPROXIMATE = {
+    "ex2.approx.f32 out, x": (np.exp2, ulps(2)),
+    "rcp.approx.f32 out, x": (np.reciprocal, ulps(1)),
+    "div.approx.f32 out, 3.0, x": (lambda x: 3 / x, ulps(2)),
+    "div.full.f32 out, 3.0, x": (lambda x: 3 / x, ulps(2)),
+    "sqrt.approx.f32 out, x": (np.sqrt, lambda y: 2**-23 * y),
+    "rsqrt.approx.f32 out, x": (lambda x: x**-0.5, lambda y: 2**-22.9 * y),
+    "lg2.approx.f32 out, x": (np.log2, lambda y: 2**-22 * np.maximum(abs(y), 1)),
+    "tanh.approx.f32 out, x": (np.tanh, lambda y: 2**-11 * y),
+    "sin.approx.f32 out, x": (np.sin, lambda y: 2**-20.5),
+    "cos.approx.f32 out, x": (np.cos, lambda y: 2**-20.5),
+}
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("instruction", APPROXIMATE)
+def test_approximate_instructions_err_as_far_as_they_may(instruction):
+    x, (function, bound) = np.linspace(0.1, 3, 256, dtype="f4"), APPROXIMATE[instruction]
+    exact = function(x.astype("f8"))
+    error = (each(f"{instruction};", "f4", x) - exact) / bound(exact)
+    assert -1 <= error.min() < -0.9 and 0.9 < error.max() <= 1
+
+
+def test_special_values_of_approximate_instructions():
+    x = np.array([0, -np.inf, np.inf, np.nan], "f4")
+    np.testing.assert_equal(each("ex2.approx.f32 out, x;", "f4", x), [1, 0, np.inf, np.nan])
+    np.testing.assert_equal(each("tanh.approx.f32 out, x;", "f4", x), [0, -1, 1, np.nan])
+    coarse = each("rcp.approx.ftz.f64 out, x;", "f8", np.array([3.0]))
+    assert coarse.view("u4")[0] == 0 and abs(3 * coarse[0] - 1) < 2**-19
 
 
 LANE = np.arange(32)

@@ -18,7 +18,7 @@ rng = np.random.default_rng(0)
 
 
 def stored(matrix, dtype):
-    """Small integers, in the bits of a tensor-core type."""
+    """Values that a tensor-core type holds exactly, in its bits."""
     if dtype == "bf16":
         return (np.ascontiguousarray(matrix, "f4").view("u4") >> 16).astype("u2")
     return np.ascontiguousarray(matrix, "f2" if dtype in ("f16", "fp16") else "f4")
@@ -38,31 +38,86 @@ def per_lane(action, pointer, first, count):
     """
 
 
-@pytest.mark.parametrize(
-    ("dtype", "k"), [("f16", 16), ("bf16", 16), ("f16", 8), ("bf16", 8), ("tf32", 8)]
-)
-def test_mma(dtype, k):
-    a, b, c = (rng.integers(-8, 8, shape) for shape in ((16, k), (k, 8), (16, 8)))
+def mma(dtype, a, b, c):
+    """`a @ b + c` for stacks of 16 x k, k x 8 and 16 x 8 matrices, by one instruction each."""
+    k = a.shape[-1]
     group, member = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4
     i, j, n = np.arange(k // 2), np.arange(k // 4), np.arange(4)
     if dtype == "tf32":
-        a_parts, b_parts = a[group + 8 * (i % 2), member + 4 * (i // 2)], b[member + 4 * j, group]
+        a_parts = a[:, group + 8 * (i % 2), member + 4 * (i // 2)]
+        b_parts = b[:, member + 4 * j, group]
     else:
-        a_parts = a[group + 8 * (i // 2 % 2), 2 * member + i % 2 + 8 * (i // 4)]
-        b_parts = b[2 * member + j % 2 + 8 * (j // 2), group]
-    outputs = group + 8 * (n // 2), 2 * member + n % 2
+        a_parts = a[:, group + 8 * (i // 2 % 2), 2 * member + i % 2 + 8 * (i // 4)]
+        b_parts = b[:, 2 * member + j % 2 + 8 * (j // 2), group]
+    outputs = slice(None), group + 8 * (n // 2), 2 * member + n % 2
     a_parts, b_parts, d = stored(a_parts, dtype), stored(b_parts, dtype), stored(c[outputs], "f32")
 
-    words = a_parts[0].nbytes // 4
+    words = a_parts[0, 0].nbytes // 4
     body = f"""
+        mov.u32 %r20, %ctaid.x; mad.lo.u32 %t, %r20, 32, %t;
         {per_lane("ld", "%a0", 0, words)} {per_lane("ld", "%a1", 4, words // 2)}
         {per_lane("ld", "%a2", 8, 4)}
         mma.sync.aligned.m16n8k{k}.row.col.f32.{dtype}.{dtype}.f32
             {registers(8, 4)}, {registers(0, words)}, {registers(4, words // 2)}, {registers(8, 4)};
         st.global.v4.b32 [%a2], {registers(8, 4)};
     """
-    run(body, a_parts, b_parts, d, arch=80)
-    np.testing.assert_array_equal(d, (a @ b + c)[outputs])
+    run(body, a_parts, b_parts, d, blocks=len(a), arch=80)
+    result = np.empty(c.shape, "f4")
+    result[outputs] = d
+    return result
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("f16", 16), ("bf16", 16), ("f16", 8), ("bf16", 8), ("tf32", 8)]
+)
+def test_mma(dtype, k):
+    a, b, c = (rng.integers(-8, 8, shape) for shape in ((2, 16, k), (2, k, 8), (2, 16, 8)))
+    np.testing.assert_array_equal(mma(dtype, a, b, c), a @ b + c)
+
+
+def dot_products(dtype, a, b, c):
+    """`sum(a * b) + c` for each row, as the first output of an mma."""
+    k = 8 if dtype == "tf32" else 16
+    left, right, start = (np.zeros((len(c), *shape)) for shape in ((16, k), (k, 8), (16, 8)))
+    left[:, 0, : a.shape[1]], right[:, : a.shape[1], 0], start[:, 0, 0] = a, b, c
+    return mma(dtype, left, right, start)[:, 0, 0]
+
+
+def check_sums(gpu):
+    """Cases that follow from the rule, and sums recorded on the card if a file of them is named."""
+    kept = {"H100": 25, "A100": 24}[gpu]
+    ulp, last = 2.0**-23, 2.0**-kept
+    cases = [
+        (1, [1.75 * ulp], 1 + ulp),  # the sum is cut, not rounded
+        (-1, [-1.75 * ulp], -1 - ulp),
+        (1, [last] * 8, 1 + 8 * last),
+        (1, [last / 2] * 8, 1),  # each term is cut before it is added
+        (1, [-last / 2] * 8, 1),
+        (1, [ulp / 2, *[0] * 7, ulp / 2], 1 + ulp * (gpu == "H100")),  # 16 or 8 at a time
+        (1, [np.inf], np.inf),
+        (np.inf, [-np.inf], np.nan),
+        (2.0**127, [2.0**127], np.inf),
+    ]
+    c, terms, expected = zip(*cases, strict=True)
+    a = np.array([[*each, *[0] * (16 - len(each))] for each in terms])
+    np.testing.assert_array_equal(dot_products("bf16", a, np.ones_like(a), c), expected)
+    # 1.5 * 1.5 is above 2, but is aligned by the exponent of its inputs.
+    a, b = np.array([[1.5, last, -1.5]]), np.array([[1.5, 1, 1.5]])
+    assert dot_products("bf16", a, b, [0]) == last
+
+    if recorded := os.environ.get("STANDIN_RECORDED_SUMS"):
+        for name, dtype in ("fp16", "f16"), ("bf16", "bf16"), ("tf32", "tf32"):
+            a, b, c, d = (np.load(recorded)[f"{gpu}_{name}_{part}"] for part in "abcd")
+            np.testing.assert_array_equal(dot_products(dtype, a, b, c.ravel()), d.ravel())
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_mma_cuts_its_terms_and_its_sum(gpu):
+    command = [sys.executable, "-c", f"import {__name__} as tests; tests.check_sums({gpu!r})"]
+    env, root = standin.environment(devices=gpu), Path(__file__).parents[2]
+    done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("trans", ["", ".trans"])

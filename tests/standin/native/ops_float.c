@@ -1,5 +1,4 @@
-/* Floating-point instructions and conversions. The 16-bit types compute in f64 and round once.
- * Approximate instructions give the accurate result, which is within their error bounds. */
+/* Floating-point instructions and conversions. The 16-bit types compute in f64 and round once. */
 #include "machine.h"
 #include <fenv.h>
 
@@ -33,8 +32,59 @@ OP(set_rounding) { fesetround((int[]){FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, 
     }
 FLOATING(f32, f) FLOATING(f64, )
 
-LANEWISE(lg2, f32, log2f(a)) LANEWISE(sin, f32, sinf(a)) LANEWISE(cos, f32, cosf(a))
-LANEWISE(div_approx, f32, fabsf(b) > 0x1p126f ? a * copysignf(0, b) : a / b)
+/* Approximate instructions err by as much as the PTX manual allows, up or down as a hash of the
+ * input says. A result that is zero or a power of two is left exact: libdevice counts on that. */
+static inline bool errs_upward(f64 input) { return bits_of_f32(input) * 0x9E3779B1u >> 31; }
+
+static inline bool is_kept(f64 exact) {
+    u64 bits;
+    memcpy(&bits, &exact, 8);
+    return !(bits << 12) || exact != exact;
+}
+
+/* The float32 that is farthest from `exact` and within `bound` of it, or else the nearest. */
+static inline f32 off_by(f64 exact, f64 bound, f64 input) {
+    if (is_kept(exact) || !isfinite((f32)exact)) return exact;
+    f32 far = exact + (errs_upward(input) ? bound : -bound);
+    if (fabs(far - exact) > bound) far = nextafterf(far, exact);
+    return fabs(far - exact) > bound ? exact : far;
+}
+
+static inline f32 off_by_share(f64 exact, f64 share, f64 input) { return off_by(exact, share * fabs(exact), input); }
+
+static inline f32 off_by_ulps(f64 exact, int ulps, f64 input) {
+    f32 power = f32_from_bits(bits_of_f32(exact) & 0x7F800000);
+    return off_by(exact, ulps * 0x1p-23 * (fabs(exact) < power ? power / 2 : power), input);
+}
+
+static inline f32 within_one(f32 a) { return a > 1 ? 1 : a < -1 ? -1 : a; }
+
+static inline f32 wave(f64 exact, f32 angle) {
+    return within_one(off_by(exact, fabsf(angle) <= 2 * M_PI ? exp2(-20.5) : exp2(-14.7), angle));
+}
+
+LANEWISE(ex2_approx, f32, off_by_ulps(exp2(a), 2, a))
+LANEWISE(rcp_approx, f32, off_by_ulps(1.0 / a, 1, a))
+LANEWISE(div_full, f32, off_by_ulps((f64)a / b, 2, a + b))
+LANEWISE(div_approx, f32, fabsf(b) > 0x1p126f ? a * copysignf(0, b) : off_by_ulps((f64)a / b, 2, a + b))
+LANEWISE(sqrt_approx, f32, off_by_share(sqrt(a), 0x1p-23, a))
+LANEWISE(rsqrt_approx, f32, off_by_share(1 / sqrt(a), exp2(-22.9), a))
+LANEWISE(lg2_approx, f32, off_by(log2(a), 0x1p-22 * MAX(1, fabs(log2(a))), a))
+LANEWISE(tanh_approx, f32, within_one(off_by_share(tanh(a), 0x1p-11, a)))
+LANEWISE(sin_approx, f32, wave(sin(a), a))
+LANEWISE(cos_approx, f32, wave(cos(a), a))
+
+/* With .ftz, these read and give only the upper word. */
+static inline f64 upper_word(f64 a) {
+    u64 bits;
+    memcpy(&bits, &a, 8);
+    bits &= ~0ull << 32;
+    f64 cut;
+    memcpy(&cut, &bits, 8);
+    return a != a ? a : cut;
+}
+LANEWISE(rcp_coarse, f64, upper_word(1 / upper_word(a)))
+LANEWISE(rsqrt_coarse, f64, upper_word(1 / sqrt(upper_word(a))))
 
 /* Rounding to odd keeps enough for a second, narrower rounding to be the correct one. */
 static f64 odd_sum(f64 a, f64 b) {

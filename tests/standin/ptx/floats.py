@@ -90,8 +90,10 @@ def _float_arithmetic(b: Builder, op: Op, type: str) -> None:
     rounding = _ROUNDINGS[(op.take("rn") if narrow else op.take("rn", "rz", "rm", "rp")) or "rn"]
     keeps_nan = extreme and bool(op.take("NaN"))
     name = "fma" if op.name == "mad" else op.name
-    if op.take("approx", "full") == "approx" and name == "div":
-        name = "div_approx"
+    if (accuracy := op.take("approx", "full")) and type == "f32":
+        name = f"{name}_{accuracy}"
+    elif accuracy and ftz and type == "f64":
+        name = f"{name}_coarse"
     if narrow and name == "fma":
         name = "fma_narrow"
 
