@@ -1,52 +1,129 @@
-"""Other libraries' arrays, seen as NumPy or Numba arrays without a copy."""
+"""Any library's arrays, seen without a copy: as NumPy's on the host, as `DeviceView` on a GPU."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from . import _numba_cuda
+from ._gpu import LEGACY_STREAM, device_holding, numba_cuda, on_device, stream_handle
+
+Shape = tuple[int, ...]
+
+WIDEST_ACCESS = 16  # bytes. No CUDA load or store asks for more alignment.
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
+_numbers = itertools.count()
+
+
+class Layout:
+    """All that there is to know of an array but for its address. Get one from `Layout.of`.
+
+    Attributes:
+        shape, strides, dtype, size, ndim: As NumPy has them.
+        device: The ordinal of its GPU, or None on the host.
+        misalignment: On a GPU, its address modulo 16. On the host, 0.
+        order: Numba's name for the strides: "C", "F", or "A" for any other.
+        number: No other layout has this one, so it is a quick key.
+    """
+
+    __slots__ = (
+        *("shape", "strides", "dtype", "device", "readonly", "misalignment"),
+        *("size", "ndim", "order", "number", "type_key"),
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        shape: Shape,
+        strides: Shape,
+        dtype: np.dtype[Any],
+        device: int | None = None,
+        readonly: bool = False,
+        misalignment: int = 0,
+    ) -> None:
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+        self.device, self.readonly, self.misalignment = device, readonly, misalignment
+        self.size, self.ndim = math.prod(shape), len(shape)
+        self.order, self.number = order_name(shape, strides, dtype.itemsize), next(_numbers)
+        self.type_key = dtype, self.ndim, self.order, readonly, device
+
+    @staticmethod
+    def of(view: View) -> Layout:
+        """The layout of a NumPy array or a `DeviceView`."""
+        if isinstance(view, DeviceView):
+            return view.layout
+        return _layout(view.shape, view.strides, view.dtype, None, not view.flags.writeable, 0)
+
+    def __repr__(self) -> str:
+        place = "the host" if self.device is None else f"GPU {self.device}"
+        return f"<Layout {self.dtype}{list(self.shape)}, strides {self.strides}, on {place}>"
+
+
+_layout = functools.lru_cache(maxsize=8192)(Layout)
 
 
 class DeviceView:
-    """Where an array lies on the GPU.
+    """An array on a GPU: its `layout`, its address `ptr`, and an `owner` that keeps it alive.
 
-    Numba's launcher takes it as it does its own arrays, and it is 20 times cheaper to make.
+    `stream` is the one that its library works on, or None if no work can be pending. Every kernel
+    takes one in place of an array, and it is 20 times cheaper to make than Numba's.
     """
 
-    __slots__ = ("dtype", "owner", "ptr", "readonly", "shape", "size", "stream", "strides")
+    __slots__ = ("layout", "owner", "ptr", "stream")
     __cuda_memory__ = True
 
     def __init__(
         self,
         ptr: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...] | None,
+        shape: Sequence[int],
+        strides: Sequence[int] | None,
         dtype: np.dtype[Any],
         owner: Any,
         readonly: bool = False,
-        stream: int = 0,
+        stream: int | None = None,
+        device: int | None = None,
     ) -> None:
-        self.ptr, self.shape, self.dtype, self.owner = ptr, shape, dtype, owner
-        self.strides = _dense_strides(shape, dtype.itemsize) if strides is None else strides
-        self.size, self.readonly = math.prod(shape), readonly
-        self.stream = stream  # The handle of the stream on which the data is ready.
+        shape = tuple(shape)
+        strides = dense_strides(shape, None, dtype.itemsize) if strides is None else tuple(strides)
+        device = device_holding(ptr) if device is None else device
+        self.layout = _layout(shape, strides, dtype, device, readonly, ptr % WIDEST_ACCESS)
+        self.ptr, self.owner, self.stream = ptr, owner, stream
+
+    @staticmethod
+    def at(ptr: int, layout: Layout, owner: Any, stream: int | None = None) -> DeviceView:
+        """The view with a known layout."""
+        view = _new(DeviceView)
+        view.layout, view.ptr, view.owner, view.stream = layout, ptr, owner, stream
+        return view
 
     @property
-    def _strided_memory_view_shim(self) -> DeviceView:
-        return self
-
-    _layout = _strided_memory_view_shim
+    def shape(self) -> Shape:
+        return self.layout.shape
 
     @property
-    def strides_in_bytes(self) -> tuple[int, ...]:
-        return self.strides
+    def strides(self) -> Shape:
+        return self.layout.strides
 
-    is_contiguous_c = is_contiguous_f = True  # Numba asks only about arrays of no dimensions.
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.layout.dtype
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    @property
+    def readonly(self) -> bool:
+        return self.layout.readonly
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -56,27 +133,28 @@ class DeviceView:
 
     def to_numba(self, record: bool = False) -> Any:
         """The same memory as a Numba device array."""
-        from ._backends.package import cuda
-
+        cuda = numba_cuda()
         if cuda.__name__ != "numba.cuda":
             return cuda.as_cuda_array(self)
-        from numba.cuda.cudadrv import devicearray, driver
-
         low, high = extent(self.shape, self.strides, self.dtype.itemsize)
-        pointer = driver.binding.CUdeviceptr(self.ptr)
-        memory = driver.MemoryPointer(cuda.current_context(), pointer, high - low, owner=self)
-        if record:
-            return devicearray.DeviceRecord(self.dtype, gpu_data=memory)
-        return devicearray.DeviceNDArray(self.shape, self.strides, self.dtype, gpu_data=memory)
+        return _numba_cuda.device_array(self.ptr, high - low, self.layout, self, record)
+
+
+View = np.ndarray[Any, Any] | DeviceView
+_new = object.__new__
 
 
 @functools.lru_cache(maxsize=1024)
-def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def dense_strides(shape: Shape, order: Shape | None = None, itemsize: int = 1) -> Shape:
+    """The strides of a dense array whose axes run from slowest to fastest as in `order`, or C's."""
+    strides = [0] * len(shape)
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
 
 
-@functools.lru_cache(maxsize=1024)
-def layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str:
+def order_name(shape: Shape, strides: Shape, itemsize: int) -> str:
     """Numba's name for a memory layout: "C", "F", or "A" for any other."""
     for name, order in (("C", -1), ("F", 1)):
         step = itemsize
@@ -89,7 +167,7 @@ def layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> s
     return "A"
 
 
-def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+def extent(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """The range of bytes that an array covers, counted from its first element."""
     if 0 in shape:
         return 0, 0
@@ -97,38 +175,9 @@ def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> t
     return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + itemsize
 
 
-def is_numba_array(value: Any) -> bool:
-    """Whether `value` is one of numba-cuda's own device arrays or records."""
-    kind = type(value)
-    return hasattr(kind, "_strided_memory_view_shim") and any(
-        base.__module__.startswith("numba.cuda") for base in kind.__mro__
-    )
-
-
-def view_of(value: Any) -> np.ndarray[Any, Any] | DeviceView | None:
-    """The memory behind `value`, or None if it is no array. Reads its interface once."""
-    kind = type(value)
-    if isinstance(value, np.ndarray | DeviceView):
-        return value
-    if isinstance(value, np.void) and value.dtype.names:
-        return np.asarray(value)
-    if is_numba_array(value):
-        pointer = value.device_ctypes_pointer.value or 0
-        return DeviceView(pointer, value.shape, value.strides, value.dtype, value)
-    if isinstance(value, type | np.generic):
-        return None
-    if kind.__module__.startswith("numba.cuda.simulator"):
-        return getattr(value, "_ary", None)
-    if getattr(value, "requires_grad", False) is True:
-        raise TypeError(
-            "this tensor requires grad, and a Numba kernel would cut it from the graph; "
-            "pass tensor.detach(), or make the call inside a torch.autograd.Function"
-        )
-    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
-        return _from_interface(value, interface)
-    if hasattr(kind, "__dlpack__"):
-        return _from_dlpack(value)
-    return None
+def address(view: View) -> int:
+    """Where an array's first element lies."""
+    return view.ptr if isinstance(view, DeviceView) else view.ctypes.data
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -139,8 +188,119 @@ def bfloat16() -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16)
 
 
-def _is_bfloat16(value: Any) -> bool:
-    return str(getattr(value, "dtype", "")).endswith("bfloat16")
+def is_numba_array(value: object) -> bool:
+    """Whether `value` is one of numba-cuda's own device arrays or records."""
+    return _readers[type(value)] is _from_numba
+
+
+def view_of(value: Any) -> View | None:
+    """The memory behind an array, as a NumPy array or a `DeviceView`. None for anything else.
+
+    Takes NumPy's, Numba's, PyTorch's and CuPy's arrays, and any with DLPack or the CUDA array
+    interface. Raises `TypeError` for a tensor whose memory does not hold all that it means.
+    """
+    return _readers[type(value)](value)
+
+
+class _Readers(dict[type, Callable[[Any], View | None]]):
+    """How to view each type of value. The interfaces take ten times as long as attributes."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], View | None]:
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        reader: Callable[[Any], View | None] = _from_protocols
+        if issubclass(kind, np.ndarray | DeviceView):
+            reader = lambda value: value  # noqa: E731
+        elif issubclass(kind, np.void):
+            reader = lambda value: np.asarray(value) if value.dtype.names else None  # noqa: E731
+        elif issubclass(kind, type | np.generic):
+            reader = lambda value: None  # noqa: E731
+        elif _numba_cuda.is_device_array_type(kind):
+            reader = _from_numba
+        elif kind.__module__.startswith("numba.cuda.simulator"):
+            reader = _numba_cuda.simulated_contents
+        elif torch and issubclass(kind, torch.Tensor):
+            reader = _from_tensor
+        elif cupy and issubclass(kind, cupy.ndarray):
+            reader = _from_cupy
+        if len(self) >= 1024:
+            self.clear()
+        self[kind] = reader
+        return reader
+
+
+_readers = _Readers()
+
+
+def _from_numba(array: Any) -> DeviceView:
+    """The view is kept on the array, whose layout never changes. It owns the memory alone."""
+    try:
+        return array._nbtune_view
+    except AttributeError:
+        memory = array.gpu_data
+        device = memory.context.device.id if array.size else None
+        ptr = array.device_ctypes_pointer.value or 0
+        view = DeviceView(ptr, array.shape, array.strides, array.dtype, memory, device=device)
+        array._nbtune_view = view
+        return view
+
+
+def _from_cupy(array: Any) -> DeviceView:
+    memory, cuda = array.data, sys.modules["cupy"].cuda
+    ptr, device = memory.ptr, memory.device_id
+    layout = _layout(array.shape, array.strides, array.dtype, device, False, ptr % WIDEST_ACCESS)
+    stream = cuda.get_current_stream(device).ptr
+    return DeviceView.at(ptr, layout, array, stream if stream > 1 else LEGACY_STREAM)
+
+
+def _from_tensor(tensor: Any) -> View:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        raise TypeError(
+            "this tensor requires grad, and a Numba kernel would cut it from the graph; "
+            "pass tensor.detach(), or make the call inside a torch.autograd.Function"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError(
+            "this tensor is a lazy conjugate or negation, whose memory holds other values; "
+            "pass tensor.resolve_conj().resolve_neg()"
+        )
+    # These two are PyTorch's only private parts in use. Their public forms take 1 and 3 us.
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TypeError("this tensor has a tangent, which a Numba kernel would drop; detach() it")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"this tensor is {tensor.layout}, not dense; pass tensor.to_dense()")
+    if tensor.is_cuda:
+        ptr, device = tensor.data_ptr(), tensor.get_device()
+        layout = _tensor_layout(
+            tensor.shape, tensor.stride(), tensor.dtype, device, ptr % WIDEST_ACCESS
+        )
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        return DeviceView.at(ptr, layout, tensor, stream or LEGACY_STREAM)
+    if not tensor.is_cpu:
+        raise TypeError(f"this tensor is on {tensor.device}; move it to the CPU or a CUDA device")
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(bfloat16())
+    return tensor.numpy()
+
+
+@functools.lru_cache(maxsize=8192)
+def _tensor_layout(
+    shape: Shape, steps: Shape, torch_dtype: object, device: int, misalignment: int
+) -> Layout:
+    name = str(torch_dtype).removeprefix("torch.")
+    dtype = bfloat16() if name == "bfloat16" else np.dtype(name)
+    strides = tuple(step * dtype.itemsize for step in steps)
+    return _layout(tuple(shape), strides, dtype, device, False, misalignment)
+
+
+def _from_protocols(value: Any) -> View | None:
+    has_dlpack = hasattr(type(value), "__dlpack__")
+    interface = getattr(value, "__cuda_array_interface__", None)
+    # Before version 3, as in JAX's arrays, the interface says nothing of pending work.
+    if interface is not None and (interface.get("version", 0) >= 3 or not has_dlpack):
+        return _from_interface(value, interface)
+    return _from_dlpack(value) if has_dlpack else None
 
 
 def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
@@ -148,38 +308,30 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
         raise TypeError("masked device arrays are not supported; pass the data without its mask")
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V":
-        dtype = bfloat16() if _is_bfloat16(value) else np.dtype(interface.get("descr", dtype))
-    pointer, readonly = interface["data"]
-    strides = interface.get("strides")
-    stream = interface.get("stream") or _framework_stream(value)
-    shape = tuple(interface["shape"])
-    return DeviceView(pointer, shape, strides and tuple(strides), dtype, value, readonly, stream)
+        is_bfloat16 = str(getattr(value, "dtype", "")).endswith("bfloat16")
+        dtype = bfloat16() if is_bfloat16 else np.dtype(interface.get("descr", dtype))
+    ptr, readonly = interface["data"]
+    stream = stream_handle(interface["stream"]) if interface.get("stream") else None
+    strides = interface.get("strides") or None
+    return DeviceView(ptr or 0, interface["shape"], strides, dtype, value, bool(readonly), stream)
 
 
-def _from_dlpack(value: Any) -> np.ndarray[Any, Any] | DeviceView:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.is_cpu:  # 5 us less than DLPack.
-        if value.dtype is torch.bfloat16:
-            return value.view(torch.int16).numpy().view(bfloat16())
-        return value.numpy()
-    if value.__dlpack_device__()[0] not in _DLPACK_CUDA:
-        return np.from_dlpack(value)
+def _from_dlpack(value: Any) -> View:
+    place, device = value.__dlpack_device__()
+    if place not in _DLPACK_CUDA:
+        is_bfloat16 = getattr(getattr(value, "dtype", None), "kind", "") == "V"
+        return np.asarray(value) if is_bfloat16 else np.from_dlpack(value)  # NumPy cannot read it.
+    numba_cuda()
     from cuda.core.utils import StridedMemoryView
 
-    # The producer orders its work before stream 1, which is DLPack's name for the default stream.
+    # The producer orders its work before stream 1, which is DLPack's name for the legacy stream.
     view = StridedMemoryView.from_dlpack(value, stream_ptr=1)
-    strides = view.strides and tuple(step * view.dtype.itemsize for step in view.strides)
-    return DeviceView(view.ptr, view.shape, strides, view.dtype, (view, value), view.readonly, 1)
-
-
-def _framework_stream(value: Any) -> int:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.is_cuda:
-        return torch.cuda.current_stream(value.device).cuda_stream
-    cupy = sys.modules.get("cupy")
-    if cupy and isinstance(value, cupy.ndarray):
-        return cupy.cuda.get_current_stream().ptr
-    return 0
+    dtype, steps = view.dtype, view.strides
+    strides = [step * dtype.itemsize for step in steps] if steps else None
+    owner = view, value
+    return DeviceView(
+        view.ptr, view.shape, strides, dtype, owner, view.readonly, LEGACY_STREAM, int(device)
+    )
 
 
 def as_array(value: Any) -> Any:
@@ -201,13 +353,8 @@ def as_array(value: Any) -> Any:
 
 def stream_of(value: Any) -> Any:
     """Return the stream that the library owning `value` works on, as a Numba stream, or 0."""
-    if isinstance(value, np.ndarray) or is_numba_array(value):
+    view = view_of(value.detach() if getattr(value, "requires_grad", False) is True else value)
+    if not isinstance(view, DeviceView) or not view.stream:
         return 0
-    handle = _framework_stream(value)
-    if not handle and not hasattr(value, "is_cuda"):
-        handle = getattr(value, "__cuda_array_interface__", {}).get("stream", 0)
-    if not handle:
-        return 0
-    from ._backends.package import cuda
-
-    return cuda.external_stream(handle)
+    with on_device(view.layout.device or 0):
+        return numba_cuda().external_stream(view.stream)

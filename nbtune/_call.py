@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import DeviceView, is_numba_array, layout, view_of
+from ._arrays import DeviceView, is_numba_array, order_name, view_of
 from ._config import key_value
+from ._gpu import choose_stream, current_device, ordered
+from ._numba_cuda import type_code
 
 Meta = dict[str, Any]
+Dim3 = tuple[int, int, int]
+Placement = tuple[Dim3, Dim3, int, int]  # A launch's grid, block, shared memory and stream.
+NO_PLACEMENT: Placement = (1, 1, 1), (1, 1, 1), 0, 0  # Of what is not a kernel.
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, *np.sctypeDict.values()}) - {
     np.void,
     np.datetime64,
@@ -34,6 +40,49 @@ class Geometry(NamedTuple):
         return self.block is not None and not callable(self.block) and key_value(self.block)
 
 
+NOWHERE = Geometry()
+
+
+def dim3(label: str, value: Any) -> Dim3:
+    """A grid or a block, with all three sizes."""
+    if type(value) is int and value >= 0:
+        return value, 1, 1
+    try:
+        sizes = [*map(operator.index, value if isinstance(value, tuple | list) else [value])]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(
+            f"{label} must be an integer of 0 or more, or up to three, not {value!r}; "
+            f"to divide and round up, use nbtune.cdiv"
+        )
+    x, y, z, *_ = *sizes, 1, 1
+    return x, y, z
+
+
+def streams_of(given: Any, converted: Meta) -> tuple[int, tuple[int, ...]]:
+    """The stream to launch on, and the others that the converted arguments' libraries work on."""
+    producers: list[int | None] = []
+    for value in converted.values():
+        if type(value) is DeviceView:
+            producers.append(value.stream)
+        else:
+            producers += [view.stream for view in leaves(value) if type(view) is DeviceView]
+    return choose_stream(given or None, producers)
+
+
+def ordered_launch(
+    launch: Callable[[], Any], placement: Placement, others: tuple[int, ...]
+) -> Callable[[], Any]:
+    """`launch`, in its turn among the work on the `others` streams."""
+
+    def run() -> None:
+        with ordered(current_device(), placement[3], others):
+            launch()
+
+    return run
+
+
 @dataclasses.dataclass(slots=True)
 class Call:
     """The arguments by name, and those of them that a compiled kernel takes in another form."""
@@ -54,6 +103,17 @@ class Call:
     @property
     def operands(self) -> Meta:
         return self.arguments | self.converted
+
+    def streams(self) -> tuple[int, tuple[int, ...]]:
+        return streams_of(self.geometry.stream, self.converted)
+
+    def devices(self) -> Iterator[tuple[str, int]]:
+        """The GPU of each array that is on one, after the name of its argument."""
+        for name, value in self.operands.items():
+            for leaf in leaves(value):
+                view = view_of(leaf) if is_numba_array(leaf) else leaf
+                if isinstance(view, DeviceView) and view.size:
+                    yield name, view.layout.device or 0
 
     def replacing(self, arguments: Meta) -> Call:
         """This call with some arguments changed."""
@@ -85,9 +145,12 @@ def adopt(name: Any, value: Any, converted: Meta) -> tuple[Any, bool]:
     """
     kind = type(value)
     if kind in _numba_array_types:
-        return value._numba_type_._code, True
+        return (type_code(value), view_of(value).layout.device), True  # type: ignore[union-attr]
     if kind is tuple and SCALAR_TYPES.issuperset(kinds := tuple(map(type, value))):
         return kinds, False
+    if kind in _device_types and type(view := view_of(value)) is DeviceView:
+        converted[name] = view
+        return view.layout.type_key, True
     description, operand, on_gpu = _adopt(value)
     if operand is not value:
         converted[name] = operand
@@ -95,6 +158,7 @@ def adopt(name: Any, value: Any, converted: Meta) -> tuple[Any, bool]:
 
 
 _numba_array_types: set[type] = set()
+_device_types: set[type] = set()  # Other types that have been on a GPU. Knowing saves 1 us.
 
 
 def _adopt(value: Any) -> tuple[Any, Any, bool]:
@@ -122,13 +186,13 @@ def _adopt(value: Any) -> tuple[Any, Any, bool]:
         return (kind, first[0]), value, first[2]
     if is_numba_array(value):
         _numba_array_types.add(kind)
-        return value._numba_type_._code, value, True
+        return adopt(None, value, {})[0], value, True
     if is_transfer_hint(value):
         return (kind, _adopt(value.value)[0]), value, False
     view = view_of(value)
     if isinstance(view, DeviceView):
-        order = layout(view.shape, view.strides, view.dtype.itemsize)
-        return (view.dtype, len(view.shape), order, view.readonly), view, True
+        _device_types.add(kind)
+        return view.layout.type_key, view, True
     if view is not None:
         simulated = kind.__module__.startswith("numba")
         return (view.dtype, view.ndim, view.flags.num, kind), value if simulated else view, False
@@ -183,4 +247,4 @@ def type_name(operand: Any) -> str:
     if view is None:
         return type(operand).__name__
     dtype = view.dtype.name if view.dtype.kind == "f" else str(view.dtype)
-    return f"{dtype}[{len(view.shape)}d {layout(view.shape, view.strides, view.dtype.itemsize)}]"
+    return f"{dtype}[{view.ndim}d {order_name(view.shape, view.strides, view.dtype.itemsize)}]"

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ._backends import Compiled, Launch, target_for
 from ._backends.base import MAX_REGISTERS
-from ._call import Call, Meta, adopt
-from ._config import LAUNCH_OPTIONS, Config, Space, constant_key, frozen, is_constexpr
+from ._call import (
+    NO_PLACEMENT,
+    Call,
+    Geometry,
+    Meta,
+    Placement,
+    adopt,
+    dim3,
+    ordered_launch,
+    streams_of,
+)
+from ._config import LAUNCH_OPTIONS, Config, Space, cdiv, constant_key, frozen, is_constexpr
 from ._errors import Illegal, Refused
 from ._options import Function, Options, advice
 from ._source.naming import find_stored, stored_form
 from ._store.records import Result
 
+FORALL_BLOCK = 256
+_DEFAULT_STREAMS = streams_of(None, {})
 _P = inspect.Parameter
 STARRED = (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
 
@@ -48,6 +61,7 @@ class Candidate:
         self.signature = whole.replace(parameters=passed)
         self.constexprs = tuple(p.name for p in passed if is_constexpr(p.annotation))
         self.takes_stream = not self.target.is_compiled and "stream" in self.signature.parameters
+        self.takes_block = "block" in self.signature.parameters  # As an argument of the caller's.
         self.caller: inspect.Signature | None = None  # A set's signature, where it differs.
         self._builds: dict[Any, Compiled] = {}
 
@@ -182,6 +196,8 @@ class Entry:
     def __init__(self, candidate: Candidate, config: Config) -> None:
         self.candidate, self.config = candidate, config
         self.values = candidate.defaults(config) | dict(config)
+        # The launch options that are in `meta`, and so come before the decorator's.
+        self._chosen = {*LAUNCH_OPTIONS} & {*self.values, *candidate.heuristics}
 
     @functools.cached_property
     def result(self) -> Result:
@@ -222,26 +238,78 @@ class Entry:
     def build(self, call: Call) -> Compiled:
         return self.candidate.build(*self.bind(call))
 
-    def prepare(self, call: Call, builds: dict[Any, Compiled] | None = None) -> Launch:
-        """The launch for `call`. Raises `Refused` if there is none.
+    def resolve(
+        self, call: Call, builds: dict[Any, Compiled]
+    ) -> tuple[Compiled, Meta, Placement, tuple[int, ...]]:
+        """The code for `call`, its operands, its placement, and the streams to order it with.
 
         `builds` remembers compiled code between calls that have the same types and constants.
         """
         meta, call = self.bind(call)
-        candidate, builds = self.candidate, {} if builds is None else builds
+        candidate, target = self.candidate, self.candidate.target
         key: Any = self
         if candidate.heuristics:
             key = self, *[constant_key(meta[name]) for name in candidate.heuristics]
         compiled = builds.get(key)
         if compiled is None:
             compiled = builds[key] = candidate.build(meta, call)
-        return compiled.prepare(meta, meta | call.converted if call.converted else meta, call, self)
+        operands = meta | call.converted if call.converted and target.is_compiled else meta
+        if not target.is_kernel:
+            return compiled, operands, NO_PLACEMENT, ()
+        return compiled, operands, *self.placement(meta, call.converted, call.geometry)
+
+    def prepare(self, call: Call, builds: dict[Any, Compiled] | None = None) -> Launch:
+        """The launch for `call`. Raises `Refused` if there is none."""
+        compiled, operands, placement, others = self.resolve(call, {} if builds is None else builds)
+        launch = compiled.prepare(operands, placement)
+        return ordered_launch(launch, placement, others) if others else launch
 
     def option(self, name: str, meta: Meta) -> Any:
         """The grid, block or shared memory that the config or else the decorator asks for."""
-        if name in LAUNCH_OPTIONS and (name in self.values or name in self.candidate.heuristics):
-            return meta[name]
-        return getattr(self.candidate.options, name)
+        return meta[name] if name in self._chosen else getattr(self.candidate.options, name)
+
+    def placement(
+        self, meta: Meta, converted: Meta, asked: Geometry
+    ) -> tuple[Placement, tuple[int, ...]]:
+        """Where a kernel is launched, and the streams to order it with. Puts the block in `meta`.
+
+        What the caller wrote comes first, then the config, then the decorator.
+        """
+        grid, block, stream, sharedmem, tasks = asked
+        name = self.candidate.title
+        if block is None:
+            block = self.option("block", meta)
+        if callable(block):
+            block = block(meta)
+        if block is None:
+            if tasks is None:
+                raise TypeError(
+                    f"{name} has no block size: put block= in its configs or on @autotune, "
+                    f"or launch it as {name}[grid, block](...)"
+                )
+            block = FORALL_BLOCK
+        if not self.candidate.takes_block:
+            meta["block"] = block
+        threads = dim3("block", block)
+        if tasks is not None:
+            count = tasks(meta) if callable(tasks) else tasks
+            grid = cdiv(count, threads[0] * threads[1] * threads[2])
+        elif grid is None:
+            grid = self.candidate.options.grid
+        if callable(grid):
+            grid = grid(meta)
+        if grid is None:
+            raise TypeError(
+                f"{name} has no grid: pass grid= to @autotune, or launch it as {name}[grid](...) "
+                f"or {name}.forall(n)(...)"
+            )
+        if sharedmem is None:
+            sharedmem = self.option("sharedmem", meta)
+        if callable(sharedmem):
+            sharedmem = sharedmem(meta)
+        size = operator.index(sharedmem) if sharedmem else 0
+        stream, others = streams_of(stream, converted) if stream or converted else _DEFAULT_STREAMS
+        return (dim3("grid", grid), threads, size, stream), others
 
 
 def name_of(function: Any) -> str:

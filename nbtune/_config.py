@@ -246,13 +246,13 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 def key_value(value: Any) -> Any:
     """What `value` adds to a key: a scalar its value, an array its shape."""
     if type(value) in _PLAIN:
-        return value
+        return value if value == value else math.nan  # In a tuple, one NaN equals itself.
     if isinstance(value, tuple | list):
         return tuple([item if type(item) is int else key_value(item) for item in value])
     if isinstance(value, dict):
         return tuple((name, key_value(item)) for name, item in sorted(value.items()))
     if isinstance(value, numbers.Number) and hasattr(value, "item"):
-        return value.item()
+        return key_value(item) if type(item := value.item()) is float else item
     shape = getattr(value, "shape", None)
     if not isinstance(shape, tuple) or isinstance(value, str):
         return value

@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
-from ._call import Call
 from ._candidates import Candidate, name_of
 from ._config import KeyPart
 from ._options import Function, Options
-from ._plans import Plan
-from ._signatures import check_names
+from ._spec import check_names
 from ._tuned import Tuned
 
 F = TypeVar("F")
@@ -47,8 +45,7 @@ class TunedFunction(Tuned):
 class Specialized(TunedFunction):
     """A function with compile-time parameters and nothing to race."""
 
-    def _plan_for(self, call: Call) -> Plan:
-        return Plan(self, list(self._entries()), "its only config")
+    _races = False
 
 
 def _unwrapped(function: Any, options: Options) -> tuple[Any, Options]:

@@ -6,52 +6,67 @@ Looping over the arguments costs 3 us for a kernel of four; the same steps writt
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 
-from ._call import SCALAR_TYPES, Call, Geometry, adopt
+from ._backends.binding import under_way
+from ._call import NOWHERE, SCALAR_TYPES, Call, Geometry, adopt
 from ._config import Bucket, bucketed, constant_key, key_value
-from ._errors import TuningError, is_declining
-from ._settings import TOKEN_SCOPE, TOKEN_SOURCE, current_settings, token
-
-if TYPE_CHECKING:
-    from ._tuned import Tuned
+from ._errors import Refused, TuningError, is_declining
+from ._gpu import current_device
+from ._plans import Memory
+from ._settings import TOKEN_SCOPE, TOKEN_SOURCE
+from ._spec import KernelSpec
 
 _P = inspect.Parameter
-NOWHERE = Geometry()
 
 # Each name here begins with `nb_` and ends with `_`, to keep clear of the user's parameters.
 _FUNCTION = """
 def entry({parameters}):
     if {surplus}:
-        nb_tuned_._reject(nb_more_, nb_named_)
+        nb_reject_(nb_more_, nb_named_)
     nb_converted_ = nb_nothing_
     nb_gpu_ = {needs_gpu}
     {describe}
     nb_key_ = {token}, nb_gpu_ and nb_device_(), {key}
-    nb_plan_ = nb_lookup_(nb_key_)
-    if nb_plan_ is not None and not nb_converted_ and (nb_direct_ := nb_plan_.direct) is not None:
-        if (nb_allows_ := nb_plan_.allows) is not None:
-            nb_meta_ = nb_plan_.meta.copy()
-            {fill}
-        if nb_allows_ is None or nb_allows_(nb_meta_):
-            nb_tuned_._last = nb_plan_.first
-            try:
-                return nb_direct_({operands})
-            except nb_error_ as nb_caught_:
-                if not nb_declining_(nb_caught_):
-                    raise
     if {stream} is not None:
-        nb_at_ = nb_geometry_(nb_at_[0], nb_at_[1], {stream}, nb_at_[3], nb_at_[4])
-    nb_call_ = nb_call_type_({{{arguments}}}, nb_converted_, nb_at_, nb_gpu_)
-    if nb_plan_ is None:
-        return nb_tuned_._miss(nb_key_, nb_call_)
-    return nb_plan_.launch(nb_key_, nb_call_)
+        nb_at_ = nb_tuple_(nb_geometry_, (nb_at_[0], nb_at_[1], {stream}, nb_at_[3], nb_at_[4]))
+    nb_plan_ = nb_lookup_(nb_key_)
+    if nb_plan_ is not None and not nb_binding_:
+        {short_cut}
+    return nb_launch_(nb_key_, nb_call_type_({{{arguments}}}, nb_converted_, nb_at_, nb_gpu_))
+"""
+_OF_FUNCTION = """
+        if not nb_converted_ and (nb_direct_ := nb_plan_.direct) is not None:
+            if (nb_allows_ := nb_plan_.allows) is not None:
+                nb_meta_ = nb_plan_.meta.copy()
+                {fill}
+            if nb_allows_ is None or nb_allows_(nb_meta_):
+                nb_memory_.last = nb_plan_.first
+                try:
+                    return nb_direct_({operands})
+                except nb_error_ as nb_caught_:
+                    if not nb_declining_(nb_caught_):
+                        raise
+"""
+_OF_KERNEL = """
+        if (nb_place_ := nb_plan_.place) is not None:
+            nb_meta_ = nb_plan_.meta.copy()
+            if nb_block_:
+                nb_meta_["block"] = nb_at_[1]
+            {fill}
+            if (nb_allows_ := nb_plan_.allows) is None or nb_allows_(nb_meta_):
+                try:
+                    nb_start_ = nb_place_(nb_meta_, nb_converted_, nb_at_)
+                except nb_refused_:
+                    pass
+                else:
+                    nb_memory_.last = nb_plan_.first
+                    return nb_start_()
 """
 # The key is one flat tuple: a nested one for each array costs 0.1 us to build, hash and compare.
 _DESCRIBE = """
@@ -86,15 +101,6 @@ class _Buckets(dict[Any, Any]):
         return rounded
 
 
-def _current_device() -> int:
-    return _streams().current_device()
-
-
-@functools.cache
-def _streams() -> Any:
-    return importlib.import_module("._backends.streams", __package__)
-
-
 def _key_value(value: Any, label: str) -> Any:
     value = key_value(value)
     try:
@@ -107,18 +113,35 @@ def _key_value(value: Any, label: str) -> Any:
     return value
 
 
-def entry_for(tuned: Tuned) -> Callable[..., Any]:
-    """The function that a call of `tuned` runs."""
-    signature, parts = tuned.__signature__, tuned._options.key or ()
+def _reject(spec: KernelSpec, more: tuple[Any, ...], named: dict[str, Any]) -> None:
+    given = f"an argument {next(iter(named))!r}" if named else f"{len(more)} too many arguments"
+    message = f"{spec.name}({', '.join(spec.signature.parameters)}) got {given}"
+    chosen = sorted(spec.model.tuned_names & {*spec.model.target.signature().parameters})
+    if chosen and (more or named.keys() & spec.model.tuned_names):
+        message += f"; leave out {', '.join(chosen)}, which the configs choose"
+    raise TypeError(message)
+
+
+def entry_for(
+    spec: KernelSpec, memory: Memory, launch: Callable[[Hashable, Call], Any]
+) -> Callable[..., Any]:
+    """The function that a call runs. Unless its plan has a short cut, it ends in `launch`."""
+    signature, parts = spec.signature, spec.options.key or ()
     names = list(signature.parameters)
     keyed = {p.name if isinstance(p, Bucket) else p for p in parts if not callable(p)}
     arguments = "".join(f"{name!r}: {name}, " for name in names)
     scope: dict[str, Any] = {
-        "tuned": tuned,
-        "lookup": tuned._plans.get,
+        "launch": launch,
+        "memory": memory,
+        "lookup": memory.plans.get,
+        "reject": functools.partial(_reject, spec),
+        "binding": under_way,  # A binding must see each launch.
+        "refused": Refused,
+        "tuple": tuple.__new__,
+        "nan": math.nan,
         "nothing": {},  # Never written to.
         **TOKEN_SCOPE,
-        "device": _current_device,
+        "device": current_device,
         "error": TuningError,
         "declining": is_declining,
         "type": type,
@@ -137,9 +160,9 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
     }
     describe, key = [], []
     for i, name in enumerate(names):
-        if name in tuned._constexprs:
+        if name in spec.constexprs:
             key.append(f"nb_constant_({name})")
-        if name in tuned._typed or name in keyed:
+        if name in spec.typed or name in keyed:
             describe.append(_describe(i, name, name in keyed))
             key.append(f"nb_kind{i}_, nb_form{i}_, nb_rank{i}_")
     if any(map(callable, parts)):
@@ -152,8 +175,9 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
             key.append(f"nb_buckets{index}_[nb_value{names.index(part.name)}_]")
         else:
             key.append(f"nb_value{names.index(part)}_")
-    if tuned._is_kernel:
-        key.append("nb_at_ is not nb_nowhere_ and nb_at_.fixed_block")
+    if spec.is_kernel:
+        describe.append("\n    nb_block_ = nb_at_[1] is not None and nb_at_.fixed_block")
+        key.append("nb_block_")
     kinds = {p.kind for p in signature.parameters.values()}
     surplus = ["nb_more_"] * (_P.VAR_POSITIONAL not in kinds)
     surplus += ["nb_named_"] * (_P.VAR_KEYWORD not in kinds)
@@ -161,65 +185,23 @@ def entry_for(tuned: Tuned) -> Callable[..., Any]:
     source = _FUNCTION.format(
         parameters=", ".join(_parameters(signature, adds_stream)),
         surplus=" or ".join(surplus) or "False",
-        needs_gpu=tuned._needs_gpu,
+        needs_gpu=spec.needs_gpu,
         token=TOKEN_SOURCE,
         describe="".join(describe),
         key=", ".join(key),
         arguments=arguments,
-        fill="; ".join(f"nb_meta_[{name!r}] = {name}" for name in names),
-        operands=", ".join(name for name in names if name not in tuned._constexprs),
-        stream="stream" if adds_stream or tuned._takes_stream else "nb_none_",
+        short_cut=(_OF_KERNEL * spec.is_kernel + _OF_FUNCTION).format(
+            fill="; ".join(f"nb_meta_[{name!r}] = {name}" for name in names),
+            operands=", ".join(name for name in names if name not in spec.constexprs),
+        ),
+        stream="stream" if adds_stream or spec.takes_stream else "nb_none_",
     )
     scope |= {"more": (), "named": {}, "none": None}
     namespace = {f"nb_{name}_": value for name, value in scope.items()}
-    exec(compile(source, f"<nbtune: call of {tuned.__name__}>", "exec"), namespace)
+    exec(compile(source, f"<nbtune: call of {spec.name}>", "exec"), namespace)
     entry = namespace["entry"]
-    entry.__name__ = entry.__qualname__ = tuned.__name__
+    entry.__name__ = entry.__qualname__ = spec.name
     return entry
-
-
-def shortcut_for(tuned: Tuned) -> Callable[..., Any]:
-    """See `Tuned.shortcut`."""
-    known: Any = (None,) * 5
-
-    def launch(*args: Any) -> Any:
-        nonlocal known
-        state, epoch, direct, entry, pick = known
-        if epoch is tuned._epoch and state == token():
-            if direct is None:
-                return tuned(*args)
-            tuned._last = entry
-            try:
-                return direct(*pick(args))
-            except TuningError as error:
-                if not is_declining(error):
-                    raise
-        result = tuned(*args)
-        known = token(), tuned._epoch, *_direct(tuned, args)
-        return result
-
-    return launch
-
-
-def _direct(tuned: Tuned, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-    """The plain function that does this call, its entry, and what picks its arguments."""
-    call, names = tuned._call_of(args, {}), list(tuned.__signature__.parameters)
-    settings = current_settings()
-    if call.converted or call.on_gpu or settings._recorder or settings.mode == "online":
-        return None, None, None
-    if len(args) != len(names) or not (prepared := tuned._plan_for(call).prepare(call)):
-        return None, None, None
-    entry, kept = prepared[0], [i for i, name in enumerate(names) if name not in tuned._constexprs]
-    direct = (
-        None if entry.candidate.caller else entry.build(call).direct(tuple(names[i] for i in kept))
-    )
-    if not kept or kept == list(range(kept[0], kept[-1] + 1)):
-        return (
-            direct,
-            entry,
-            operator.itemgetter(slice(kept[0], kept[-1] + 1) if kept else slice(0)),
-        )
-    return direct, entry, operator.itemgetter(*kept)
 
 
 def _describe(i: int, name: str, keyed: bool) -> str:
@@ -228,7 +210,7 @@ def _describe(i: int, name: str, keyed: bool) -> str:
         i=i,
         name=name,
         of_array=f"{value}{name}.shape",
-        of_scalar=f"{value}{name}",
+        of_scalar=f"{value}{name} if {name} == {name} else nb_nan_",  # One NaN equals itself.
         of_other=f"{value}nb_value_(nb_converted_.get({name!r}, {name}), {name!r})",
     )
 

@@ -20,9 +20,14 @@ class Driver(NamedTuple):
         return 13 if self.version[0] >= 13 and all(cc >= (7, 5) for _, cc in self.gpus) else 12
 
 
+def driver_library() -> ctypes.CDLL:
+    """Raises `OSError` if no driver is installed."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def find_driver() -> Driver | None:
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = driver_library()
     except OSError:
         return None
 

@@ -2,63 +2,46 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._backends import geometry
-from ._call import Call, Geometry
+from ._call import Geometry, dim3
 from ._candidates import Entry
 from ._config import canonical, spelled
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
-from ._plans import Plan
-from ._race.contest import Contest, log
+from ._online import online_plan
+from ._plans import LaunchPlan, Memory
+from ._race.contest import TuningState
 from ._race.race import is_finished, race
 from ._race.runs import failure
 from ._store import files
 from ._store.records import Record, nearest_first
 from ._store.store import TROUBLE, Store, report_trouble
 
-if TYPE_CHECKING:
-    from ._tuned import Tuned
-
 MANY_KEYS = 20
 _BARRING = ("build", "run", "check", "crash")
 
 
-def plan_for(tuned: Tuned, call: Call) -> Plan:
-    contest = Contest(tuned, call)
-    _check_block(tuned, call)
-    if (recorder := contest.settings._recorder) is not None:
-        return recorder._plan_for(contest)
-    plan = known_plan(contest) or _new_plan(contest)
-    about = {"address": contest.address, "source": plan.source}
-    log.debug("%s: %s, from %s", contest.title, plan.first.result.label, plan.source, extra=about)
-    if plan.lasting:
-        tuned._sources[contest.settings.cache_dir, contest.address.text] = plan.source
-    return plan
-
-
-def known_plan(contest: Contest) -> Plan | None:
+def stored_plan(contest: TuningState) -> LaunchPlan | None:
     """The plan that takes no race, if the mode has one for this call."""
-    tuned, mode = contest.tuned, contest.settings.mode
+    mode = contest.settings.mode
     if mode == "off":
         return untuned(contest, "mode off: the first valid config")
     shipped = files.shipped(contest.settings.results).get(contest.address.text)
     if shipped and contest.leader(shipped):
-        return Plan(tuned, contest.ranking(shipped), f"the results file {contest.settings.results}")
+        return LaunchPlan(contest.ranking(shipped), f"the results file {contest.settings.results}")
     stored = contest.stored()
     if stored and mode in ("cached", "strict"):
         if contest.leader(stored):
-            return Plan(tuned, contest.ranking(stored), "the cache")
+            return LaunchPlan(contest.ranking(stored), "the cache")
     elif stored and is_finished(contest, record := contest.current(stored)):
         if record.results != stored.results and record.options == stored.options:
             _note_removals(contest, stored, record)
-        return Plan(tuned, contest.ranking(record), "the cache")
+        return LaunchPlan(contest.ranking(record), "the cache")
     barred = known_bad(stored)
     if stored and stored.budgeted and not contest.leader(stored) and mode != "strict":
         with contextlib.suppress(TuningError):
@@ -71,7 +54,7 @@ def known_plan(contest: Contest) -> Plan | None:
         )
         if contest.leader(record):
             source = f"the nearest stored key, {spelled(record.address.key)}"
-            return Plan(tuned, contest.ranking(record), source)
+            return LaunchPlan(contest.ranking(record), source)
     return untuned(contest, "mode cached, with nothing stored: the first valid config", barred)
 
 
@@ -80,13 +63,13 @@ def known_bad(record: Record | None) -> set[str]:
     return {r.id for r in record.results if r.stage in _BARRING} if record else set()
 
 
-def _note_removals(contest: Contest, stored: Record, record: Record) -> None:
+def _note_removals(contest: TuningState, stored: Record, record: Record) -> None:
     """Let `nbtune list` show the winner that is in use."""
     if stored.winner != record.winner and len(record.results) == len(stored.results):
         contest.save(record)
 
 
-def records_of(contest: Contest) -> list[Record]:
+def records_of(contest: TuningState) -> list[Record]:
     """Every record of a kernel by this name, from the results file and the cache."""
     name, settings = contest.address.kernel, contest.settings
     records = [r for r in files.shipped(settings.results).values() if r.address.kernel == name]
@@ -97,12 +80,12 @@ def records_of(contest: Contest) -> list[Record]:
     return records
 
 
-def same_source(contest: Contest) -> Iterable[Record]:
+def same_source(contest: TuningState) -> Iterable[Record]:
     """The records that differ from this contest's in their key or types alone."""
     return (record for record in records_of(contest) if record.address[:3] == contest.address[:3])
 
 
-def untuned(contest: Contest, source: str, barred: Any = ()) -> Plan:
+def untuned(contest: TuningState, source: str, barred: Any = ()) -> LaunchPlan:
     """The configs in their own order, as far as the first that can run this call."""
     entries: list[Entry] = []
     failures = []
@@ -114,12 +97,12 @@ def untuned(contest: Contest, source: str, barred: Any = ()) -> Plan:
             except Refused as error:
                 failures.append(failure(entry, "refused", error))
             else:
-                return Plan(contest.tuned, entries, source)
+                return LaunchPlan(entries, source)
     raise contest.nothing_works(Record(contest.address, tuple(failures)))
 
 
-def _unpruned(contest: Contest) -> Iterator[Entry]:
-    for candidate in contest.tuned._candidates:
+def _unpruned(contest: TuningState) -> Iterator[Entry]:
+    for candidate in contest.spec.candidates:
         if candidate.options.prune_configs_by:
             legal = [entry for entry in candidate.entries() if entry.is_legal(contest.call)]
             yield from candidate.pruned(legal, contest.call)
@@ -127,11 +110,10 @@ def _unpruned(contest: Contest) -> Iterator[Entry]:
             yield from candidate.entries()
 
 
-def _new_plan(contest: Contest) -> Plan:
-    tuned, mode = contest.tuned, contest.settings.mode
+def raced_plan(contest: TuningState, memory: Memory) -> LaunchPlan:
+    """The plan for a call that has no stored one: from a race, wherever one is possible."""
+    mode = contest.settings.mode
     if mode == "strict":
-        from ._explanation import why_missing
-
         raise TuningError(
             f"mode is strict, and {contest.title} has no stored winner: {why_missing(contest)}. "
             f"Run this call once with NBTUNE_MODE=tune, or ship results that cover it."
@@ -144,13 +126,11 @@ def _new_plan(contest: Contest) -> Plan:
         return _once(untuned(contest, "a capture: the first valid config"))
     if _does_nothing(contest):
         return _once(untuned(contest, "an empty grid: the first valid config"))
-    _watch_growth(contest)
+    _watch_growth(contest, memory)
     if mode == "online":
-        from ._online import online_plan
-
-        return online_plan(contest)
+        return online_plan(contest, memory)
     try:
-        return Plan(tuned, contest.ranking(race(contest)), "a race in this process")
+        return LaunchPlan(contest.ranking(race(contest)), "a race in this process")
     except MemoryError as error:
         warn(
             f"{contest.title} runs its first valid config, untuned: its arguments cannot be "
@@ -159,57 +139,58 @@ def _new_plan(contest: Contest) -> Plan:
         return untuned(contest, "no copies to race on: the first valid config")
 
 
-def _once(plan: Plan) -> Plan:
+def _once(plan: LaunchPlan) -> LaunchPlan:
     plan.lasting = False
     return plan
 
 
-def _does_nothing(contest: Contest) -> bool:
+def _does_nothing(contest: TuningState) -> bool:
     """Whether the grid is empty. A race would then say nothing about the key's other calls."""
-    for entry in contest.tuned._entries():
+    for entry in contest.spec.entries():
         if entry.is_legal(contest.call):
             meta, call = entry.bind(contest.call)
-            is_kernel, name = entry.candidate.target.is_kernel, contest.tuned.__name__
-            return is_kernel and 0 in geometry.resolve(name, meta, call.geometry, entry)[0]
+            is_kernel = entry.candidate.target.is_kernel
+            return is_kernel and 0 in entry.placement(meta, {}, call.geometry)[0][0]
     return False
 
 
-def _watch_growth(contest: Contest) -> None:
-    tuned, address = contest.tuned, contest.address
-    fixed = canonical([address.types, [address.key[name] for name in tuned._constexprs]])
-    seen = tuned._state.setdefault("keys", collections.defaultdict(set))
+def _watch_growth(contest: TuningState, memory: Memory) -> None:
+    spec, address = contest.spec, contest.address
+    fixed = canonical([address.types, [address.key[name] for name in spec.constexprs]])
+    seen = memory.key_values
     for name, value in address.key.items():
-        if name in tuned._constexprs or name.startswith("bucket(") or "warned" in seen:
+        if name in spec.constexprs or name.startswith("bucket(") or "growth" in memory.warned:
             continue
         if isinstance(value, str):  # A label, which cannot be rounded.
             continue
         seen[fixed, name].add(canonical(value))
         if len(seen[fixed, name]) == MANY_KEYS:
-            seen["warned"] = True
+            memory.warned.add("growth")
             argument = name if name in contest.call.arguments else "n"
             warn(
-                f"{tuned.__name__} has been tuned for {MANY_KEYS} values of {name}. If it changes "
+                f"{spec.name} has been tuned for {MANY_KEYS} values of {name}. If it changes "
                 f'at every call, let nearby sizes share a winner: key=[bucket("{argument}")].',
                 KeyGrowthWarning,
             )
 
 
-def _check_block(tuned: Tuned, call: Call) -> None:
+def check_block(contest: TuningState, memory: Memory) -> None:
     """Point out a block in `kernel[grid, block]` that replaces those of the configs.
 
     It may be left from before the kernel was tuned, or be half of `kernel[(x, y)]`, which is a
     grid of two dimensions to Triton.
     """
-    at, name = call.geometry, tuned.__name__
-    if not at.fixed_block or "block" in tuned._state:
+    spec, call = contest.spec, contest.call
+    at, name = call.geometry, spec.name
+    if not at.fixed_block or "block" in memory.warned:
         return
     unlaunched, blocks = dataclasses.replace(call, geometry=Geometry()), []
-    for entry in itertools.islice(tuned._entries(), 1000):
+    for entry in itertools.islice(spec.entries(), 1000):
         has_own = entry.candidate.options.block or "block" in entry.config
         if has_own and entry.is_legal(call) and entry.is_legal(unlaunched):
             block = entry.option("block", meta := entry.bind(unlaunched)[0])
             blocks.append(block(meta) if callable(block) else block)
-    if all(geometry.dim3("block", own) == geometry.dim3("block", at.block) for own in blocks):
+    if all(dim3("block", own) == dim3("block", at.block) for own in blocks):
         return
     advice = f"To tune the block, launch it as {name}[lambda meta: grid] or {name}.forall(n)"
     if all(isinstance(part, numbers.Integral) for part in at[:2]) and at.block not in blocks:
@@ -217,5 +198,28 @@ def _check_block(tuned: Tuned, call: Call) -> None:
         if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
             raise ValueError(f"{name}[{at.grid}, {at.block}] means [grid, block]. {comma}")
         advice += f". {comma}"
-    tuned._state["block"] = True
+    memory.warned.add("block")
     warn(f"Every config of {name} runs with a block of {at.block} instead of its own. {advice}.")
+
+
+def why_missing(contest: TuningState) -> str:
+    """What sets this call apart from those that have been tuned."""
+    address, records = contest.address, records_of(contest)
+    for record in (record for record in records if record.address.text == address.text):
+        if not contest.ranking(record):
+            return "none of today's configs has a time for this key"
+        if not contest.leader(record):
+            return "no config that was timed for this key is legal for this call"
+        return "new configs or a stricter check: the race is not finished"
+    stored = [record.address for record in records]
+    same_key = [a for a in stored if (a.types, a.key) == (address.types, address.key)]
+    if same_key and all(a.device != address.device for a in same_key):
+        devices = ", ".join(sorted({a.device for a in same_key}))
+        return f"other device: this key was tuned on {devices}"
+    if same_key or (stored and all(a.checksum != address.checksum for a in stored)):
+        return (
+            "changed source: the kernel, something it calls or captures, its jit options or the "
+            "compiler is not what was tuned"
+        )
+    others = sum(a[:3] == address[:3] for a in stored)
+    return f"new key ({others} other{'s' * (others != 1)} tuned on this device)"

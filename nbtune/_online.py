@@ -7,11 +7,12 @@ import threading
 from typing import Any
 
 from ._backends import Launch, device_for
+from ._backends.binding import noting
 from ._call import Call
 from ._candidates import Entry
 from ._errors import TuningError, is_declining
-from ._plans import Plan
-from ._race.contest import Contest
+from ._plans import UNABLE, LaunchPlan, Memory
+from ._race.contest import TuningState
 from ._race.proposals import Proposals
 from ._race.runs import failure, is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
@@ -20,18 +21,17 @@ from ._store.records import Record, Result
 ROUNDS = 5
 
 
-def online_plan(contest: Contest) -> Plan:
-    place = "online", contest.settings.cache_dir, contest.address.text
-    state = contest.tuned._state
-    if place not in state or state[place].finished:
-        state[place] = _OnlineRace(contest)
-    return _OnlinePlan(contest, state[place])
+def online_plan(contest: TuningState, memory: Memory) -> LaunchPlan:
+    place, races = (contest.settings.cache_dir, contest.address.text), memory.online_races
+    if place not in races or races[place].finished:
+        races[place] = _OnlineRace(contest)
+    return _OnlinePlan(contest, races[place])
 
 
 class _OnlineRace:
     """What the calls for one key share. It keeps no call's arguments."""
 
-    def __init__(self, contest: Contest) -> None:
+    def __init__(self, contest: TuningState) -> None:
         record = contest.current(contest.stored())
         leader = contest.leader(record)
         self.failures: list[Result] = []
@@ -66,7 +66,7 @@ class _OnlineRace:
         self.sampler.drop(self.turn)
         self.turn = next(self._turns, None)
 
-    def conclude(self, contest: Contest) -> Record:
+    def conclude(self, contest: TuningState) -> Record:
         timed = [
             dataclasses.replace(self.entries[index].result, **standing._asdict())
             for index, standing in self.sampler.standings().items()
@@ -82,25 +82,27 @@ class _OnlineRace:
         return record
 
 
-class _OnlinePlan(Plan):
-    def __init__(self, contest: Contest, race: _OnlineRace) -> None:
-        super().__init__(contest.tuned, race.entries, "an online race that is under way")
-        self._race = race
+class _OnlinePlan(LaunchPlan):
+    is_settled = False
 
-    def shorten(self) -> None:
-        """Every call must come through `launch`."""
+    def __init__(self, contest: TuningState, race: _OnlineRace) -> None:
+        super().__init__(race.entries, "an online race that is under way")
+        self._race, self._spec, self._source = race, contest.spec, contest.address.checksum
 
-    def launch(self, key: Any, call: Call) -> Any:
+    def launch(self, call: Call, memory: Memory) -> Any:
         race = self._race
         if race.finished:
-            return self.tuned._miss(key, call)
+            return UNABLE
         if not race.lock.acquire(blocking=False):  # Another thread is being timed.
-            return super().launch(key, call)
+            return super().launch(call, memory)
+        if noting.binding:
+            noting.binding._forget()
         try:
             while race.turn is not None:
                 entry, launch = race.entries[race.turn], None
                 try:
                     launch = entry.prepare(call, self.builds)
+                    memory.last = entry
                     return self._timed(entry, launch, call)
                 except Exception as error:
                     if not is_refusal(error):
@@ -112,12 +114,11 @@ class _OnlinePlan(Plan):
         finally:
             race.lock.release()
             if race.finished:
-                race.conclude(Contest(self.tuned, call))
-        return self.tuned._miss(key, call)
+                race.conclude(TuningState(self._spec, self._source, call, None))
+        return UNABLE
 
     def _timed(self, entry: Entry, launch: Launch, call: Call) -> Any:
         race, device = self._race, device_for(call, [entry.candidate.target])
-        self.tuned._last = entry
         if device.is_capturing():
             return launch()
         returned: list[Any] = []
@@ -131,7 +132,7 @@ class _OnlinePlan(Plan):
                     times.append(timer(lambda: returned.append(launch())))
             return returned[0]
 
-        if do_bench := users_timer(self.tuned._options.do_bench):
+        if do_bench := users_timer(self._spec.options.do_bench):
             given = do_bench(once)
             if len(times) <= 1:  # A timer that repeats its call has timed nothing.
                 race.note(milliseconds(given))

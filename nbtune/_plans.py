@@ -1,35 +1,67 @@
-"""What a key leads to in memory: the entries to launch, best first."""
+"""What a tuned kernel keeps in memory: for each key, the entries to launch, best first."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import collections
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
 
+from ._backends import Compiled, Launch
+from ._backends.binding import Binding, noting, under_way
+from ._call import Call, Geometry, Meta, ordered_launch
+from ._candidates import Entry
 from ._errors import Refused, TuningError, is_declining
+from ._spec import KernelSpec
 
-if TYPE_CHECKING:
-    from ._backends import Compiled, Launch
-    from ._call import Call, Meta
-    from ._candidates import Entry
-    from ._tuned import Tuned
+UNABLE: Any = object()  # From a plan that has no entry for a call, in place of a result.
+
+Place = tuple[Path, str]  # A cache folder, and a record's address in it.
 
 
-class Plan:
+@dataclasses.dataclass
+class Memory:
+    """All that one tuned kernel learns in this process."""
+
+    plans: dict[Hashable, LaunchPlan] = dataclasses.field(default_factory=dict)
+    sources: dict[Place, str] = dataclasses.field(default_factory=dict)  # Of the plans' winners.
+    online_races: dict[Place, Any] = dataclasses.field(default_factory=dict)
+    key_values: dict[Hashable, set[str]] = dataclasses.field(  # To notice a key that keeps growing.
+        default_factory=lambda: collections.defaultdict(set)
+    )
+    warned: set[str] = dataclasses.field(default_factory=set)
+    bindings: weakref.WeakSet[Binding] = dataclasses.field(default_factory=weakref.WeakSet)
+    last: Entry | None = None  # What the last call launched.
+    epoch: int = 0  # How often it has been forgotten.
+
+    def forget(self) -> None:
+        for binding in list(self.bindings):
+            binding._forget()
+        for part in (self.plans, self.sources, self.online_races, self.key_values, self.warned):
+            part.clear()
+        self.epoch += 1
+
+
+class LaunchPlan:
     """Launches the first of its entries that is legal for a call and that the device accepts.
 
-    Where one plain function call is the whole launch of the first entry, `direct` is that
-    function, to be used if `allows` is None or says so of `meta` with the arguments filled in.
+    A warm call skips `launch` where `shorten` has found a quicker way to the first entry: `direct`
+    takes the arguments, and `place` the `meta`, the converted arguments and the geometry of a
+    kernel. Either may be used if `allows` is None, or says so of `meta` with the arguments in it.
     """
 
     lasting = True  # Whether later calls with the same key may use it.
+    is_settled = True  # Whether it need not see those calls.
 
-    def __init__(self, tuned: Tuned, entries: Sequence[Entry], source: str) -> None:
-        self.tuned, self.entries, self.source = tuned, entries, source
+    def __init__(self, entries: Sequence[Entry], source: str) -> None:
+        self.entries, self.first, self.source = entries, entries[0], source
         self.builds: dict[Any, Compiled] = {}
+        self.meta: Meta = {}
+        self.allows: Callable[[Meta], object] | None = None
         self.direct: Callable[..., Any] | None = None
-        self.allows: Callable[[Meta], Any] | None = None
-        self.first = entries[0]
-        self.meta = self.first.values | dict.fromkeys(tuned.__signature__.parameters)
+        self.place: Callable[[Meta, Meta, Geometry], Launch] | None = None
 
     def prepare(self, call: Call) -> tuple[Entry, Launch] | None:
         for entry in self.entries:
@@ -39,30 +71,51 @@ class Plan:
                 continue
         return None
 
-    def launch(self, key: Any, call: Call) -> Any:
-        if (prepared := self.prepare(call)) is None:
-            return self.tuned._miss(key, call)
-        try:
-            return self.start(*prepared)
-        except TuningError as error:
-            if not is_declining(error):
-                raise
-            call.declined = {**(call.declined or {}), prepared[0].result.id: str(error)}
-        return self.launch(key, call)
+    def launch(self, call: Call, memory: Memory) -> Any:
+        """Launch for `call`, and return the result, or `UNABLE`."""
+        while prepared := self.prepare(call):
+            memory.last, launch = prepared
+            if under_way and noting.binding:
+                self._note(noting.binding, prepared[0], call, memory)
+            try:
+                return self.start(launch)
+            except TuningError as error:
+                if not is_declining(error):
+                    raise
+                call.declined = {**(call.declined or {}), prepared[0].result.id: str(error)}
+        return UNABLE
 
-    def start(self, entry: Entry, launch: Launch) -> Any:
-        self.tuned._last = entry
+    def start(self, launch: Launch) -> Any:
         return launch()
 
-    def shorten(self) -> None:
-        """Look for a direct way to the first entry, which a call has compiled by now."""
-        candidate, compiled = self.first.candidate, self.builds.get(self.first)
-        if compiled is None or candidate.caller is not None:
+    def _note(self, binding: Binding, entry: Entry, call: Call, memory: Memory) -> None:
+        memory.bindings.add(binding)
+        if not (self.lasting and self.is_settled):
+            binding._forget()
+        elif entry.candidate.target.is_compiled:  # A launcher's kernels note themselves.
+            compiled, operands, placement, others = entry.resolve(call, self.builds)
+            if 0 not in placement[0]:
+                binding._note(None if others else compiled.step(operands, placement))
+
+    def shorten(self, spec: KernelSpec) -> None:
+        """Look for a quicker way to the first entry, which a call has compiled by now."""
+        entry, candidate = self.first, self.first.candidate
+        compiled = self.builds.get(entry)
+        if compiled is None or candidate.caller is not None or not self.is_settled:
             return
+        names = spec.signature.parameters
+        self.meta = entry.values | dict.fromkeys(names)
         if len(conditions := candidate.conditions) > 1:
             self.allows = lambda meta: all(condition(meta) for condition in conditions)
         elif conditions:
             self.allows = conditions[0]
-        names = self.tuned.__signature__.parameters
-        passed = tuple(name for name in names if name not in self.tuned._constexprs)
-        self.direct = compiled.unchecked(passed)
+
+        def place(meta: Meta, converted: Meta, geometry: Geometry) -> Launch:
+            placement, others = entry.placement(meta, converted, geometry)
+            launch = compiled.prepare(meta | converted if converted else meta, placement)
+            return ordered_launch(launch, placement, others) if others else launch
+
+        if candidate.target.is_kernel:
+            self.place = place
+        else:
+            self.direct = compiled.direct(tuple(n for n in names if n not in spec.constexprs))

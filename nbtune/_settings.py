@@ -37,10 +37,12 @@ _own: contextvars.ContextVar[_Overrides | None] = contextvars.ContextVar("nbtune
 _of_main_thread: list[_Overrides] = []
 
 # `os.environ.get` takes 0.6 us for a name that is unset; the dict behind it takes 0.03 us.
-_lookup = os.environ._data.get  # type: ignore[attr-defined]
+ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_lookup = ENVIRONMENT.get
 _CACHE_DIR, _MODE, _RESULTS, _DEVICE, _VERBOSE = (
     os.environ.encodekey(f"NBTUNE_{name.upper()}") for name in _VARIABLES
 )
+DECIDING_VARIABLES = _CACHE_DIR, _MODE, _RESULTS, _DEVICE  # What a call launches depends on these.
 
 
 def _overrides() -> _Overrides | None:

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from . import _pickling
-from ._call import Call, Geometry
+from ._backends import binding
+from ._call import NOWHERE, Call, Geometry
 from ._candidates import Candidate, Entry
 from ._config import Config, Space
-from ._dispatch import NOWHERE, entry_for, shortcut_for
-from ._errors import Refused, TuningError
+from ._dispatch import entry_for
+from ._errors import Refused, TuningError, is_declining
+from ._explanation import Explanation, explain
+from ._gpu import common_device, current_device, has_several_devices, on_device
+from ._lookup import check_block, raced_plan, stored_plan
 from ._options import Options
-from ._settings import current_settings
-from ._signatures import check_names, fit, is_starred, model_of
+from ._plans import UNABLE, LaunchPlan, Memory
+from ._race.contest import TuningState, log
+from ._settings import current_settings, token
+from ._source.checksum import checksum
+from ._spec import KernelSpec, check_names
+from ._store.store import Store, forget_unsaved, matches
 
-if TYPE_CHECKING:
-    from ._explanation import Explanation
-    from ._plans import Plan
-    from ._store.records import Result
-
+_geometry, _OPEN = tuple.__new__, tuple(NOWHERE)  # 0.15 us less than calling `Geometry`.
 _MOST_PLANS = 1 << 16  # Past this many keys in memory, all are read from the cache again.
 
 
@@ -41,105 +47,117 @@ class Tuned:
     """What `autotune` returns. Call it, or launch it with `[grid]` or `forall`."""
 
     # As a slot, each kernel has its own `__call__`, which saves 0.2 us over forwarding to one.
-    __slots__ = ("__call__", "__dict__", "__weakref__", "_last")
+    __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
     __name__: str
     __qualname__: str
     __signature__: inspect.Signature
 
+    _races = True  # Else it has one config, and needs neither a checksum nor the cache.
+
     def __init__(self, name: str, options: Options) -> None:
         self.__name__ = self.__qualname__ = name
-        self._options = options
+        self._options, self._memory = options, Memory()
         self._homes = _pickling.calling_modules()
         self._candidates: tuple[Candidate, ...] = ()
-        self._plans: dict[Any, Plan] = {}
-        self._sources: dict[Any, str] = {}  # Where the winners in memory came from, by address.
-        self._state: dict[Any, Any] = {}  # What the modes keep about this kernel.
-        self._epoch = object()  # Another one, whenever plans are forgotten.
-        self._last: Entry | None = None
-        self.__call__ = self._without_candidates
+        self.__call__ = self._first_call
         _kernels.add(self)
 
-    def _without_candidates(self, *args: Any, **kwargs: Any) -> None:
-        raise TuningError(f"{self.__name__} has no candidates; add one with .candidate(function)")
+    def _launch(self, key: Hashable, call: Call) -> Any:
+        """One call's whole way. `entry_for` has made its key, and takes a short cut if it can."""
+        memory = self._memory
+        if (device := self._other_device(call)) is not None:
+            with on_device(device):
+                return self._launch((key, device), call)
+        plan = memory.plans.get(key)  # Memory,
+        while plan is None or (result := plan.launch(call, memory)) is UNABLE:
+            with binding.suspended(), self._hinting(call):
+                if not (state := self._tuning_state(call) if self._races else None):
+                    plan = LaunchPlan(list(self._spec.entries()), "its only config")
+                elif recorder := state.settings._recorder:
+                    plan = recorder.plan_for(self, state)
+                else:
+                    check_block(state, memory)
+                    plan = stored_plan(state) or raced_plan(state, memory)  # disk, and the race.
+            self._remember(key, call, plan, state)
+        return result
 
-    def _admit(self, candidates: Sequence[Candidate]) -> None:
-        """Take these candidates in place of those so far."""
-        model = model_of(candidates)
-        signature, names = model.signature, list(model.signature.parameters)
-        if not is_starred(signature):  # Else a later candidate may yet give the names.
-            check_names(self._options, model, self.__name__)
-        constexprs = set().union(*(fit(c, signature, self.__name__) for c in candidates))
-        self._candidates, self.__signature__ = tuple(candidates), signature
-        self._model, self._takes_stream = model, model.takes_stream
-        self._constexprs = tuple(name for name in names if name in constexprs)
-        untyped = constexprs | ({"stream"} if model.takes_stream else set())
-        self._typed = tuple(name for name in names if name not in untyped)
-        self._is_kernel = any(c.target.is_kernel for c in candidates)
-        self._needs_gpu = any(c.target.needs_gpu for c in candidates)
-        self.__dict__.pop("_checksum", None)
-        self._forget()
-        self.__call__ = self._first_call
+    def _remember(
+        self, key: Hashable, call: Call, plan: LaunchPlan, state: TuningState | None
+    ) -> None:
+        memory = self._memory
+        if plan.prepare(call) is None:
+            raise TuningError(f"no config of {self.__name__} can run this call:\n{self._why(call)}")
+        if len(memory.plans) >= _MOST_PLANS:
+            memory.forget()
+        if state:
+            label, about = (
+                plan.first.result.label,
+                {"address": state.address, "source": plan.source},
+            )
+            log.debug("%s: %s, from %s", state.title, label, plan.source, extra=about)
+        if plan.lasting:
+            plan.shorten(self._spec)
+            memory.plans[key] = plan
+            if state and not state.settings._recorder:
+                memory.sources[state.settings.cache_dir, state.address.text] = plan.source
 
-    def _first_call(self, *args: Any, **kwargs: Any) -> Any:
-        check_names(self._options, self._model, self.__name__)
-        self.__call__ = entry = entry_for(self)
-        return entry(*args, **kwargs)
+    def _other_device(self, call: Call) -> int | None:
+        """The GPU that the arguments are on, unless that is the current one."""
+        if not call.on_gpu or not has_several_devices():
+            return None
+        devices = list(call.devices())
+        if not self._spec.is_kernel and len({device for _, device in devices}) > 1:
+            return None  # A launcher may well use several.
+        device = common_device(devices)
+        return None if device == current_device() else device
 
-    def _forget(self) -> None:
-        self._plans.clear()
-        self._sources.clear()
-        self._state.clear()
-        self._epoch = object()
+    def _on_device(self, call: Call) -> contextlib.AbstractContextManager[object]:
+        device = self._other_device(call)
+        return contextlib.nullcontext() if device is None else on_device(device)
 
-    def _reject(self, more: tuple[Any, ...], named: dict[str, Any]) -> None:
-        given = f"an argument {next(iter(named))!r}" if named else f"{len(more)} too many arguments"
-        message = f"{self.__name__}({', '.join(self.__signature__.parameters)}) got {given}"
-        chosen = sorted(self._model.tuned_names & {*self._model.target.signature().parameters})
-        if chosen and (more or named.keys() & self._model.tuned_names):
-            message += f"; leave out {', '.join(chosen)}, which the configs choose"
-        raise TypeError(message)
-
-    def _miss(self, key: Any, call: Call) -> Any:
-        """A call for which memory has no plan, or none with an entry that can run."""
+    @contextlib.contextmanager
+    def _hinting(self, call: Call) -> Iterator[None]:
+        """Add a hint to the usual slips in a function of `meta`."""
         try:
-            plan = self._plan_for(call)
+            yield
         except KeyError as error:
-            names = dict.fromkeys([*call.arguments, *self._model.tuned_names])
+            names = dict.fromkeys([*call.arguments, *self._spec.model.tuned_names])
             error.add_note(f"In {self.__name__}, meta has: {', '.join(names)}")
             raise
         except AttributeError as error:
             if isinstance(error.obj, dict) and error.name in error.obj:
                 error.add_note(f'meta is a dict: write meta["{error.name}"]')
             raise
-        if len(self._plans) >= _MOST_PLANS:
-            self._forget()
-        if plan.prepare(call) is None:
-            raise TuningError(f"no config of {self.__name__} can run this call:\n{self._why(call)}")
-        if plan.lasting:
-            plan.shorten()
-            self._plans[key] = plan
-        return plan.launch(key, call)
-
-    def _plan_for(self, call: Call) -> Plan:
-        from ._lookup import plan_for
-
-        return plan_for(self, call)
 
     def _why(self, call: Call) -> str:
         lines = []
-        for entry, _ in zip(self._entries(), range(50), strict=False):
+        for entry, _ in zip(self._spec.entries(), range(50), strict=False):
             try:
                 entry.prepare(call)
             except Refused as error:
                 lines.append(f"  {entry.result.label}: {error}")
         return "\n".join(lines)
 
-    def _entries(self) -> Iterator[Entry]:
-        return (entry for candidate in self._candidates for entry in candidate.entries())
+    def _admit(self, candidates: Sequence[Candidate]) -> None:
+        """Take these candidates in place of those so far."""
+        self._spec = KernelSpec.of(self.__name__, self.__module__ or "", self._options, candidates)
+        self._candidates, self.__signature__ = self._spec.candidates, self._spec.signature
+        self.__dict__.pop("_checksum", None)
+        self._memory.forget()
+        self.__call__ = self._first_call
 
-    def _find(self, result: Result) -> Entry | None:
-        return next(filter(None, (c.find(result) for c in self._candidates)), None)
+    def _ready_spec(self) -> KernelSpec:
+        if not self._candidates:
+            raise TuningError(
+                f"{self.__name__} has no candidates; add one with .candidate(function)"
+            )
+        check_names(self._options, self._spec.model, self.__name__)
+        return self._spec
+
+    def _first_call(self, *args: Any, **kwargs: Any) -> Any:
+        self.__call__ = entry = entry_for(self._ready_spec(), self._memory, self._launch)
+        return entry(*args, **kwargs)
 
     def _checksummed(self) -> tuple[Any, ...]:
         """What decides the result, apart from the configs."""
@@ -150,24 +168,10 @@ class Tuned:
 
     @functools.cached_property
     def _checksum(self) -> str:
-        from ._source.checksum import checksum
-
         return checksum(self, compiled=False)[:32]
 
-    def _call_of(self, args: Any, kwargs: dict[str, Any], at: Geometry = NOWHERE) -> Call:
-        if not self._candidates:
-            self._without_candidates()
-        if "stream" not in self.__signature__.parameters and "stream" in kwargs:
-            kwargs = dict(kwargs)
-            at = at._replace(stream=kwargs.pop("stream"))
-        try:
-            bound = self.__signature__.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.__name__}{self.__signature__}: {error}") from None
-        bound.apply_defaults()
-        if self._takes_stream:
-            at = at._replace(stream=bound.arguments["stream"])
-        return Call.of(bound.arguments, at, self._needs_gpu)
+    def _tuning_state(self, call: Call) -> TuningState:
+        return TuningState(self._spec, self._checksum, call, self)
 
     def __getitem__(self, launch: Any) -> Placed:
         """`kernel[grid]` or `kernel[grid, block, stream, sharedmem]`. None leaves a part open."""
@@ -177,7 +181,7 @@ class Tuned:
                 f"launch {self.__name__} with [grid] or [grid, block, stream, sharedmem], "
                 f"not with {len(parts)} values"
             )
-        return Placed(self, Geometry(*parts))
+        return Placed(self, _geometry(Geometry, parts + _OPEN[len(parts) :]))
 
     def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Placed:
         """Launch one thread for each of `ntasks`, in blocks of the config's size."""
@@ -188,14 +192,15 @@ class Tuned:
             )
         if not callable(ntasks) and ntasks < 0:
             raise ValueError(f"forall needs a count of 0 or more, not {ntasks}")
-        return Placed(self, Geometry(None, tpb or None, stream, sharedmem or None, ntasks))
+        parts = None, tpb or None, stream, sharedmem or None, ntasks
+        return Placed(self, _geometry(Geometry, parts))
 
     __iter__ = None  # `__getitem__` would make it an endless sequence.
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return (
             self
-            if instance is None or self._model.target.is_compiled
+            if instance is None or self._spec.model.target.is_compiled
             else types.MethodType(self, instance)
         )
 
@@ -209,12 +214,12 @@ class Tuned:
     @property
     def best_config(self) -> Config | None:
         """The config that the last call launched, or None before the first."""
-        return self._last.config if self._last else None
+        return last.config if (last := self._memory.last) else None
 
     @property
     def best_candidate(self) -> str | None:
         """The name of the function that the last call launched, or None before the first."""
-        return (self._last.candidate.name or self.__name__) if self._last else None
+        return (last.candidate.name or self.__name__) if (last := self._memory.last) else None
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Say, without launching, what a call with these arguments would run, and why."""
@@ -231,7 +236,43 @@ class Tuned:
         looks at them: you promise that their types, key and constants stay the same, and that
         `when` and `heuristics` would answer the same. It still follows settings and `clear`.
         """
-        return shortcut_for(self)
+        memory = self._memory
+        known: tuple[Any, ...] = (None,) * 4
+
+        def launch(*args: Any) -> Any:
+            nonlocal known
+            state, epoch, plan, pick = known
+            if epoch != memory.epoch or state != token():
+                result = self(*args)
+                known = token(), memory.epoch, *self._direct_plan(args)
+                return result
+            if plan and not binding.under_way:
+                memory.last = plan.first
+                try:
+                    return plan.direct(*pick(args))
+                except TuningError as error:
+                    if not is_declining(error):
+                        raise
+            return self(*args)
+
+        return launch
+
+    def _direct_plan(self, args: tuple[Any, ...]) -> tuple[LaunchPlan | None, Any]:
+        """The plan whose `direct` makes a call that was just made, and what picks its arguments."""
+        spec, call = self._spec, self._spec.call_of(args, {})
+        settings, names = current_settings(), list(spec.signature.parameters)
+        is_watched = settings._recorder or settings.mode == "online"
+        if call.converted or call.on_gpu or is_watched or len(args) != len(names):
+            return None, None
+        known = stored_plan(self._tuning_state(call)) if self._races else None
+        entries = known.entries if known else () if self._races else list(spec.entries())
+        kept = [i for i, name in enumerate(names) if name not in spec.constexprs]
+        pick = operator.itemgetter(*kept) if len(kept) > 1 else lambda a: [a[i] for i in kept]
+        for plan in (LaunchPlan([entry], "a shortcut") for entry in entries):
+            if plan.prepare(call):
+                plan.shorten(spec)
+                return plan if plan.direct else None, pick
+        return None, None
 
     def __reduce__(self) -> Any:
         return _pickling.reduce(self)
@@ -246,7 +287,7 @@ class Placed:
     __slots__ = ("_at", "_tuned")
 
     def __init__(self, tuned: Tuned, at: Geometry) -> None:
-        if at is not NOWHERE and tuned._candidates and not tuned._is_kernel:
+        if at is not NOWHERE and tuned._candidates and not tuned._spec.is_kernel:
             raise TypeError(
                 f"{tuned.__name__} is not a @cuda.jit kernel and takes no grid; "
                 f"put @cuda.jit below @autotune, or call it as {tuned.__name__}(...)"
@@ -258,23 +299,30 @@ class Placed:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """As `kernel.explain`, for this geometry."""
-        from ._explanation import explain
-
-        return explain(self._tuned, self._tuned._call_of(args, kwargs, self._at))
+        tuned = self._tuned
+        spec = tuned._ready_spec()
+        call = spec.call_of(args, kwargs, self._at)
+        needs_grid = spec.is_kernel and not any(c.options.grid for c in spec.candidates)
+        if needs_grid and self._at.grid is self._at.tasks is None:
+            call.geometry = call.geometry._replace(tasks=1)  # No key holds the grid.
+        with tuned._on_device(call):
+            return explain(tuned._tuning_state(call), tuned._memory)
 
     def choices(self, /, *args: Any, **kwargs: Any) -> list[Choice]:
         """As `kernel.choices`, for this geometry."""
         tuned = self._tuned
-        call = tuned._call_of(args, kwargs, self._at)
+        call = tuned._ready_spec().call_of(args, kwargs, self._at)
+
+        def force(entry: Entry) -> Any:
+            with tuned._on_device(call):
+                return entry.prepare(call)()
+
+        with tuned._on_device(call):
+            legal = [entry for entry in tuned._spec.entries() if entry.is_legal(call)]
         return [
-            Choice(e.candidate.name or tuned.__name__, e.config, functools.partial(_force, e, call))
-            for e in tuned._entries()
-            if e.is_legal(call)
+            Choice(e.candidate.name or tuned.__name__, e.config, functools.partial(force, e))
+            for e in legal
         ]
-
-
-def _force(entry: Entry, call: Call) -> Any:
-    return entry.prepare(call)()
 
 
 _kernels: weakref.WeakSet[Tuned] = weakref.WeakSet()
@@ -283,7 +331,7 @@ _kernels: weakref.WeakSet[Tuned] = weakref.WeakSet()
 def forget_plans() -> None:
     """Make every kernel look its winners up again, after they have changed."""
     for kernel in list(_kernels):
-        kernel._forget()
+        kernel._memory.forget()
 
 
 def clear(pattern: str | None = None) -> int:
@@ -292,8 +340,6 @@ def clear(pattern: str | None = None) -> int:
     `pattern` is a kernel's name, with `*`, `?` and `[]` as in a shell. Without one, every result
     goes, and compiled code too. A damaged cache is repaired either way.
     """
-    from ._store.store import Store, forget_unsaved, matches
-
     if not isinstance(pattern, str | None):
         raise TypeError(f'pattern must be a kernel\'s name, as in clear("saxpy"), not {pattern!r}')
     try:
@@ -302,4 +348,4 @@ def clear(pattern: str | None = None) -> int:
         forget_unsaved(pattern)
         for kernel in list(_kernels):
             if pattern is None or matches(kernel.__name__, pattern):
-                kernel._forget()
+                kernel._memory.forget()

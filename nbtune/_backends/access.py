@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .base import Access
+from .packing import Unpackable, parameters_of
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     """One instruction, by what it does with the registers that it names."""
 
     defines: Sequence[str] = ()
@@ -25,7 +26,7 @@ class _Step(NamedTuple):
     leaks: Sequence[str] = ()
 
 
-def _trace(steps: Iterable[_Step], addresses: dict[str, str]) -> Access:
+def _trace(steps: Iterable[_Instruction], addresses: dict[str, str]) -> Access:
     flows: dict[str, list[str]] = collections.defaultdict(list)
     read: set[str] = set()
     stored: set[str] = set()
@@ -47,29 +48,16 @@ def _trace(steps: Iterable[_Step], addresses: dict[str, str]) -> Access:
     return Access(*(frozenset(name for name in reach if reach[name] & used) for used in uses))
 
 
-def _slots(kind: Any) -> Iterator[bool | None]:
-    """For each machine parameter of a Numba type, whether it is an address. None if unknown."""
-    classes = {base.__name__ for base in type(kind).__mro__}
-    if "Array" in classes:  # meminfo, parent, size, itemsize, data, shape, strides
-        yield from (index == 4 for index in range(5 + 2 * kind.ndim))
-    elif "BaseTuple" in classes:
-        for item in kind:
-            yield from _slots(item)
-    elif "Record" in classes:
-        yield True
-    elif classes & {"Number", "Boolean", "_NPDatetimeBase", "EnumMember", "NoneType"}:
-        yield from [False] * (2 if "Complex" in classes else 1)
-    else:
-        yield None
-
-
-def _addresses(parameters: list[str], names: Sequence[str], types: Any) -> dict[str, str] | None:
-    slots = [(name, slot) for name, kind in zip(names, types, strict=True) for slot in _slots(kind)]
-    if len(slots) != len(parameters) or any(slot is None for _, slot in slots):
+def _addresses(registers: list[str], names: Sequence[str], types: Any) -> dict[str, str] | None:
+    """The argument whose address each of the machine code's parameters holds, if it holds one."""
+    try:
+        parameters = parameters_of(names, types)
+    except Unpackable:
         return None
-    return {
-        register: name for register, (name, slot) in zip(parameters, slots, strict=True) if slot
-    }
+    if len(parameters) != len(registers):
+        return None
+    pairs = zip(registers, parameters, strict=True)
+    return {register: each.argument for register, each in pairs if each.is_address}
 
 
 _PTX_NAME = re.compile(r"[%A-Za-z_$][\w$]*")
@@ -86,30 +74,30 @@ def of_ptx(ptx: str, entry: str, names: Sequence[str], types: Any) -> Access | N
     return None if addresses is None else _trace(map(_ptx_step, found[2].split(";")), addresses)
 
 
-def _ptx_step(text: str) -> _Step:
+def _ptx_step(text: str) -> _Instruction:
     found = re.match(r"(?:[\s{}]|[\w$]+:(?!:)|@!?[%\w$]+)*([a-z][\w.:]*)(.*)", text, re.DOTALL)
     if not found:
-        return _Step(leaks=_PTX_NAME.findall(text) if ".reg" not in text else ())
+        return _Instruction(leaks=_PTX_NAME.findall(text) if ".reg" not in text else ())
     opcode, operands = found.groups()
     family = opcode.partition(".")[0]
     places = [_PTX_NAME.findall(place) for place in re.findall(r"\[(.*?)\]", operands)]
     values = _PTX_NAME.findall(re.sub(r"\[.*?\]", "", operands))
     if opcode.startswith("ld.param"):
-        return _Step(values, places[0])
+        return _Instruction(values, places[0])
     if family in ("ld", "ldu", "ldmatrix", "prefetch"):
-        return _Step(reads=places[0])
+        return _Instruction(reads=places[0])
     if family == "st":
-        return _Step(writes=places[0], leaks=values)
+        return _Instruction(writes=places[0], leaks=values)
     if opcode.startswith(("cp.async.ca", "cp.async.cg")):
-        return _Step(writes=places[0], reads=places[1])
+        return _Instruction(writes=places[0], reads=places[1])
     if places or family == "call":
-        return _Step(leaks=_PTX_NAME.findall(operands))
+        return _Instruction(leaks=_PTX_NAME.findall(operands))
     if family in ("setp", "bra"):
-        return _Step()
+        return _Instruction()
     results, _, sources = re.sub(r"\{.*?\}", lambda m: m[0].replace(",", " "), operands).partition(
         ","
     )
-    return _Step(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
+    return _Instruction(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
 
 
 _LLVM_NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
@@ -130,22 +118,26 @@ def of_llvm(module: str, function: str, names: Sequence[str], types: Any) -> Acc
     return None if addresses is None else _trace(map(_llvm_step, found[2].splitlines()), addresses)
 
 
-def _llvm_step(line: str) -> _Step:
+def _llvm_step(line: str) -> _Instruction:
     found = re.match(rf"\s+(?:({_LLVM_NAME.pattern}) = )?(?:tail )?(\w+)(.*)", line)
     if not found:
-        return _Step()
+        return _Instruction()
     result, opcode, operands = found.groups()
     values = _LLVM_NAME.findall(operands)
     if opcode == "load" or re.search(r"@llvm\.(masked\.(load|gather)|prefetch)", operands):
-        return _Step(reads=values)
+        return _Instruction(reads=values)
     if opcode == "store":
-        return _Step(writes=values[-1:], leaks=values[:-1] if ", ptr %" in operands else values)
+        return _Instruction(
+            writes=values[-1:], leaks=values[:-1] if ", ptr %" in operands else values
+        )
     if _LLVM_PURE.fullmatch(opcode):
-        return _Step([result], values)
+        return _Instruction([result], values)
     if re.search(r"@llvm\.mem(cpy|move|set)", operands) and re.search(r"\(ptr [^,]*%", operands):
-        return _Step(writes=values[:1], reads=values[1:])
+        return _Instruction(writes=values[:1], reads=values[1:])
     if re.search(r"@llvm\.masked\.(store|scatter)\.v\d+(f32|f64|i8|i16|i32)\.", operands):
-        return _Step(writes=values)
+        return _Instruction(writes=values)
     return (
-        _Step() if opcode in ("icmp", "br") or "@llvm.assume" in operands else _Step(leaks=values)
+        _Instruction()
+        if opcode in ("icmp", "br") or "@llvm.assume" in operands
+        else _Instruction(leaks=values)
     )

@@ -7,11 +7,9 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from .._call import Call, Meta
-    from .._candidates import Entry
+from .._call import Meta, Placement
 
 Launch = Callable[[], Any]
 MAX_REGISTERS = "max registers"  # Among the operands, under a name that no parameter can have.
@@ -25,29 +23,48 @@ class Access(NamedTuple):
     stores: frozenset[str]
 
 
+class Step(NamedTuple):
+    """A launch in the form that native code can repeat. See `native.py`."""
+
+    words: bytes
+    origins: list[object]  # For each parameter, the array or the number that it came from, if any.
+    stream: int | None  # None on the CPU.
+    code: Compiled
+
+
 class Compiled(abc.ABC):
-    """A function built for one set of constants and argument types."""
+    """A function built for one set of constants and argument types.
+
+    `operands` are its arguments by name, among other values. Only kernels have a `placement`.
+    """
 
     access: Access | None = None  # None where the code cannot be read: it may do anything.
 
     @abc.abstractmethod
-    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
+    def prepare(self, operands: Meta, placement: Placement) -> Launch:
         """The launch for one call, with all that can be done beforehand done.
 
         Raises `Refused` if the device cannot run it.
         """
 
-    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
-        """A function that takes just these arguments in order and is the whole launch, if any."""
+    def step(self, operands: Meta, placement: Placement) -> Step | None:
+        """The same launch as a step, or None if it takes Python to make it."""
         return None
 
-    def unchecked(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
-        """As `direct`, for a caller that has found the key of the call that compiled this."""
-        return self.direct(names)
+    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        """A function that takes just these arguments in order and is the whole launch, if any.
+
+        It may trust that they have the types that this was built for.
+        """
+        return None
 
     def resources(self) -> dict[str, int]:
         """Registers and memory that the code uses."""
         return {}
+
+
+def nothing() -> None:
+    """The launch of an empty grid."""
 
 
 class _Watch(threading.local):

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numba
 from numba.core import caching, compiler, serialize
 from numba.extending import register_jitable
 
 from .._arrays import DeviceView, is_numba_array
+from .._call import Meta, Placement
 from .._config import cdiv
 from .._store import code
-from . import access
-from .base import Access, Compiled, Launch
+from . import access, native, packing
+from .base import Access, Compiled, Launch, Step
 from .jitted import Jitted, getter
-
-if TYPE_CHECKING:
-    from .._call import Call, Meta
-    from .._candidates import Entry
 
 register_jitable(cdiv)
 
@@ -99,24 +96,36 @@ class _CompiledFunction(Compiled):
         self._pick = getter(names)
         self.access = found
 
-    def prepare(self, meta: Meta, operands: Meta, call: Call, entry: Entry) -> Launch:
+    def prepare(self, operands: Meta, placement: Placement) -> Launch:
         args = self._pick(operands)
         return functools.partial(
             self._dispatcher, *((*args[:-1], *args[-1]) if self._starred else args)
         )
 
-    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
-        return self._dispatcher if names == self._names and not self._starred else None
+    @functools.cached_property
+    def _packer(self) -> tuple[packing.Packer, Sequence[int]]:
+        """What packs a step, and its header. Raises `Unpackable` unless native code can call it."""
+        code = next(iter(self._dispatcher.overloads.values()))
+        if code.signature.return_type != numba.types.none or code.objectmode or code.lifted:
+            raise packing.Unpackable
+        parameters = packing.parameters_of(self._names, code.signature.args)
+        packer = packing.Packer(parameters, packing.host_view)
+        function = code.library.get_pointer_to_function(code.fndesc.mangled_name)
+        return packer, native.cpu_header(function, packer.formats)
 
-    def unchecked(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+    def step(self, operands: Meta, placement: Placement) -> Step | None:
+        try:
+            packer, header = self._packer
+            return Step(packer.pack(operands, *header), packer.origins(operands), None, self)
+        except packing.Packer.ERRORS:
+            return None
+
+    def direct(self, names: tuple[str, ...]) -> Callable[..., Any] | None:
+        if names != self._names or self._starred:
+            return None
         # The dispatcher spends 0.17 us on types. A key tells those of arrays and numbers apart,
         # but not, say, the integers in a tuple.
         code, *others = self._dispatcher.overloads.values()
         plain = numba.types.Array | numba.types.Number | numba.types.Boolean
-        if (
-            self.direct(names)
-            and not others
-            and all(isinstance(t, plain) for t in code.signature.args)
-        ):
-            return code.entry_point
-        return self.direct(names)
+        is_plain = not others and all(isinstance(kind, plain) for kind in code.signature.args)
+        return code.entry_point if is_plain else self._dispatcher

@@ -1,31 +1,36 @@
-"""`@cuda.jit` kernels."""
+"""`@cuda.jit` kernels of numba-cuda."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from cuda.bindings import driver as bindings
+from cuda.core import Stream
+from numba import cuda
+from numba.cuda.extending import register_jitable
 
-from .._arrays import DeviceView, layout
-from .._call import Meta
+from .. import _numba_cuda
+from .._arrays import DeviceView
+from .._call import Meta, Placement, mapped
 from .._config import cdiv
+from .._gpu import bindings, call_driver, current_device, on_device
 from .._store import code
-from . import access
-from .base import MAX_REGISTERS, Compiled
-from .geometry import Dim3
+from . import access, native, packing
+from .base import MAX_REGISTERS, Access, Compiled, Launch, Step
 from .jitted import Jitted, installed_version
-from .kernel import CompiledKernel, refuse_device_function
-from .limits import Limits, linking
-from .package import cuda, driver
-from .packing import packer
+from .kernel import CompiledKernel, Limits, linking, refuse_device_function
+
+_RESOURCES = {
+    "registers": "NUM_REGS",
+    "local_bytes": "LOCAL_SIZE_BYTES",
+    "shared_bytes": "SHARED_SIZE_BYTES",
+}
 
 
 @functools.cache
 def _teach_cdiv() -> None:
-    from numba.cuda.extending import register_jitable
-
     register_jitable(cdiv)
 
 
@@ -37,24 +42,17 @@ class CudaKernel(Jitted):
         super().__init__(dispatcher)
 
     def versions(self) -> tuple[Any, ...]:
-        from numba.cuda.cudadrv import nvvm
-
         packages = ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
         packages_12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
         installed = tuple(map(installed_version, packages + packages_12))
-        return *super().versions(), installed, nvvm.NVVM().get_version()
+        return *super().versions(), installed, _numba_cuda.nvvm_version()
 
     def typeof(self, operand: Any) -> Any:
-        from numba.cuda import types
-        from numba.cuda.np.numpy_support import from_dtype
-
         if isinstance(operand, DeviceView):
-            order = layout(operand.shape, operand.strides, operand.dtype.itemsize)
-            return types.Array(
-                from_dtype(operand.dtype), len(operand.shape), order, operand.readonly
-            )
+            layout = operand.layout
+            return _numba_cuda.array_type(layout.dtype, layout.ndim, layout.order, layout.readonly)
         if isinstance(operand, tuple) and operand:
-            return types.BaseTuple.from_types([*map(self.typeof, operand)], type(operand))
+            return _numba_cuda.tuple_type([*map(self.typeof, operand)], type(operand))
         return self.function.typeof_pyval(operand)
 
     def machine(self, operands: Meta) -> Any:
@@ -63,61 +61,109 @@ class CudaKernel(Jitted):
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
     ) -> Compiled:
-        from numba.cuda import serialize
-        from numba.cuda.dispatcher import _Kernel
-
-        linked: Future[Any] = Future()
+        linked: Future[None] = Future()
         if digest and (stored := code.load(digest)) is not None:
             linked.set_result(None)
-            return _LinkedKernel(
-                self.python.__name__, _Kernel._rebuild(**stored[0]), names, stored[1], linked
-            )
+            return _LinkedKernel(_numba_cuda.rebuild_kernel(stored[0]), names, stored[1], linked)
 
         _teach_cdiv()
         options = dict(self.function.targetoptions)
         options["link"] = list(options.get("link") or ())  # Numba appends to it.
         if operands.get(MAX_REGISTERS):
             options["max_registers"] = operands[MAX_REGISTERS]
-        kernel = _Kernel(function, types, **options)
+        kernel = _numba_cuda.compile_kernel(function, types, **options)
         found = access.of_ptx(kernel.library.get_asm_str(), kernel.entry_name, names, types)
-        capability, device = kernel.library._ensure_cc(None), cuda.gpus.current
-        save = code.saver(digest)
+        device, save = current_device(), code.saver(digest)
 
         def link() -> None:
-            with device:
-                kernel.library.get_cubin(capability)
+            with on_device(device):
+                _numba_cuda.link_kernel(kernel)
             if digest:
-                save(lambda: serialize.dumps((kernel._reduce_states(), found)))
+                save(lambda: _numba_cuda.pickle_kernel(kernel, found))
 
         # The linker needs neither the GIL nor Numba's lock: it runs while the next config is typed.
         pool = ThreadPoolExecutor(1)
         linked = pool.submit(link)
         pool.shutdown(wait=False)
-        return _LinkedKernel(self.python.__name__, kernel, names, found, linked)
+        return _LinkedKernel(kernel, names, found, linked)
 
 
 class _LinkedKernel(CompiledKernel):
+    """Launched by our own native code, or by Numba where that does more than pass arguments."""
+
     def __init__(
-        self, name: str, kernel: Any, names: tuple[str, ...], found: Any, linked: Future[Any]
+        self, kernel: Any, names: tuple[str, ...], found: Access | None, linked: Future[None]
     ) -> None:
-        super().__init__(name, names)
-        self.kernel, self._linked, self.access = kernel, linked, found
-        if not kernel.extensions:
-            kernel._prepare_args = packer(kernel._prepare_args)
+        super().__init__(names)
+        self.kernel, self._names, self._linked, self.access = kernel, names, linked, found
+        self._headers: dict[int, Sequence[int]] = {}  # By device.
+
+    @functools.cached_property
+    def _packer(self) -> packing.Packer | None:
+        if _numba_cuda.needs_numbas_launch(self.kernel):
+            return None
+        try:
+            parameters = packing.parameters_of(self._names, self.kernel.argument_types)
+        except packing.Unpackable:
+            return None
+        return packing.Packer(parameters, packing.device_view)
 
     def load(self) -> Limits:
         with linking():
             self._linked.result()
-        self.kernel.bind()
-        function, device = self.kernel.library.get_cufunc(), cuda.get_current_device().id
-        used = function.attrs
-        attribute = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        return Limits(
-            {"registers": used.regs, "local_bytes": used.local, "shared_bytes": used.shared},
-            used.maxthreads,
-            lambda size: driver.cuKernelSetAttribute(attribute, size, function.handle, device),
-        )
+        with on_device(device := current_device()):
+            if self._packer is None:
+                handle = _numba_cuda.load_kernel(self.kernel)
+            else:  # Code that Numba loads would be lost when its context is reset.
+                image, name = _numba_cuda.link_kernel(self.kernel), self.kernel.entry_name.encode()
+                library = call_driver("cuLibraryLoadData", image, [], [], 0, [], [], 0)
+                handle = int(call_driver("cuLibraryGetKernel", library, name))
+                context, count = int(call_driver("cuCtxGetCurrent")), len(self._packer.parameters)
+                self._headers[device] = native.cuda_header(handle, count, context)
 
-    def launch(self, grid: Dim3, block: Dim3, stream: Any, sharedmem: int, args: Any) -> None:
-        # The kernel's own launch skips the dispatcher's typing, which the key has done already.
-        self.kernel.launch(args, grid, block, stream, sharedmem)
+            def attribute(name: str) -> int:
+                return call_driver("cuKernelGetAttribute", _attribute(name), handle, device)
+
+            return Limits(
+                {resource: attribute(name) for resource, name in _RESOURCES.items()},
+                attribute("MAX_THREADS_PER_BLOCK"),
+                functools.partial(_allow_shared_memory, handle, device),
+            )
+
+    def _packed(self, operands: Meta, placement: Placement) -> bytes | None:
+        if (packer := self._packer) is None:
+            return None
+        grid, block, sharedmem, _ = placement
+        try:
+            return packer.pack(operands, *self._headers[current_device()], *grid, *block, sharedmem)
+        except packer.ERRORS:
+            return None
+
+    def launcher(self, operands: Meta, placement: Placement) -> Launch:
+        if (words := self._packed(operands, placement)) is None:
+            return super().launcher(operands, placement)
+        return functools.partial(native.functions().launch, words, placement[3])
+
+    def step(self, operands: Meta, placement: Placement) -> Step | None:
+        words = self._packed(operands, placement)
+        if words is None or self._packer is None:
+            return None
+        return Step(words, self._packer.origins(operands), placement[3], self)
+
+    def launch(self, placement: Placement, args: tuple[Any, ...]) -> None:
+        grid, block, sharedmem, stream = placement
+        handle = _numba_cuda.load_kernel(self.kernel)
+        if sharedmem and self._packer:  # `Limits` has asked only for our own copy of the code.
+            _allow_shared_memory(handle, current_device(), sharedmem)
+        args = mapped(args, lambda arg: arg.to_numba() if type(arg) is DeviceView else arg)
+        self.kernel.launch(args, grid, block, Stream.from_handle(stream), sharedmem)
+
+
+def _attribute(name: str) -> int:
+    return getattr(bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+
+def _allow_shared_memory(kernel: int, device: int, size: int) -> None:
+    most = _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+    if size > call_driver("cuKernelGetAttribute", most, kernel, device):
+        call_driver("cuKernelSetAttribute", most, size, kernel, device)

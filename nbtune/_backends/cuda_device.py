@@ -9,15 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cuda.bindings import driver as bindings
+from .._gpu import bindings, call_driver, numba_cuda
+from .base import Device, Launch, Target
+from .kernel import CompiledKernel
+from .python import wall_time
+from .regions import DeviceBuffer
 
-from .._call import Call
-from . import target_for
-from .base import Device, Launch
-from .cuda_memory import DeviceBuffer
-from .host_device import wall_time
-from .package import cuda, driver
-from .streams import core_stream, current_device, handle_for
+cuda = numba_cuda()
 
 _ONE = 1, 1, 1
 _NAP_US = 10
@@ -30,23 +28,25 @@ def _delay(naps: int) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _delay_kernel(device: int, stream: int) -> Any:
-    compiled: Any = target_for(cuda.jit(_delay)).compile({}, {"naps": 0})
-    compiled.limits(device)
+def _delay_kernel(target_for: Callable[[Any], Target], device: str, stream: int) -> CompiledKernel:
+    kernel = target_for(cuda.jit(_delay)).compile({}, {"naps": 0})
+    assert isinstance(kernel, CompiledKernel)
+    kernel.limits()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*under-utilization")
-        compiled.launch(_ONE, _ONE, core_stream(stream, device), 0, (0,))
-    return compiled
+        kernel.launcher({"naps": 0}, (_ONE, _ONE, 0, stream))()
+    return kernel
 
 
 class CudaDevice(Device):
-    """With `mixed`, some contenders run on the host, so all are timed by the wall clock."""
+    """The current GPU, with a call's stream.
 
-    def __init__(self, call: Call, mixed: bool) -> None:
-        self._mixed = mixed
-        self._number = current_device()
+    With `mixed`, some configs run on the host, so all are timed by the wall clock.
+    """
+
+    def __init__(self, stream: int, target_for: Callable[[Any], Target], mixed: bool) -> None:
+        self._stream, self._target_for, self._mixed = stream, target_for, mixed
         self._gpu = gpu = cuda.get_current_device()
-        self._call = call
         major, minor = gpu.compute_capability
         name = gpu.name.decode() if isinstance(gpu.name, bytes) else gpu.name
         self.name, self.identity = f"{name} (sm_{major}{minor})", gpu.uuid
@@ -55,24 +55,24 @@ class CudaDevice(Device):
         cuda.synchronize()
 
     def is_capturing(self) -> bool:
-        error, status = bindings.cuStreamIsCapturing(handle_for(self._call))
+        error, status = bindings().cuStreamIsCapturing(self._stream)
         if error:
-            return bool(error == bindings.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
-        return bool(status != bindings.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+            return bool(error == bindings().CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+        return bool(status != bindings().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def is_faulted(self) -> bool:
-        return bool(bindings.cuCtxSynchronize()[0])
+        return bool(bindings().cuCtxSynchronize()[0])
 
     @contextlib.contextmanager
     def timer(self, data_bytes: int | None) -> Iterator[Callable[[Launch], float]]:
         if self._mixed:
             yield wall_time
             return
-        handle = handle_for(self._call)
-        timer = _EventTimer(handle, core_stream(handle, self._number))
+        timer = _EventTimer(self._stream)
         try:
             if data_bytes is not None:
-                timer.delay = _delay_kernel(self._number, handle)
+                if self._gpu.compute_capability >= (7, 0):  # Older GPUs cannot sleep.
+                    timer.delay = _delay_kernel(self._target_for, self.identity, self._stream)
                 # Data much larger than L2 evicts itself. Smaller data would be found there by
                 # every run but the first, which is not how the caller's one launch finds it.
                 if data_bytes < 4 * (size := self._gpu.L2_CACHE_SIZE):
@@ -80,8 +80,7 @@ class CudaDevice(Device):
                         timer.flush = DeviceBuffer(size)
             yield timer
         finally:
-            if timer.flush:
-                timer.flush.free()
+            timer.close()
 
 
 class _EventTimer:
@@ -92,25 +91,31 @@ class _EventTimer:
     and the launch queue up behind it.
     """
 
-    def __init__(self, handle: int, stream: Any) -> None:
-        self._handle, self._stream = handle, stream
-        self._start, self._stop = cuda.event(), cuda.event()
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+        self._start, self._stop = (call_driver("cuEventCreate", 0) for _ in range(2))
         self._delay_us: float = _MOST_DELAY_US
-        self.delay: Any = None
+        self.delay: CompiledKernel | None = None
         self.flush: DeviceBuffer | None = None
 
     def __call__(self, launch: Launch) -> float:
         if self.flush:
-            driver.cuMemsetD8Async(self.flush.address, 0, self.flush.size, self._handle)
+            call_driver("cuMemsetD8Async", self.flush.address, 0, self.flush.size, self._stream)
         if self.delay:
-            naps = int(self._delay_us) // _NAP_US
-            self.delay.launch(_ONE, _ONE, self._stream, 0, (naps,))
+            naps = {"naps": int(self._delay_us) // _NAP_US}
+            self.delay.launcher(naps, (_ONE, _ONE, 0, self._stream))()
         began = time.perf_counter()
-        self._start.record(self._stream)
+        call_driver("cuEventRecord", self._start, self._stream)
         result = launch()  # noqa: F841  Freeing the result could wait for the device.
-        self._stop.record(self._stream)
+        call_driver("cuEventRecord", self._stop, self._stream)
         host_us = (time.perf_counter() - began) * 1e6
-        self._stop.synchronize()
+        call_driver("cuEventSynchronize", self._stop)
         needed = max(3 * host_us, 0.8 * self._delay_us, _LEAST_DELAY_US)
         self._delay_us = min(needed, _MOST_DELAY_US)
-        return self._start.elapsed_time(self._stop)
+        return call_driver("cuEventElapsedTime", self._start, self._stop)
+
+    def close(self) -> None:
+        for event in (self._start, self._stop):
+            bindings().cuEventDestroy(event)  # It fails only on a faulted device.
+        if self.flush:
+            self.flush.free()

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._call import Meta, Placement
+from .._gpu import numba_cuda
 from .base import MAX_REGISTERS
-from .geometry import Dim3
 from .jitted import Jitted, installed_version
-from .kernel import CompiledKernel, refuse_device_function
-from .limits import Limits, linking
-from .package import cuda
-
-if TYPE_CHECKING:
-    from .._call import Meta
+from .kernel import CompiledKernel, Limits, linking, refuse_device_function
 
 
 class MlirKernel(Jitted):
@@ -37,7 +33,8 @@ class MlirKernel(Jitted):
         return typeof(operand)
 
     def machine(self, operands: Meta) -> Any:
-        return tuple(cuda.get_current_device().compute_capability), operands.get(MAX_REGISTERS)
+        capability = numba_cuda().get_current_device().compute_capability
+        return tuple(capability), operands.get(MAX_REGISTERS)
 
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
@@ -47,12 +44,12 @@ class MlirKernel(Jitted):
         dispatcher = type(self.function)(function, targetoptions=options)
         with linking():
             dispatcher.compile_for(*types)
-        return _Kernel(self.python.__name__, names, dispatcher, types)
+        return _MlirCode(names, dispatcher, types)
 
 
-class _Kernel(CompiledKernel):
-    def __init__(self, name: str, names: tuple[str, ...], dispatcher: Any, types: Any) -> None:
-        super().__init__(name, names)
+class _MlirCode(CompiledKernel):
+    def __init__(self, names: tuple[str, ...], dispatcher: Any, types: Any) -> None:
+        super().__init__(names)
         self._dispatcher, self._types = dispatcher, types
 
     def load(self) -> Limits:
@@ -65,5 +62,6 @@ class _Kernel(CompiledKernel):
         # Its own launcher asks for more shared memory.
         return Limits(resources, kernel.get_max_threads_per_block(types), ask_for=int)
 
-    def launch(self, grid: Dim3, block: Dim3, stream: Any, sharedmem: int, args: Any) -> None:
-        self._dispatcher[grid, block, int(stream.handle), sharedmem](*args)
+    def launch(self, placement: Placement, args: tuple[Any, ...]) -> None:
+        grid, block, sharedmem, stream = placement
+        self._dispatcher[grid, block, stream, sharedmem](*args)

@@ -1,39 +1,112 @@
-"""Turns a CUDA kernel's arguments into the values that the driver takes.
+"""How Numba passes each type of argument to compiled code, on a GPU and on the CPU.
 
-Numba does this too, at 3 us for each array and 2 us for each number. These are the same values for
-the common kinds of argument, at a fifth of that. All other kinds still go to Numba.
+Numba's own launcher works this out anew at each launch, at 3 us for an array and 2 us for a
+number. Here it becomes one generated call of `struct.pack`.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
-from typing import Any
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-Pack = Callable[[Any, Any, Any, list[Any], list[Any]], None]
+import numpy as np
 
-_SCALARS = {"float32": ctypes.c_float, "float64": ctypes.c_double}
-_SCALARS |= {
-    f"{sign}int{bits}": getattr(ctypes, f"c_{sign}int{bits}")
-    for sign in ("", "u")
-    for bits in (8, 16, 32, 64)
-}
+from .._arrays import DeviceView, Layout, address, view_of
+from .._call import Meta
+from .native import HEADER
+
+NumbaType = Any
+
+_FORMATS = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"}
+_FORMATS |= {f"int{8 * struct.calcsize(code)}": code for code in "bhiq"}
+_FORMATS |= {f"uint{8 * struct.calcsize(code)}": code for code in "BHIQ"}
 
 
-def packer(numbas: Pack) -> Pack:
-    """A quicker `_Kernel._prepare_args`, given the kernel's own."""
+class Unpackable(Exception):
+    """A type or a value that is left to Numba's own launcher."""
 
-    def pack(kind: Any, value: Any, stream: Any, after: list[Any], packed: list[Any]) -> None:
-        if (scalar := _SCALARS.get(kind.name)) is not None:
-            packed.append(scalar(value))
-        elif type(value) is tuple:
-            for item_kind, item in zip(kind.types, value, strict=True):
-                pack(item_kind, item, stream, after, packed)
-        elif (view := getattr(value, "_strided_memory_view_shim", None)) and view.shape:
-            packed += (0, 0, view.size, view.dtype.itemsize, view.ptr)
-            packed += view.shape
-            packed += view._layout.strides_in_bytes
-        else:
-            numbas(kind, value, stream, after, packed)
 
-    return pack
+class Parameter(NamedTuple):
+    """One parameter of the machine code. The texts are Python expressions of `operands`."""
+
+    argument: str
+    format: str  # As `struct` spells it.
+    value: str
+    origin: str = "None"  # The array that this is the address of, or the number that it is.
+    is_address: bool = False
+
+
+def parameters_of(names: Sequence[str], types: Sequence[NumbaType]) -> list[Parameter]:
+    """The parameters that some arguments become. Raises `Unpackable`."""
+    pairs = zip(names, types, strict=True)
+    return [each for name, kind in pairs for each in _flattened(name, f"operands[{name!r}]", kind)]
+
+
+def _flattened(argument: str, value: str, kind: NumbaType) -> Iterator[Parameter]:
+    # numba-cuda has its own copies of Numba's type classes.
+    classes = {base.__name__ for base in type(kind).__mro__}
+    parameter = functools.partial(Parameter, argument)
+    if "Array" in classes:
+        yield from [parameter("Q", "0")] * 2  # What owns the memory: nothing.
+        yield parameter("q", f"(layout := (view := viewed({value})).layout).size")
+        yield parameter("q", "layout.dtype.itemsize")
+        yield parameter("Q", "view.ptr", value, is_address=True)
+        for name in ("shape", "strides"):
+            yield from (parameter("q", f"layout.{name}[{axis}]") for axis in range(kind.ndim))
+    elif "Record" in classes:
+        yield parameter("Q", f"viewed({value}).ptr", value, is_address=True)
+    elif "BaseTuple" in classes:
+        for index, item in enumerate(kind):
+            yield from _flattened(argument, f"{value}[{index}]", item)
+    elif "EnumMember" in classes:
+        yield from _flattened(argument, f"{value}.value", kind.dtype)
+    elif "Complex" in classes:
+        for part in ("real", "imag"):
+            yield from _flattened(argument, f"{value}.{part}", kind.underlying_float)
+    elif "_NPDatetimeBase" in classes:
+        yield parameter("q", f"{value}.view('i8')")
+    elif "NoneType" in classes:
+        yield parameter("Q", "0")
+    elif kind.name in _FORMATS:
+        yield parameter(_FORMATS[kind.name], value, value)
+    else:
+        raise Unpackable
+
+
+def device_view(value: object) -> DeviceView:
+    view = view_of(value)
+    if type(view) is not DeviceView:
+        raise Unpackable
+    return view
+
+
+def host_view(array: object) -> DeviceView:
+    if not isinstance(array, np.ndarray):
+        raise Unpackable
+    return DeviceView.at(address(array), Layout.of(array), array)
+
+
+class Packer:
+    """`pack(operands, *header)` gives a step. `origins(operands)` has each parameter's origin.
+
+    `pack` raises one of `ERRORS` for a host array, or a number that its type cannot hold.
+    """
+
+    ERRORS = (Unpackable, struct.error, OverflowError)
+
+    def __init__(self, parameters: list[Parameter], viewed: Callable[[Any], DeviceView]) -> None:
+        self.parameters = parameters
+        self.formats = "".join(each.format for each in parameters)
+        words = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in self.formats)
+        scope = {"pack": struct.Struct(f"={HEADER}Q{words}").pack, "viewed": viewed}
+        header = ", ".join(f"word{index}" for index in range(HEADER))
+        values = ", ".join(each.value for each in parameters)
+        self.pack: Callable[..., bytes] = eval(
+            f"lambda operands, {header}: pack({header}, {values})", scope
+        )
+
+    @functools.cached_property
+    def origins(self) -> Callable[[Meta], list[object]]:
+        return eval(f"lambda operands: [{', '.join(each.origin for each in self.parameters)}]")

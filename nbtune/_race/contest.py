@@ -10,7 +10,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._backends import device_for
 from .._call import Call, type_name
@@ -21,14 +21,12 @@ from .._pickling import SCRIPT
 from .._settings import current_settings
 from .._source.checksum import checksum
 from .._source.naming import plain
+from .._spec import KernelSpec
 from .._store import locks
 from .._store.records import PER_CALL, Address, Record, Result
 from .._store.store import load_record, save_record
 from .._tables import as_text, race_rows, race_title
 from .runs import failure
-
-if TYPE_CHECKING:
-    from .._tuned import Tuned
 
 log = logging.getLogger("nbtune")
 
@@ -37,20 +35,19 @@ _KEY_PATIENCE_S = 120.0  # One compilation may show no sign of life for long.
 _NAMED = 8
 
 
-class Contest:
+class TuningState:
     """`call` is the caller's; the key, `when` and the final launch are about that one."""
 
-    def __init__(self, tuned: Tuned, call: Call) -> None:
-        self.tuned, self.call, self.options = tuned, call, tuned._options
+    def __init__(self, spec: KernelSpec, source: str, call: Call, kernel: Any) -> None:
+        self.kernel = kernel
+        self.spec, self.call, self.options = spec, call, spec.options
         self.settings = current_settings()
-        self.device = device_for(call, [candidate.target for candidate in tuned._candidates])
-        self.address = Address(
-            tuned.__name__, tuned._checksum, self.device.name, self._types(), self._key()
-        )
+        self.device = device_for(call, [candidate.target for candidate in spec.candidates])
+        self.address = Address(spec.name, source, self.device.name, self._types(), self._key())
 
     def _types(self) -> dict[str, str]:
         operands = self.call.operands
-        return {name: type_name(operands[name]) for name in self.tuned._typed}
+        return {name: type_name(operands[name]) for name in self.spec.typed}
 
     def _key(self) -> dict[str, Any]:
         call, operands, key = self.call, self.call.operands, {}
@@ -61,7 +58,7 @@ class Contest:
                 key[f"key{index}"] = key_value(part(call.arguments))
             else:
                 key[part] = key_value(operands[part])
-        key |= {name: frozen(call.arguments[name], name) for name in self.tuned._constexprs}
+        key |= {name: frozen(call.arguments[name], name) for name in self.spec.constexprs}
         if call.geometry.fixed_block:
             key["[block]"] = call.geometry.fixed_block
         return {name: plain(value) for name, value in key.items()}
@@ -79,7 +76,7 @@ class Contest:
         if not isinstance(given, dict) or not given.keys() <= self.call.arguments.keys():
             found = list(given) if isinstance(given, dict) else type(given).__name__
             raise TypeError(
-                f"inputs= of {self.tuned.__name__} must return a dict of its arguments "
+                f"inputs= of {self.spec.name} must return a dict of its arguments "
                 f"({', '.join(self.call.arguments)}), not {found}"
             )
         return self.call.replacing(given)
@@ -94,18 +91,9 @@ class Contest:
     @functools.cached_property
     def _failure_options(self) -> str:
         """A digest of the options that can make a config fail, a dash, and one of the launch."""
-        state, options = self.tuned._state, self.options
-        if "options" not in state:
-            parts: list[Any] = [options.reference, options.rtol, options.atol, options.inputs]
-            parts += [options.outputs, options.check is False]
-            for candidate in self.tuned._candidates:
-                own = candidate.options
-                parts += [own.grid, own.block, own.sharedmem, *candidate.conditions]
-                parts += (own.prune_configs_by or {}).values()
-            state["options"] = checksum(tuple(parts), compiled=False)[:16]
         at = self.call.geometry
         launch = (callable(part) or key_value(part) for part in (at.grid, at.sharedmem, at.tasks))
-        return f"{state['options']}-{checksum(tuple(launch))[:8]}"
+        return f"{self.spec.options_digest}-{checksum(tuple(launch))[:8]}"
 
     def stored(self) -> Record | None:
         return load_record(self.settings, self.address)
@@ -130,7 +118,7 @@ class Contest:
             results = tuple(r for r in results if r.stage != "check")
         results = tuple(
             r
-            if r.removed == (gone := self.tuned._find(r) is None)
+            if r.removed == (gone := self.spec.find(r) is None)
             else dataclasses.replace(r, removed=gone)
             for r in results
         )
@@ -139,7 +127,7 @@ class Contest:
     def ranking(self, record: Record | None) -> list[Entry]:
         """The entries that `record` has a time for, the fastest first."""
         timed = (r for r in record.results if r.time_ms is not None) if record else ()
-        return [entry for result in timed if (entry := self.tuned._find(result))]
+        return [entry for result in timed if (entry := self.spec.find(result))]
 
     def leader(self, record: Record) -> Entry | None:
         """The fastest entry that can run this call."""
@@ -156,7 +144,7 @@ class Contest:
         if record.timed:
             return {r.id for r in record.results if r.is_trial and r.stage not in PER_CALL}
         crashed = {result.id for result in record.results if result.stage == "crash"}
-        others = (entry for entry in self.tuned._entries() if entry.result.id not in crashed)
+        others = (entry for entry in self.spec.entries() if entry.result.id not in crashed)
         # If every config has crashed, the arguments were at fault.
         return crashed if any(entry.is_legal(self.call) for entry in others) else set()
 
@@ -164,7 +152,7 @@ class Contest:
         """The entries to try, and the results of those that are ruled out without a trial."""
         wanted: list[Entry] = []
         ruled_out: list[Result] = []
-        for candidate in self.tuned._candidates:
+        for candidate in self.spec.candidates:
             entries = list(candidate.entries())
             if all(entry.result.id in settled for entry in entries):
                 continue
@@ -190,7 +178,7 @@ class Contest:
         amounts: dict[str, Any] = {}
         if call is not None:
             amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
-        module = (self.tuned.__module__ or "").removeprefix("nbtune.")  # Stored as `kernels...`.
+        module = (self.spec.module or "").removeprefix("nbtune.")  # Stored as `kernels...`.
         return dataclasses.replace(
             record.with_batch(results),
             module="__main__" if module in (SCRIPT, "__mp_main__") else module,
@@ -208,7 +196,7 @@ class Contest:
         """`record`, with the config that a dead process's note names marked as having crashed."""
         try:
             candidate, config = json.loads(note)
-            entry = self.tuned._find(Result(dict(config), candidate))
+            entry = self.spec.find(Result(dict(config), candidate))
         except (ValueError, TypeError):
             return record
         if entry is None:

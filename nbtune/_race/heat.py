@@ -8,24 +8,22 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._backends import Compiled, Device
 from .._call import Call
 from .._candidates import Entry
 from .._errors import Illegal, TuningError
 from .._settings import current_settings
+from .._spec import KernelSpec
 from .._store import locks
 from .._store.records import Record, Result
-from .contest import Contest
+from .contest import TuningState
 from .progress import Progress
 from .runs import Runner, failure, is_refusal, users_timer
 from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
 from .scratch import Scratch
 from .verification import Verifier, tolerances
-
-if TYPE_CHECKING:
-    from .._tuned import Tuned
 
 Watch = Callable[[Entry | None], None]
 
@@ -54,19 +52,19 @@ class Heat:
 
     def __init__(
         self,
-        tuned: Tuned,
+        spec: KernelSpec,
         call: Call,
         device: Device,
         watch: Watch,
         lenient: bool = False,
     ) -> None:
-        self._tuned, self._options = tuned, tuned._options
+        self._spec, self._options = spec, spec.options
         self._call, self._device, self._watch, self._lenient = call, device, watch, lenient
         self._failed: dict[Entry, Result] = {}
 
     def run(self, entries: Sequence[Entry], votes: Mapping[Entry, int]) -> list[Result]:
         """`votes` says for how many configs an entry that was checked before stands."""
-        with Progress(self._tuned.__name__) as self._progress:
+        with Progress(self._spec.name) as self._progress:
             builds = self.build(entries)
             if not builds:
                 return list(self._failed.values())
@@ -114,7 +112,7 @@ class Heat:
             if is_refusal(error):
                 stage = "when" if isinstance(error, Illegal) else "refused"
             elif not self._lenient:
-                error.add_note(f"while tuning {self._tuned.__name__}: {entry.result.label}")
+                error.add_note(f"while tuning {self._spec.name}: {entry.result.label}")
                 raise
             self._failed[entry] = failure(entry, stage, error)
             return None
@@ -122,7 +120,7 @@ class Heat:
             self._watch(None)
 
     def _contest(self, builds: dict[Entry, Compiled], votes: Mapping[Entry, int]) -> list[Result]:
-        options, names = self._options, self._tuned._typed
+        options, names = self._options, self._spec.typed
         read, written = _access(builds, names)
         compared = written if options.outputs is None else set(options.outputs)
         protected = {*compared, *(options.restore_value or ())}
@@ -147,7 +145,7 @@ class Heat:
         options, verifier = self._options, None
         is_on = options.check is not False and math.inf not in tolerances(options, self._call)
         if is_on and (options.reference or len(entries) > 1):
-            verifier = Verifier(self._tuned, self._call, runner, *access)
+            verifier = Verifier(self._spec, self._call, runner, *access)
         for done, entry in enumerate(entries):
             self._report("checking", done / len(entries))
             if verifier:
@@ -187,7 +185,11 @@ class Heat:
 
 
 def challenge(
-    contest: Contest, record: Record, batch: Sequence[Entry], watch: Watch, lenient: bool = False
+    contest: TuningState,
+    record: Record,
+    batch: Sequence[Entry],
+    watch: Watch,
+    lenient: bool = False,
 ) -> tuple[list[Result], Call]:
     """Race `batch` against the record's leader. Returns the results, and the call they ran on."""
     leader = contest.leader(record)
@@ -195,12 +197,12 @@ def challenge(
     def heat(entries: list[Entry]) -> tuple[list[Result], Call]:
         call = contest.call_for(entries := [*filter(None, [leader]), *entries])
         votes = {leader: len(record.timed)} if leader else {}
-        return Heat(contest.tuned, call, contest.device, watch, lenient).run(entries, votes), call
+        return Heat(contest.spec, call, contest.device, watch, lenient).run(entries, votes), call
 
     results, call = heat(list(batch))
     if leader and not contest.options.reference and any(r.stage == "check" for r in results):
         # Those that were outvoted before may have a majority now.
-        earlier = (contest.tuned._find(r) for r in record.results if r.stage == "check")
+        earlier = (contest.spec.find(r) for r in record.results if r.stage == "check")
         if outvoted := [entry for entry in earlier if entry and entry.is_legal(contest.call)]:
             return heat([*batch, *outvoted[:_MOST_RECALLED]])
     return results, call

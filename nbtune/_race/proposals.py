@@ -12,7 +12,7 @@ from .._config import Config, Space
 from .._search import strategy_class
 from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
-from .contest import Contest
+from .contest import TuningState
 
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.
 _MOST_LISTED = 20_000
@@ -27,14 +27,14 @@ class Proposals:
 
     def __init__(
         self,
-        contest: Contest,
+        contest: TuningState,
         record: Record,
         strategy: Any,
         seed: int = 0,
         pending: Sequence[Result] | None = None,
     ) -> None:
         self._contest, self._random = contest, random.Random(seed)
-        self._candidates = {candidate.name: candidate for candidate in contest.tuned._candidates}
+        self._candidates = {candidate.name: candidate for candidate in contest.spec.candidates}
         history = [] if strategy == "exhaustive" else self._history()
         self._strategy = strategy_class(strategy)(
             self._configs(), seed=seed, legal=self._is_legal, history=history
@@ -44,8 +44,8 @@ class Proposals:
         if pending is None:
             settled = contest.settled(record, contest.leader(record) is not None)
             tried = [result for result in tried if result.id in settled]
-        self.tell(record, filter(None, map(contest.tuned._find, tried)))
-        for entry in filter(None, map(contest.tuned._find, pending or ())):
+        self.tell(record, filter(None, map(contest.spec.find, tried)))
+        for entry in filter(None, map(contest.spec.find, pending or ())):
             self._strategy.expect(_flat(entry))
 
     def _configs(self) -> Sequence[Config]:

@@ -9,14 +9,14 @@ from .._candidates import Entry
 from .._errors import TuningError, warn
 from .._store.locks import Lock
 from .._store.records import Record, Result
-from .contest import Contest, listed
+from .contest import TuningState, listed
 from .heat import DeviceFault, challenge
 from .proposals import Proposals
 
 _BATCH = 8
 
 
-def is_finished(contest: Contest, record: Record) -> bool:
+def is_finished(contest: TuningState, record: Record) -> bool:
     """Whether `record` has a winner for the call, and nothing is left to try against it."""
     if contest.leader(record) is None or _suspects(record):
         return False
@@ -29,7 +29,7 @@ def is_finished(contest: Contest, record: Record) -> bool:
     return not contest.screen(contest.settled(record, has_leader=True))[0]
 
 
-def race(contest: Contest) -> Record:
+def race(contest: TuningState) -> Record:
     """Finish the contest, or wait for whoever is doing so. The record has a winner for the call."""
     with contest.locked() as lock:
         record = contest.current(contest.stored())
@@ -43,13 +43,13 @@ def _suspects(record: Record) -> list[Result]:
     return [r for r in record.results if r.stage == "crash" and r.crashes < 2 and not r.removed]
 
 
-def _trials_left(contest: Contest, record: Record) -> int:
+def _trials_left(contest: TuningState, record: Record) -> int:
     done = sum(result.is_trial and not result.removed for result in record.results)
     return (contest.options.max_trials or 0) - done
 
 
 class _Race:
-    def __init__(self, contest: Contest, record: Record, lock: Lock) -> None:
+    def __init__(self, contest: TuningState, record: Record, lock: Lock) -> None:
         self._contest, self._record, self._lock = contest, record, lock
         self._saved_at = record.tuned_at
         self._results: list[Result] = []
@@ -84,7 +84,7 @@ class _Race:
 
         acquitted = []
         for result in _suspects(self._record):
-            entry = self._contest.tuned._find(result)
+            entry = self._contest.spec.find(result)
             if entry and survives(self._contest, entry, self._record):
                 acquitted.append(entry)
             else:

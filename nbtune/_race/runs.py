@@ -12,9 +12,9 @@ from typing import Any
 
 from .._backends import Compiled, Device, Launch
 from .._backends.base import watch
+from .._backends.regions import assign
 from .._candidates import Entry
 from .._errors import TuningError
-from .._regions import assign
 from .._store.records import Result
 from .scratch import Scratch
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DeviceView, is_numba_array, view_of
+from .._backends.regions import Region, Twin, View, assign, fetch, is_readonly, regions, staged
 from .._call import SCALAR_TYPES, Call, is_plain_container, is_transfer_hint, mapped
-from .._regions import Region, Twin, View, assign, fetch, is_readonly, regions
 from .state import attributes, keeper, parts
 
 
@@ -159,8 +159,6 @@ class Scratch:
 
     def stage(self) -> None:
         """Move the host arrays to the GPU for CUDA kernels, if they fit, once for all launches."""
-        from .._backends.transfers import staged
-
         with contextlib.suppress(MemoryError):
             views = [slot.view for slot in self.slots if isinstance(slot.value, np.ndarray)]
             self._staging = self._cleanup.enter_context(staged(views, share=0.9))

@@ -6,21 +6,19 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._arrays import DeviceView, view_of
+from .._backends.regions import View, fetch
 from .._call import Call
 from .._candidates import Entry
-from .._regions import View, fetch
+from .._spec import KernelSpec
 from . import check
 from .check import Array, Jury, Tolerance
 from .runs import Runner
 from .scratch import Slot, on_host
-
-if TYPE_CHECKING:
-    from .._tuned import Tuned
 
 _RETURNED = "the result"
 _CHEAP_BYTES = 16 << 20
@@ -31,34 +29,34 @@ class Verifier:
 
     def __init__(
         self,
-        tuned: Tuned,
+        spec: KernelSpec,
         call: Call,
         runner: Runner,
         compared: Collection[str],
         unread: Collection[str],
     ) -> None:
         self._runner, self._unread = runner, unread
-        scratch, options = runner.scratch, tuned._options
+        scratch, options = runner.scratch, spec.options
         self._slots = [s for s in scratch.slots if s.writable and s.argument in compared]
         self._declared = options.outputs is not None
-        self._zeroed = {n for c in tuned._candidates for n in c.options.reset_to_zero or ()}
+        self._zeroed = {n for c in spec.candidates for n in c.options.reset_to_zero or ()}
         scratch.zero(self._zeroed)
         self._before = {slot.label: fetch(slot.view) for slot in self._slots}
         self._tolerance = _tolerance(options, call, scratch.slots)
         self._jury: Jury[Entry] = Jury(self._before, self._tolerance)
         self._votes: dict[Entry, int] = {}
         self._wrong: dict[Entry, str] = {}
-        self._reference = options.reference and self._refer(tuned, call, options.reference)
+        self._reference = options.reference and self._refer(spec, call, options.reference)
 
-    def _refer(self, tuned: Tuned, call: Call, reference: Any) -> tuple[dict[str, Array], Any]:
+    def _refer(self, spec: KernelSpec, call: Call, reference: Any) -> tuple[dict[str, Array], Any]:
         """What the reference leaves in the outputs, and what it returns."""
-        with on_host(call, tuned._typed) as (arguments, slots):
+        with on_host(call, spec.typed) as (arguments, slots):
             for slot in slots:
                 if slot.argument in self._zeroed and slot.writable:
                     slot.view[...] = 0  # type: ignore[index]
-            if tuned._takes_stream and "stream" not in inspect.signature(reference).parameters:
+            if spec.takes_stream and "stream" not in inspect.signature(reference).parameters:
                 del arguments["stream"]
-            bound = inspect.BoundArguments(tuned.__signature__, arguments)
+            bound = inspect.BoundArguments(spec.signature, arguments)
             returned = reference(*bound.args, **bound.kwargs)
             after: Any = {slot.label: slot.view for slot in slots}
         scratch = self._runner.scratch

@@ -6,7 +6,7 @@ import contextlib
 
 from .._candidates import Entry
 from .._pickling import dumps
-from .._race.contest import Contest
+from .._race.contest import TuningState
 from .._store.records import Record
 from . import steps
 from .jobs import job_for
@@ -16,7 +16,7 @@ from .worker import Died, Worker
 LEAST_TIMEOUT_S = 10.0
 
 
-def survives(contest: Contest, entry: Entry, record: Record) -> bool:
+def survives(contest: TuningState, entry: Entry, record: Record) -> bool:
     """False if `entry` crashes or hangs a process of its own. If none can run it, it is trusted."""
     slowest_s = max((result.time_ms or 0) for result in record.timed) / 1e3
     settings = contest.settings

@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import geometry
+from .._backends.regions import fetch
 from .._call import Geometry, Meta, leaves
-from .._candidates import Entry
 from .._config import canonical, spelled
 from .._errors import Refused, TuningError
 from .._lookup import known_bad, untuned
-from .._plans import Plan
+from .._plans import LaunchPlan
 from .._race.check import is_inexact
-from .._race.contest import Contest
-from .._regions import fetch
+from .._race.contest import TuningState
 from .._settings import override
 from .._source.naming import plain
 from .._tuned import Tuned
@@ -73,9 +71,9 @@ class Tabulated:
         return self.values[row]
 
 
-def job_for(contest: Contest, outer: Invocation | None, position: int = 0) -> Job:
+def job_for(contest: TuningState, outer: Invocation | None, position: int = 0) -> Job:
     """The job that repeats a contest's call, through `outer` if it came from there."""
-    address, tuned, call = contest.address, contest.tuned, contest.call
+    address, spec, call = contest.address, contest.spec, contest.call
     job = Job(address.kernel, address.key, address.types, position=position)
     job.device, job.checksum = address.device, address.checksum
     if outer:
@@ -95,31 +93,31 @@ def job_for(contest: Contest, outer: Invocation | None, position: int = 0) -> Jo
         return "real" if id(array) in needed and any(fetch(view).tobytes()) else "zeros"
 
     arguments = dict(call.arguments)
-    if tuned._takes_stream:
-        default = tuned.__signature__.parameters["stream"].default
+    if spec.takes_stream:
+        default = spec.signature.parameters["stream"].default
         arguments["stream"] = 0 if default is inspect.Parameter.empty else default
-    bound = inspect.BoundArguments(tuned.__signature__, describe(arguments, fill))
-    job.function, job.args, job.kwargs = tuned, bound.args, bound.kwargs
+    bound = inspect.BoundArguments(spec.signature, describe(arguments, fill))
+    job.function, job.args, job.kwargs = contest.kernel, bound.args, bound.kwargs
     parts = call.geometry._replace(stream=None)
     job.geometry = Geometry(*(_tabulated(p, contest) if callable(p) else p for p in parts))
     return job
 
 
-def _read_arguments(contest: Contest) -> set[str]:
+def _read_arguments(contest: TuningState) -> set[str]:
     """The arguments whose values may matter, and that the kernel has no `inputs` for."""
     options = contest.options
-    names = {*contest.tuned._typed} - {*(options.reset_to_zero or ())}
+    names = {*contest.spec.typed} - {*(options.reset_to_zero or ())}
     if options.inputs:
         names -= options.inputs(dict(contest.call.arguments)).keys()
     access = untuned(contest, "").entries[-1].build(contest.call).access
-    if access and len(contest.tuned._candidates) == 1:
+    if access and len(contest.spec.candidates) == 1:
         return names & access.reads
     return names - {*(options.outputs or ())}
 
 
-def _tabulated(function: Any, contest: Contest) -> Any:
+def _tabulated(function: Any, contest: TuningState) -> Any:
     """`function` as a table, which keeps nothing that it captured, unless that is too long."""
-    entries = list(itertools.islice(contest.tuned._entries(), _MOST_TABULATED + 1))
+    entries = list(itertools.islice(contest.spec.entries(), _MOST_TABULATED + 1))
     if len(entries) > _MOST_TABULATED:
         return function
     table = Tabulated(sorted({name for entry in entries for name in entry.config}), {})
@@ -128,7 +126,7 @@ def _tabulated(function: Any, contest: Contest) -> Any:
             meta, call = entry.bind(contest.call)
             rows = [table.row(meta)]
             if entry.candidate.target.is_kernel:  # This puts the block into `meta`.
-                geometry.resolve(contest.address.kernel, meta, call.geometry, entry)
+                entry.placement(meta, {}, call.geometry)
             value = np.asarray(function(meta)).tolist()
             table.values |= dict.fromkeys([*rows, table.row(meta)], value)
     return table
@@ -137,41 +135,40 @@ def _tabulated(function: Any, contest: Contest) -> Any:
 class Listener:
     """While it is the settings' recorder, calls run untuned and each is shown to `heard`."""
 
-    def heard(self, contest: Contest) -> Any:
+    def heard(self, contest: TuningState) -> Any:
         """Called for the first call of a kind. Returns what to call for each one."""
         raise NotImplementedError
 
-    def _plan_for(self, contest: Contest) -> Plan:
+    def plan_for(self, tuned: Tuned, contest: TuningState) -> LaunchPlan:
         entries = untuned(contest, "", known_bad(contest.stored())).entries
-        return _ListeningPlan(contest.tuned, entries, self.heard(contest))
+        return _ListeningPlan(entries, self.heard(contest))
 
 
-class _ListeningPlan(Plan):
-    def __init__(self, tuned: Tuned, entries: Any, on_call: Any) -> None:
-        super().__init__(tuned, entries, "recording: the first valid config")
+class _ListeningPlan(LaunchPlan):
+    is_settled = False
+
+    def __init__(self, entries: Any, on_call: Any) -> None:
+        super().__init__(entries, "recording: the first valid config")
         self._on_call = on_call
 
-    def shorten(self) -> None:
-        """Every call must come through `start`."""
-
-    def start(self, entry: Entry, launch: Any) -> Any:
+    def start(self, launch: Any) -> Any:
         self._on_call()
-        return super().start(entry, launch)
+        return super().start(launch)
 
 
 class _Probe(Listener):
     def __init__(self) -> None:
-        self.contests: list[Contest] = []
+        self.contests: list[TuningState] = []
 
-    def heard(self, contest: Contest) -> Any:
+    def heard(self, contest: TuningState) -> Any:
         return lambda: self.contests.append(contest)
 
 
-def contest_for(job: Job) -> Contest:
+def contest_for(job: Job) -> TuningState:
     """Make the job's call again, on made-up arrays and this process's device."""
     args, kwargs = make((job.args, job.kwargs))
     if isinstance(job.function, Tuned):
-        contest = Contest(job.function, job.function._call_of(args, kwargs, job.geometry))
+        contest = job.function._tuning_state(job.function._spec.call_of(args, kwargs, job.geometry))
         if contest.address.key != job.key:
             raise TuningError(
                 f"made-up arguments give the key {spelled(contest.address.key)}; if the kernel has "
@@ -187,7 +184,7 @@ def contest_for(job: Job) -> Contest:
     # Another device or release reaches other kernels and keys by the same call.
     found = found or probe.contests[job.position : job.position + 1]
     for contest in probe.contests:
-        contest.tuned._forget()  # Its plans hold the probe, and the probe holds the arrays.
+        contest.kernel._memory.forget()  # Its plans hold the probe, and the probe holds the arrays.
     if not found:
         raise TuningError("the call no longer launches it; record the workload again")
-    return Contest(found[0].tuned, found[0].call)
+    return found[0].kernel._tuning_state(found[0].call)

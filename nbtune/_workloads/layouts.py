@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import DeviceView, extent, view_of
+from .._arrays import DeviceView, address, extent, view_of
+from .._backends.regions import Region, Twin, fetch, is_readonly, regions
 from .._call import is_transfer_hint, leaves, mapped
 from .._race.check import is_inexact
-from .._regions import Region, Twin, address, fetch, is_readonly, regions
 
 ALIGNMENT = 256
 _PATTERN = 100_003  # Random values repeat after this many: drawing a billion takes too long.

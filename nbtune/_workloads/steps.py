@@ -12,7 +12,7 @@ from typing import Any
 
 from .._candidates import Entry
 from .._config import Config
-from .._race.contest import Contest
+from .._race.contest import TuningState
 from .._race.heat import DeviceFault, Heat, challenge
 from .._race.proposals import Proposals
 from .._settings import override
@@ -21,7 +21,7 @@ from . import worker
 from .jobs import Job, contest_for
 
 _MOST_CONTESTS = 4  # Each holds its arrays.
-_contests: dict[str, Contest] = {}
+_contests: dict[str, TuningState] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Request:
         with override(**settings), _quiet():
             return self.step(self._contest(), *self.arguments)
 
-    def _contest(self) -> Contest:
+    def _contest(self) -> TuningState:
         contest = _contests.pop(self.job.id, None)
         if contest is None:
             while len(_contests) >= _MOST_CONTESTS:
@@ -67,12 +67,12 @@ def release() -> None:
     _contests.clear()
 
 
-def introduce(contest: Contest) -> tuple[Record, str]:
+def introduce(contest: TuningState) -> tuple[Record, str]:
     """An empty record for the job on this device, and which device that is."""
     return contest.merged(contest.current(None), [], contest.call), contest.device.identity
 
 
-def resume(contest: Contest, stored: Record) -> tuple[Record, Config | None]:
+def resume(contest: TuningState, stored: Record) -> tuple[Record, Config | None]:
     """What still holds of a stored record, and its winner."""
     record = contest.current(stored)
     leader = contest.leader(record)
@@ -80,7 +80,7 @@ def resume(contest: Contest, stored: Record) -> tuple[Record, Config | None]:
 
 
 def propose(
-    contest: Contest,
+    contest: TuningState,
     record: Record,
     pending: Sequence[Result],
     count: int,
@@ -92,15 +92,17 @@ def propose(
     return [(entry.result, entry.config) for entry in proposals.ask(count)]
 
 
-def build(contest: Contest, wanted: Sequence[Result]) -> list[Result]:
+def build(contest: TuningState, wanted: Sequence[Result]) -> list[Result]:
     """Compile into the cache on disk, for the measuring process. Returns the failures."""
     entries = _entries(contest, wanted)
-    heat = Heat(contest.tuned, contest.call_for(entries), contest.device, _watch, lenient=True)
+    heat = Heat(contest.spec, contest.call_for(entries), contest.device, _watch, lenient=True)
     heat.build(entries)
     return heat.failures
 
 
-def run(contest: Contest, record: Record, wanted: Sequence[Result]) -> tuple[list[Result], Record]:
+def run(
+    contest: TuningState, record: Record, wanted: Sequence[Result]
+) -> tuple[list[Result], Record]:
     """One heat against the leader: its results, and an empty record with the work of one run."""
     try:
         results, call = challenge(contest, record, _entries(contest, wanted), _watch, lenient=True)
@@ -109,8 +111,8 @@ def run(contest: Contest, record: Record, wanted: Sequence[Result]) -> tuple[lis
     return results, contest.merged(Record(record.address), results, call)
 
 
-def _entries(contest: Contest, wanted: Sequence[Result]) -> list[Entry]:
-    return [entry for result in wanted if (entry := contest.tuned._find(result))]
+def _entries(contest: TuningState, wanted: Sequence[Result]) -> list[Entry]:
+    return [entry for result in wanted if (entry := contest.spec.find(result))]
 
 
 def _watch(entry: Entry | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from .._config import spelled
 from .._errors import warn
 from .._pickling import import_path
-from .._race.contest import Contest
+from .._race.contest import TuningState
 from .._settings import override
 from .._tables import as_html, as_text
 from . import file
@@ -80,8 +80,8 @@ class _Recorder(Listener):
             self._thread.kwargs, self._thread.position = outer and outer.kwargs, 0
         return self._thread.position
 
-    def heard(self, contest: Contest) -> Callable[[], None]:
-        self.kernels.add(contest.tuned)
+    def heard(self, contest: TuningState) -> Callable[[], None]:
+        self.kernels.add(contest.kernel)
         if (address := contest.address.text) not in self._by_address:
             new = job_for(contest, outermost(), self._position())
             new.origin = _origin(new.function)
@@ -118,4 +118,4 @@ def record() -> Iterator[Workload]:
             yield workload
     finally:
         for kernel in recorder.kernels:
-            kernel._forget()
+            kernel._memory.forget()

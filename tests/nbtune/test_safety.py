@@ -227,7 +227,7 @@ def test_with_no_room_for_copies_the_call_runs_untuned(monkeypatch):
     def no_room(size, share):
         raise MemoryError("full")
 
-    monkeypatch.setattr("nbtune._regions._check_host_room", no_room)
+    monkeypatch.setattr("nbtune._backends.regions._check_host_room", no_room)
     x = np.zeros(3)
     with pytest.warns(nbtune.TuningWarning, match="untuned: its arguments cannot be copied"):
         assert costed([2, 1])(x) == 2

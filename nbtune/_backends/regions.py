@@ -1,26 +1,44 @@
-"""Arrays grouped by the memory that they cover, so that copies overlap as the originals do."""
+"""Copies of arrays, on the host or a GPU, that overlap and align as the originals do."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ._arrays import DeviceView, extent
-
-View = np.ndarray[Any, Any] | DeviceView
+from .. import _numba_cuda
+from .._arrays import DeviceView, View, address, extent
+from .._call import leaves, mapped
+from .._gpu import bindings, call_driver
 
 # A copy starts at the same offset from these boundaries: kernels may depend on their alignment.
 _HOST_ALIGNMENT, _GPU_ALIGNMENT = 4096, 256
 
 
-def address(view: View) -> int:
-    return view.ptr if isinstance(view, DeviceView) else view.__array_interface__["data"][0]
+class DeviceBuffer:
+    """Device memory that is returned the moment it is freed, which Numba's is not.
+
+    It takes at most `share` of what is free: the rest is for launchers that allocate.
+    """
+
+    def __init__(self, size: int, share: float = 0.5) -> None:
+        _numba_cuda.free_pending()
+        error, pointer = True, 0
+        if size <= share * call_driver("cuMemGetInfo"):
+            error, pointer = bindings().cuMemAlloc(size)
+        if error:
+            raise MemoryError(f"no room on the device for {size} bytes")
+        self.address, self.size = int(pointer), size
+
+    def free(self) -> None:
+        bindings().cuCtxSynchronize()
+        bindings().cuMemFree(self.address)
 
 
 @dataclasses.dataclass
@@ -62,8 +80,6 @@ class Twin:
         self.region, self.on_gpu = region, on_gpu
         self._memory: Any
         if on_gpu:
-            from ._backends.cuda_memory import DeviceBuffer
-
             offset = region.start % _GPU_ALIGNMENT if region.on_gpu else 0
             self._memory = DeviceBuffer(offset + region.size, share)
             self._start = self._memory.address + offset
@@ -138,12 +154,13 @@ def assign(view: View, values: Any) -> None:
 
 
 def _copy(to: int, to_gpu: bool, source: int, from_gpu: bool, size: int) -> None:
-    if to_gpu or from_gpu:
-        from ._backends import cuda_memory
-
-        cuda_memory.copy(to, to_gpu, source, from_gpu, size)
-    else:
+    """Copy bytes. If a GPU takes part, that is after all work on it and before any more."""
+    if not to_gpu and not from_gpu:
         ctypes.memmove(to, source, size)
+        return
+    call_driver("cuCtxSynchronize")
+    call_driver(f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}", to, source, size)
+    call_driver("cuCtxSynchronize")
 
 
 def _check_host_room(size: int, share: float) -> None:
@@ -157,3 +174,54 @@ def _check_host_room(size: int, share: float) -> None:
         return
     if size > share * (free << 10):
         raise MemoryError(f"no room on the host for {size} bytes")
+
+
+class Staging:
+    """Device copies of some host arrays."""
+
+    def __init__(self, twins: list[Twin]) -> None:
+        self.twins = twins
+        self._moved = {id(view): twin.view(view) for twin in twins for view in twin.region.views}
+
+    def moved(self, value: Any) -> Any:
+        """`value`, with the device copies in place of the host arrays in it."""
+        return mapped(value, lambda leaf: self._moved.get(id(leaf), leaf))
+
+
+@contextlib.contextmanager
+def staged(views: list[View], share: float) -> Iterator[Staging]:
+    with contextlib.ExitStack() as stack:
+        twins = []
+        for region in regions(view for view in views if isinstance(view, np.ndarray)):
+            twins.append(Twin(region, on_gpu=True, share=share))
+            stack.callback(twins[-1].free)
+        yield Staging([twin.load() for twin in twins])
+
+
+def needs_staging(args: tuple[Any, ...], on_stream: bool) -> bool:
+    """Whether a kernel's host arrays are beyond Numba's own transfers.
+
+    Those refuse views and streams, and give an array that is passed twice two separate copies.
+    """
+    if not (arrays := _host_arrays(args)):
+        return False
+    if on_stream or not all(array.flags.forc for array in arrays):
+        return True
+    return any(len(region.views) > 1 for region in regions(arrays))
+
+
+def _host_arrays(args: tuple[Any, ...]) -> list[Any]:
+    found = []
+    for arg in args:
+        if isinstance(arg, np.ndarray) and not hasattr(arg, "__cuda_memory__"):
+            found.append(arg)
+        elif isinstance(arg, tuple):
+            found += _host_arrays(arg)
+    return found
+
+
+def run_staged(launch: Callable[[Any], None], args: tuple[Any, ...]) -> None:
+    with staged(leaves(args), share=1) as staging:
+        launch(staging.moved(args))
+        for twin in staging.twins:
+            twin.store()
