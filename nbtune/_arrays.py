@@ -27,7 +27,7 @@ class Layout:
     Attributes:
         shape, strides, dtype, size, ndim: As NumPy has them.
         device: The ordinal of its GPU, or None on the host.
-        misalignment: On a GPU, its address modulo 16. On the host, 0.
+        misalignment: On a GPU, its address modulo 16. On the host, 1 if it is not aligned, else 0.
         order: Numba's name for the strides: "C", "F", or "A" for any other.
         number: No other layout has this one, so it is a quick key.
     """
@@ -57,7 +57,13 @@ class Layout:
         """The layout of a NumPy array or a `DeviceView`."""
         if isinstance(view, DeviceView):
             return view.layout
-        return _layout(view.shape, view.strides, view.dtype, None, not view.flags.writeable, 0)
+        readonly, misalignment = not view.flags.writeable, int(not view.flags.aligned)
+        return _layout(view.shape, view.strides, view.dtype, None, readonly, misalignment)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether its address is a multiple of its elements' size."""
+        return not self.misalignment % min(self.dtype.itemsize, WIDEST_ACCESS)
 
     def __repr__(self) -> str:
         place = "the host" if self.device is None else f"GPU {self.device}"

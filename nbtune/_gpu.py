@@ -145,11 +145,12 @@ def choose_stream(given: Any, producers: Iterable[int | None]) -> tuple[int, tup
     return DEFAULT_STREAM if chosen is None else chosen, others
 
 
-def capture_of(stream: int) -> int | None:
+def capture_of(stream: int, device: int) -> int | None:
     """The number of the CUDA graph capture that `stream` is part of, if any."""
     if stream == LEGACY_STREAM:  # It cannot be captured.
         return None
-    error, status, number, *_ = bindings().cuStreamGetCaptureInfo(stream)
+    with on_device(device) if stream == PER_THREAD_STREAM else _NOTHING:
+        error, status, number, *_ = bindings().cuStreamGetCaptureInfo(stream)
     if error:
         raise DriverError("cuStreamGetCaptureInfo", error.name)
     return int(number) if status else None
@@ -174,8 +175,8 @@ def ordered(device: int, stream: int, others: Iterable[int]) -> Iterator[None]:
     captured cannot wait for one that is not, and has no need to: nothing runs yet.
     """
     with on_device(device):
-        capture = capture_of(stream)
-        others = [other for other in others if capture_of(other) == capture]
+        capture = capture_of(stream, device)
+        others = [other for other in others if capture_of(other, device) == capture]
         for other in others:
             wait_for(other, stream)
         try:

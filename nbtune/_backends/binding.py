@@ -76,7 +76,7 @@ class Binding:
             `Layout` that it had. It does nothing and returns False if the launches may no longer
             be right: the settings or the winners have changed, or the operands overlap otherwise.
         workspace_bytes: The size of `workspace`, which holds the temporaries and must be aligned
-            to 256 bytes.
+            as they were.
         is_bound: False if `launch` will never do anything, as in modes that watch every call.
     """
 

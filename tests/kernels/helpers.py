@@ -120,18 +120,25 @@ def every_choice(tuned, args, out):
 
 @contextmanager
 def launched_kernels():
-    """Collects Numba's compiled kernels, each once, that are launched inside the block."""
+    """Collects Numba's compiled kernels, each once, that a block launches. Read it after."""
     from numba.cuda.dispatcher import _Kernel
 
-    kernels, launch = [], _Kernel.launch
+    from nbtune._backends.base import watch
+    from nbtune._tuned import forget_plans
+
+    kernels, launch, watch.kernels = [], _Kernel.launch, []
 
     def record(kernel, *args, **options):
-        if kernel not in kernels:
-            kernels.append(kernel)
+        kernels.append(kernel)
         return launch(kernel, *args, **options)
 
-    with mock.patch.object(_Kernel, "launch", record):
-        yield kernels
+    forget_plans()  # A call that is already bound would prepare nothing.
+    try:
+        with mock.patch.object(_Kernel, "launch", record):
+            yield kernels
+        kernels[:] = dict.fromkeys([*kernels, *(each.kernel for each in watch.kernels)])
+    finally:
+        watch.kernels = None
 
 
 def compile_for(kernel, architectures=ARCHITECTURES):
