@@ -173,6 +173,10 @@ def order_name(shape: Shape, strides: Shape, itemsize: int) -> str:
     return "A"
 
 
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" or dtype.name == "bfloat16"
+
+
 def extent(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """The range of bytes that an array covers, counted from its first element."""
     if 0 in shape:

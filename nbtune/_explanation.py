@@ -9,10 +9,10 @@ from ._config import Config, spelled
 from ._errors import TuningError
 from ._lookup import stored_plan, why_missing
 from ._plans import Memory
-from ._race.contest import TuningState
 from ._store import files
 from ._store.records import Record, Result
 from ._tables import as_html, as_text, race_rows
+from ._tuning_state import TuningState
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,25 +44,23 @@ class Explanation:
         return as_html(self._lines, race_rows(self._record))
 
 
-def explain(contest: TuningState, memory: Memory) -> Explanation:
-    spec, call = contest.spec, contest.call
-    address, settings = contest.address, contest.settings
-    record = (
-        files.shipped(settings.results).get(address.text) or contest.stored() or Record(address)
-    )
+def explain(state: TuningState, memory: Memory) -> Explanation:
+    spec, call = state.spec, state.call
+    address, settings = state.address, state.settings
+    record = files.shipped(settings.results).get(address.text) or state.stored() or Record(address)
     entry = source = reason = None
     try:
-        if (plan := stored_plan(contest)) and (prepared := plan.prepare(call)):
+        if (plan := stored_plan(state)) and (prepared := plan.prepare(call)):
             entry, source = prepared[0], plan.source
             if earlier := memory.sources.get((settings.cache_dir, address.text)):
                 source = f"memory, after {earlier}"
     except TuningError as error:
         reason = str(error)
-    lines = [contest.title, f"arguments: {spelled(address.types)}"]
+    lines = [state.title, f"arguments: {spelled(address.types)}"]
     if entry:
         lines.append(f"launches {entry.result.label}, from {source}")
     else:
-        reason = reason or why_missing(contest)
+        reason = reason or why_missing(state)
         lines += f"no winner: {reason}".splitlines()
     return Explanation(
         *(address.kernel, address.key, address.types, address.device, address.checksum),

@@ -15,47 +15,46 @@ from ._config import canonical, spelled
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
 from ._online import online_plan
 from ._plans import LaunchPlan, Memory
-from ._race.contest import TuningState
-from ._race.race import is_finished, race
-from ._race.runs import failure
+from ._race import is_finished, race
 from ._store import files
 from ._store.records import Record, nearest_first
 from ._store.store import TROUBLE, Store, report_trouble
+from ._tuning_state import TuningState, failure
 
 MANY_KEYS = 20
 _BARRING = ("build", "run", "check", "crash")
 
 
-def stored_plan(contest: TuningState) -> LaunchPlan | None:
+def stored_plan(state: TuningState) -> LaunchPlan | None:
     """The plan that takes no race, if the mode has one for this call."""
-    mode = contest.settings.mode
+    mode = state.settings.mode
     if mode == "off":
-        return untuned(contest, "mode off: the first valid config")
-    shipped = files.shipped(contest.settings.results).get(contest.address.text)
-    if shipped and contest.leader(shipped):
-        return LaunchPlan(contest.ranking(shipped), f"the results file {contest.settings.results}")
-    stored = contest.stored()
+        return untuned(state, "mode off: the first valid config")
+    shipped = files.shipped(state.settings.results).get(state.address.text)
+    if shipped and state.prepare_leader(shipped):
+        return LaunchPlan(state.ranking(shipped), f"the results file {state.settings.results}")
+    stored = state.stored()
     if stored and mode in ("cached", "strict"):
-        if contest.leader(stored):
-            return LaunchPlan(contest.ranking(stored), "the cache")
-    elif stored and is_finished(contest, record := contest.current(stored)):
-        if record.results != stored.results and record.options == stored.options:
-            _note_removals(contest, stored, record)
-        return LaunchPlan(contest.ranking(record), "the cache")
+        if state.prepare_leader(stored):
+            return LaunchPlan(state.ranking(stored), "the cache")
+    elif stored and is_finished(state, record := state.current(stored)):
+        if record.results != stored.results:
+            _note_removals(state, stored, record)
+        return LaunchPlan(state.ranking(record), "the cache")
     barred = known_bad(stored)
-    if stored and stored.budgeted and not contest.leader(stored) and mode != "strict":
+    if stored and stored.budgeted and not state.prepare_leader(stored) and mode != "strict":
         with contextlib.suppress(TuningError):
-            return untuned(contest, "a budget that found no winner: the first valid config", barred)
+            return untuned(state, "a budget that found no winner: the first valid config", barred)
     if mode != "cached":
         return None
-    for record in nearest_first(same_source(contest), contest.address):
+    for record in nearest_first(same_source(state), state.address):
         record = dataclasses.replace(
             record, results=tuple(r for r in record.results if r.id not in barred)
         )
-        if contest.leader(record):
+        if state.prepare_leader(record):
             source = f"the nearest stored key, {spelled(record.address.key)}"
-            return LaunchPlan(contest.ranking(record), source)
-    return untuned(contest, "mode cached, with nothing stored: the first valid config", barred)
+            return LaunchPlan(state.ranking(record), source)
+    return untuned(state, "mode cached, with nothing stored: the first valid config", barred)
 
 
 def known_bad(record: Record | None) -> set[str]:
@@ -63,15 +62,15 @@ def known_bad(record: Record | None) -> set[str]:
     return {r.id for r in record.results if r.stage in _BARRING} if record else set()
 
 
-def _note_removals(contest: TuningState, stored: Record, record: Record) -> None:
+def _note_removals(state: TuningState, stored: Record, record: Record) -> None:
     """Let `nbtune list` show the winner that is in use."""
     if stored.winner != record.winner and len(record.results) == len(stored.results):
-        contest.save(record)
+        state.save(record)
 
 
-def records_of(contest: TuningState) -> list[Record]:
+def records_of(state: TuningState) -> list[Record]:
     """Every record of a kernel by this name, from the results file and the cache."""
-    name, settings = contest.address.kernel, contest.settings
+    name, settings = state.address.kernel, state.settings
     records = [r for r in files.shipped(settings.results).values() if r.address.kernel == name]
     try:
         records += Store(settings.cache_dir).records(name)
@@ -80,63 +79,63 @@ def records_of(contest: TuningState) -> list[Record]:
     return records
 
 
-def same_source(contest: TuningState) -> Iterable[Record]:
-    """The records that differ from this contest's in their key or types alone."""
-    return (record for record in records_of(contest) if record.address[:3] == contest.address[:3])
+def same_source(state: TuningState) -> Iterable[Record]:
+    """The records that differ from this state's in their key or types alone."""
+    return (record for record in records_of(state) if record.address[:3] == state.address[:3])
 
 
-def untuned(contest: TuningState, source: str, barred: Any = ()) -> LaunchPlan:
+def untuned(state: TuningState, source: str, barred: Any = ()) -> LaunchPlan:
     """The configs in their own order, as far as the first that can run this call."""
     entries: list[Entry] = []
     failures = []
-    for entry in _unpruned(contest):
+    for entry in _unpruned(state):
         if entry.result.id not in barred:
             entries.append(entry)
             try:
-                entry.prepare(contest.call)
+                entry.prepare(state.call)
             except Refused as error:
                 failures.append(failure(entry, "refused", error))
             else:
                 return LaunchPlan(entries, source)
-    raise contest.nothing_works(Record(contest.address, tuple(failures)))
+    raise state.nothing_works(Record(state.address, tuple(failures)))
 
 
-def _unpruned(contest: TuningState) -> Iterator[Entry]:
-    for candidate in contest.spec.candidates:
+def _unpruned(state: TuningState) -> Iterator[Entry]:
+    for candidate in state.spec.candidates:
         if candidate.options.prune_configs_by:
-            legal = [entry for entry in candidate.entries() if entry.is_legal(contest.call)]
-            yield from candidate.pruned(legal, contest.call)
+            legal = [entry for entry in candidate.entries() if entry.is_legal(state.call)]
+            yield from candidate.pruned(legal, state.call)
         else:
             yield from candidate.entries()
 
 
-def raced_plan(contest: TuningState, memory: Memory) -> LaunchPlan:
+def raced_plan(state: TuningState, memory: Memory) -> LaunchPlan:
     """The plan for a call that has no stored one: from a race, wherever one is possible."""
-    mode = contest.settings.mode
+    mode = state.settings.mode
     if mode == "strict":
         raise TuningError(
-            f"mode is strict, and {contest.title} has no stored winner: {why_missing(contest)}. "
+            f"mode is strict, and {state.title} has no stored winner: {why_missing(state)}. "
             f"Run this call once with NBTUNE_MODE=tune, or ship results that cover it."
         )
-    if contest.device.is_capturing():
+    if state.device.is_capturing():
         warn(
-            f"{contest.title} is not tuned yet and cannot be while a CUDA graph is captured, so "
+            f"{state.title} is not tuned yet and cannot be while a CUDA graph is captured, so "
             f"the graph gets its first valid config. To warm up, call it once before capturing."
         )
-        return _once(untuned(contest, "a capture: the first valid config"))
-    if _does_nothing(contest):
-        return _once(untuned(contest, "an empty grid: the first valid config"))
-    _watch_growth(contest, memory)
+        return _once(untuned(state, "a capture: the first valid config"))
+    if _does_nothing(state):
+        return _once(untuned(state, "an empty grid: the first valid config"))
+    _watch_growth(state, memory)
     if mode == "online":
-        return online_plan(contest, memory)
+        return online_plan(state, memory)
     try:
-        return LaunchPlan(contest.ranking(race(contest)), "a race in this process")
+        return LaunchPlan(state.ranking(race(state)), "a race in this process")
     except MemoryError as error:
         warn(
-            f"{contest.title} runs its first valid config, untuned: its arguments cannot be "
+            f"{state.title} runs its first valid config, untuned: its arguments cannot be "
             f"copied ({error}). Name what it writes with outputs=, or give others with inputs=."
         )
-        return untuned(contest, "no copies to race on: the first valid config")
+        return untuned(state, "no copies to race on: the first valid config")
 
 
 def _once(plan: LaunchPlan) -> LaunchPlan:
@@ -144,18 +143,18 @@ def _once(plan: LaunchPlan) -> LaunchPlan:
     return plan
 
 
-def _does_nothing(contest: TuningState) -> bool:
+def _does_nothing(state: TuningState) -> bool:
     """Whether the grid is empty. A race would then say nothing about the key's other calls."""
-    for entry in contest.spec.entries():
-        if entry.is_legal(contest.call):
-            meta, call = entry.bind(contest.call)
+    for entry in state.spec.entries():
+        if entry.is_legal(state.call):
+            meta, call = entry.bind(state.call)
             is_kernel = entry.candidate.target.is_kernel
             return is_kernel and 0 in entry.placement(meta, {}, call.geometry)[0][0]
     return False
 
 
-def _watch_growth(contest: TuningState, memory: Memory) -> None:
-    spec, address = contest.spec, contest.address
+def _watch_growth(state: TuningState, memory: Memory) -> None:
+    spec, address = state.spec, state.address
     fixed = canonical([address.types, [address.key[name] for name in spec.constexprs]])
     seen = memory.key_values
     for name, value in address.key.items():
@@ -166,7 +165,7 @@ def _watch_growth(contest: TuningState, memory: Memory) -> None:
         seen[fixed, name].add(canonical(value))
         if len(seen[fixed, name]) == MANY_KEYS:
             memory.warned.add("growth")
-            argument = name if name in contest.call.arguments else "n"
+            argument = name if name in state.call.arguments else "n"
             warn(
                 f"{spec.name} has been tuned for {MANY_KEYS} values of {name}. If it changes "
                 f'at every call, let nearby sizes share a winner: key=[bucket("{argument}")].',
@@ -174,13 +173,13 @@ def _watch_growth(contest: TuningState, memory: Memory) -> None:
             )
 
 
-def check_block(contest: TuningState, memory: Memory) -> None:
+def check_block(state: TuningState, memory: Memory) -> None:
     """Point out a block in `kernel[grid, block]` that replaces those of the configs.
 
     It may be left from before the kernel was tuned, or be half of `kernel[(x, y)]`, which is a
     grid of two dimensions to Triton.
     """
-    spec, call = contest.spec, contest.call
+    spec, call = state.spec, state.call
     at, name = call.geometry, spec.name
     if not at.fixed_block or "block" in memory.warned:
         return
@@ -202,13 +201,13 @@ def check_block(contest: TuningState, memory: Memory) -> None:
     warn(f"Every config of {name} runs with a block of {at.block} instead of its own. {advice}.")
 
 
-def why_missing(contest: TuningState) -> str:
+def why_missing(state: TuningState) -> str:
     """What sets this call apart from those that have been tuned."""
-    address, records = contest.address, records_of(contest)
+    address, records = state.address, records_of(state)
     for record in (record for record in records if record.address.text == address.text):
-        if not contest.ranking(record):
+        if not state.ranking(record):
             return "none of today's configs has a time for this key"
-        if not contest.leader(record):
+        if not state.prepare_leader(record):
             return "no config that was timed for this key is legal for this call"
         return "new configs or a stricter check: the race is not finished"
     stored = [record.address for record in records]

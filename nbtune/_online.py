@@ -12,37 +12,37 @@ from ._call import Call
 from ._candidates import Entry
 from ._errors import TuningError, is_declining
 from ._plans import UNABLE, LaunchPlan, Memory
-from ._race.contest import TuningState
 from ._race.proposals import Proposals
-from ._race.runs import failure, is_refusal, milliseconds, users_timer
+from ._race.runs import is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
 from ._store.records import Record, Result
+from ._tuning_state import TuningState, failure, merge
 
 ROUNDS = 5
 
 
-def online_plan(contest: TuningState, memory: Memory) -> LaunchPlan:
-    place, races = (contest.settings.cache_dir, contest.address.text), memory.online_races
+def online_plan(state: TuningState, memory: Memory) -> LaunchPlan:
+    place, races = (state.settings.cache_dir, state.address.text), memory.online_races
     if place not in races or races[place].finished:
-        races[place] = _OnlineRace(contest)
-    return _OnlinePlan(contest, races[place])
+        races[place] = _OnlineRace(state)
+    return _OnlinePlan(state, races[place])
 
 
 class _OnlineRace:
     """What the calls for one key share. It keeps no call's arguments."""
 
-    def __init__(self, contest: TuningState) -> None:
-        record = contest.current(contest.stored())
-        leader = contest.leader(record)
+    def __init__(self, state: TuningState) -> None:
+        record = state.current(state.stored())
+        leader = state.prepare_leader(record)
         self.failures: list[Result] = []
-        if contest.options.max_trials is None:
-            wanted, self.failures = contest.screen(contest.settled(record, leader is not None))
+        if state.options.max_trials is None:
+            wanted, self.failures = state.screen(state.settled(record, leader is not None))
         else:
-            strategy = contest.options.strategy or "exhaustive"
-            wanted = Proposals(contest, record, strategy).ask(contest.options.max_trials)
+            strategy = state.options.strategy or "exhaustive"
+            wanted = Proposals(state, record, strategy).ask(state.options.max_trials)
         self.record, self.entries = record, [*filter(None, [leader]), *wanted]
         if not self.entries:
-            raise contest.nothing_works(contest.merged(record, self.failures))
+            raise state.nothing_works(merge(record, self.failures))
         self.sampler = Sampler(len(self.entries), ROUNDS, budget_ms=float("inf"))
         self._turns = iter(self.sampler)
         self.turn: int | None = next(self._turns)
@@ -66,28 +66,28 @@ class _OnlineRace:
         self.sampler.drop(self.turn)
         self.turn = next(self._turns, None)
 
-    def conclude(self, contest: TuningState) -> Record:
+    def conclude(self, state: TuningState) -> Record:
         timed = [
             dataclasses.replace(self.entries[index].result, **standing._asdict())
             for index, standing in self.sampler.standings().items()
         ]
-        with contest.locked():
-            stored = contest.current(contest.stored())
+        with state.locked():
+            stored = state.current(state.stored())
             if stored.timed != self.record.timed:  # Another process finished first.
                 return stored
-            record = contest.merged(stored, [*timed, *self.failures], contest.call)
+            record = merge(stored, [*timed, *self.failures], state.work(state.call))
             record = dataclasses.replace(record, check="online")
-            contest.save(record)
-        contest.announce(record, ())
+            state.save(record)
+        state.announce(record, ())
         return record
 
 
 class _OnlinePlan(LaunchPlan):
     is_settled = False
 
-    def __init__(self, contest: TuningState, race: _OnlineRace) -> None:
+    def __init__(self, state: TuningState, race: _OnlineRace) -> None:
         super().__init__(race.entries, "an online race that is under way")
-        self._race, self._spec, self._source = race, contest.spec, contest.address.checksum
+        self._race, self._spec, self._source = race, state.spec, state.address.checksum
 
     def launch(self, call: Call, memory: Memory) -> Any:
         race = self._race

@@ -24,11 +24,11 @@ from ._gpu import common_device, current_device, has_several_devices, on_device
 from ._lookup import check_block, raced_plan, stored_plan
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
-from ._race.contest import TuningState, log
 from ._settings import current_settings, token
 from ._source.checksum import checksum
 from ._spec import KernelSpec, check_names
 from ._store.store import Store, forget_unsaved, matches
+from ._tuning_state import TuningState, log
 
 _geometry, _OPEN = tuple.__new__, tuple(NOWHERE)  # 0.15 us less than calling `Geometry`.
 _MOST_PLANS = 1 << 16  # Past this many keys in memory, all are read from the cache again.

@@ -73,7 +73,7 @@ def regions(views: Iterable[View]) -> list[Region]:
     return merged
 
 
-class Twin:
+class RegionCopy:
     """Room for a region's bytes, on the GPU or the host. Raises `MemoryError` if there is none."""
 
     def __init__(self, region: Region, on_gpu: bool, share: float = 0.5) -> None:
@@ -100,7 +100,7 @@ class Twin:
         view.flags.writeable = not readonly
         return view
 
-    def load(self) -> Twin:
+    def load(self) -> RegionCopy:
         """Copy the region to here."""
         _copy(self._start, self.on_gpu, self.region.start, self.region.on_gpu, self.region.size)
         return self
@@ -113,7 +113,7 @@ class Twin:
             return
         source = self
         if self.on_gpu:
-            source = Twin(region, on_gpu=False, share=1)
+            source = RegionCopy(region, on_gpu=False, share=1)
             _copy(source._start, False, self._start, True, region.size)
         for view in region.views:
             if isinstance(view, np.ndarray) and view.flags.writeable:
@@ -138,7 +138,7 @@ def fetch(view: View) -> np.ndarray[Any, Any]:
         return np.array(view, subok=False)
     found: Any = np.empty(view.shape, view.dtype)
     for region in regions([view]):
-        found = Twin(region, on_gpu=False).load().view(view)
+        found = RegionCopy(region, on_gpu=False).load().view(view)
     return found
 
 
@@ -148,7 +148,7 @@ def assign(view: View, values: Any) -> None:
         view[...] = values
         return
     for region in regions([view]):
-        twin = Twin(region, on_gpu=False).load()
+        twin = RegionCopy(region, on_gpu=False).load()
         twin.view(view)[...] = values  # type: ignore[index]
         twin.store()
 
@@ -179,7 +179,7 @@ def _check_host_room(size: int, share: float) -> None:
 class Staging:
     """Device copies of some host arrays."""
 
-    def __init__(self, twins: list[Twin]) -> None:
+    def __init__(self, twins: list[RegionCopy]) -> None:
         self.twins = twins
         self._moved = {id(view): twin.view(view) for twin in twins for view in twin.region.views}
 
@@ -193,7 +193,7 @@ def staged(views: list[View], share: float) -> Iterator[Staging]:
     with contextlib.ExitStack() as stack:
         twins = []
         for region in regions(view for view in views if isinstance(view, np.ndarray)):
-            twins.append(Twin(region, on_gpu=True, share=share))
+            twins.append(RegionCopy(region, on_gpu=True, share=share))
             stack.callback(twins[-1].free)
         yield Staging([twin.load() for twin in twins])
 

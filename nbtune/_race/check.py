@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from .._arrays import is_inexact
+
 Array = np.ndarray[Any, Any]
 Outputs = Mapping[str, Array]  # By argument name. One that a config left alone may be absent.
 T = TypeVar("T")
@@ -20,10 +22,6 @@ _RTOL = {2.0**-7: 4e-2, 2.0**-10: 1e-2}
 _LOOSEST_RTOL = 0.1
 MOST_TERMS = 1 << 24
 UNFINISHED = 0.25  # A config that leaves this share of an output untouched has not done the job.
-
-
-def is_inexact(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" or dtype.name == "bfloat16"
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:
@@ -165,7 +163,7 @@ class Group(Generic[T]):
     votes: int
 
 
-class Jury(Generic[T]):
+class Agreement(Generic[T]):
     """Sorts configs into groups that agree. `before` holds the outputs' contents before a run."""
 
     def __init__(self, before: Outputs, tolerance: Tolerance) -> None:

@@ -1,4 +1,4 @@
-"""Puts a search strategy to work on a contest."""
+"""Puts a search strategy to work on a state."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._config import Config, Space
 from .._search import strategy_class
 from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
-from .contest import TuningState
+from .._tuning_state import TuningState
 
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.
 _MOST_LISTED = 20_000
@@ -27,14 +27,14 @@ class Proposals:
 
     def __init__(
         self,
-        contest: TuningState,
+        state: TuningState,
         record: Record,
         strategy: Any,
         seed: int = 0,
         pending: Sequence[Result] | None = None,
     ) -> None:
-        self._contest, self._random = contest, random.Random(seed)
-        self._candidates = {candidate.name: candidate for candidate in contest.spec.candidates}
+        self._state, self._random = state, random.Random(seed)
+        self._candidates = {candidate.name: candidate for candidate in state.spec.candidates}
         history = [] if strategy == "exhaustive" else self._history()
         self._strategy = strategy_class(strategy)(
             self._configs(), seed=seed, legal=self._is_legal, history=history
@@ -42,10 +42,10 @@ class Proposals:
         self._told: dict[str, float] = {}
         tried = [result for result in record.results if result.is_trial]
         if pending is None:
-            settled = contest.settled(record, contest.leader(record) is not None)
+            settled = state.settled(record, state.prepare_leader(record) is not None)
             tried = [result for result in tried if result.id in settled]
-        self.tell(record, filter(None, map(contest.spec.find, tried)))
-        for entry in filter(None, map(contest.spec.find, pending or ())):
+        self.tell(record, filter(None, map(state.spec.find, tried)))
+        for entry in filter(None, map(state.spec.find, pending or ())):
             self._strategy.expect(_flat(entry))
 
     def _configs(self) -> Sequence[Config]:
@@ -55,7 +55,7 @@ class Proposals:
         return [_flat(entry) for candidate in candidates for entry in self._listed(candidate)]
 
     def _listed(self, candidate: Candidate) -> list[Entry]:
-        configs, call = candidate.configs, self._contest.call
+        configs, call = candidate.configs, self._state.call
         entries: Iterable[Entry] = candidate.entries()
         if isinstance(configs, Space) and configs.product_size > _MOST_LISTED:
             entries = (Entry(candidate, config) for config in configs.shuffled(self._random))
@@ -64,9 +64,9 @@ class Proposals:
 
     def _history(self) -> list[list[tuple[Mapping[str, Any], float | None]]]:
         """What other keys and devices measured, the nearest first."""
-        address = self._contest.address
+        address = self._state.address
         try:
-            records = list(Store(self._contest.settings.cache_dir).records(address.kernel))
+            records = list(Store(self._state.settings.cache_dir).records(address.kernel))
         except TROUBLE:
             return []
         others = [r for r in records if r.address != address and r.winner]
@@ -80,7 +80,7 @@ class Proposals:
         return Entry(candidate, Config({k: v for k, v in config.items() if k != _CANDIDATE}))
 
     def _is_legal(self, config: Config) -> bool:
-        return self._entry(config).is_legal(self._contest.call)
+        return self._entry(config).is_legal(self._state.call)
 
     def ask(self, count: int) -> list[Entry]:
         return [self._entry(config) for config in self._strategy.ask(count)]

@@ -1,4 +1,4 @@
-"""The race that a call starts: heats, until its contest has nothing left to try."""
+"""The race that a call starts: heats, until its state has nothing left to try."""
 
 from __future__ import annotations
 
@@ -9,33 +9,33 @@ from .._candidates import Entry
 from .._errors import TuningError, warn
 from .._store.locks import Lock
 from .._store.records import Record, Result
-from .contest import TuningState, listed
-from .heat import DeviceFault, challenge
+from .._tuning_state import TuningState, listed, merge
 from .proposals import Proposals
+from .trials import DeviceFault, run_batch
 
 _BATCH = 8
 
 
-def is_finished(contest: TuningState, record: Record) -> bool:
+def is_finished(state: TuningState, record: Record) -> bool:
     """Whether `record` has a winner for the call, and nothing is left to try against it."""
-    if contest.leader(record) is None or _suspects(record):
+    if state.prepare_leader(record) is None or _suspects(record):
         return False
     if record.budgeted:
         return True
-    if contest.options.max_trials is not None:
-        if _trials_left(contest, record) <= 0:
+    if state.options.max_trials is not None:
+        if _trials_left(state, record) <= 0:
             return True
-        return not Proposals(contest, record, "exhaustive").ask(1)
-    return not contest.screen(contest.settled(record, has_leader=True))[0]
+        return not Proposals(state, record, "exhaustive").ask(1)
+    return not state.screen(state.settled(record, has_leader=True))[0]
 
 
-def race(contest: TuningState) -> Record:
-    """Finish the contest, or wait for whoever is doing so. The record has a winner for the call."""
-    with contest.locked() as lock:
-        record = contest.current(contest.stored())
-        if is_finished(contest, record) and not lock.inherited:
+def race(state: TuningState) -> Record:
+    """Finish the state, or wait for whoever is doing so. The record has a winner for the call."""
+    with state.locked() as lock:
+        record = state.current(state.stored())
+        if is_finished(state, record) and not lock.inherited:
             return record
-        return _Race(contest, record, lock).run()
+        return _Race(state, record, lock).run()
 
 
 def _suspects(record: Record) -> list[Result]:
@@ -43,66 +43,66 @@ def _suspects(record: Record) -> list[Result]:
     return [r for r in record.results if r.stage == "crash" and r.crashes < 2 and not r.removed]
 
 
-def _trials_left(contest: TuningState, record: Record) -> int:
+def _trials_left(state: TuningState, record: Record) -> int:
     done = sum(result.is_trial and not result.removed for result in record.results)
-    return (contest.options.max_trials or 0) - done
+    return (state.options.max_trials or 0) - done
 
 
 class _Race:
-    def __init__(self, contest: TuningState, record: Record, lock: Lock) -> None:
-        self._contest, self._record, self._lock = contest, record, lock
+    def __init__(self, state: TuningState, record: Record, lock: Lock) -> None:
+        self._state, self._record, self._lock = state, record, lock
         self._saved_at = record.tuned_at
         self._results: list[Result] = []
 
     def run(self) -> Record:
-        contest = self._contest
+        state = self._state
         # A suspect's second chance waits until there is a winner to fall back on.
-        retried = self._acquitted() if self._record.timed and not self._lock.inherited else []
+        retried = self._survivors() if self._record.timed and not self._lock.inherited else []
         if self._lock.inherited:
-            self._record = contest.with_crash(self._record, self._lock.inherited)
+            self._record = state.with_crash(self._record, self._lock.inherited)
             self._save()
         for batch in self._batches(retried):
-            self._heat(batch)
+            self._run_batch(batch)
         # Only a lock that was given up on lets another process finish first. Then all follow it.
-        theirs = contest.current(contest.stored())
-        if theirs.tuned_at != self._saved_at and is_finished(contest, theirs):
+        theirs = state.current(state.stored())
+        if theirs.tuned_at != self._saved_at and is_finished(state, theirs):
             return theirs
         record = self._save()
-        contest.announce(record, self._results)
-        if contest.leader(record) is None:
-            raise contest.nothing_works(record)
+        state.announce(record, self._results)
+        if state.prepare_leader(record) is None:
+            raise state.nothing_works(record)
         if crashed := [r for r in record.results if r.stage == "crash" and not r.removed]:
             warn(
-                f"{contest.title}: skipped, after an earlier run:\n{listed(crashed, 8)}\n"
-                f"To try again, run `nbtune clear {contest.address.kernel}`."
+                f"{state.title}: skipped, after an earlier run:\n{listed(crashed, 8)}\n"
+                f"To try again, run `nbtune clear {state.address.kernel}`."
             )
         return record
 
-    def _acquitted(self) -> list[Entry]:
+    def _survivors(self) -> list[Entry]:
         """Try each suspect in a process of its own, and return those that survive."""
         from .._workloads.isolation import survives
 
-        acquitted = []
+        survivors = []
         for result in _suspects(self._record):
-            entry = self._contest.spec.find(result)
-            if entry and survives(self._contest, entry, self._record):
-                acquitted.append(entry)
+            entry = self._state.spec.find(result)
+            if entry and survives(self._state, entry, self._record):
+                survivors.append(entry)
             else:
                 self._record = self._record.with_results([dataclasses.replace(result, crashes=2)])
-        return acquitted
+        return survivors
 
     def _batches(self, retried: list[Entry]) -> Iterator[list[Entry]]:
-        contest = self._contest
-        has_leader = contest.leader(self._record) is not None
-        if contest.options.max_trials is None and not (self._record.budgeted and has_leader):
-            wanted, ruled_out = contest.screen(contest.settled(self._record, has_leader))
-            self._record = contest.merged(self._record, ruled_out)
+        state = self._state
+        has_leader = state.prepare_leader(self._record) is not None
+        if state.options.max_trials is None and not (self._record.budgeted and has_leader):
+            wanted, ruled_out = state.screen(state.settled(self._record, has_leader))
+            self._record = merge(self._record, ruled_out)
             yield from filter(None, [wanted + retried])
             return
         yield from filter(None, [retried])
-        left = _trials_left(contest, self._record)
-        left = left if has_leader else max(left, 0) or contest.options.max_trials or 0
-        proposals = Proposals(contest, self._record, contest.options.strategy or "exhaustive")
+        left = _trials_left(state, self._record)
+        left = left if has_leader else max(left, 0) or state.options.max_trials or 0
+        proposals = Proposals(state, self._record, state.options.strategy or "exhaustive")
         while left > 0 and (batch := proposals.ask(min(_BATCH, left))):
             left -= len(batch)
             yield batch
@@ -110,22 +110,22 @@ class _Race:
             self._save()
 
     def _save(self) -> Record:
-        self._contest.save(self._record)
+        self._state.save(self._record)
         self._saved_at = self._record.tuned_at
         return self._record
 
-    def _heat(self, batch: Sequence[Entry]) -> None:
-        contest, record = self._contest, self._record
+    def _run_batch(self, batch: Sequence[Entry]) -> None:
+        state, record = self._state, self._record
         try:
-            results, call = challenge(contest, record, batch, self._watch)
+            results, work = run_batch(state, record, batch, self._watch)
         except DeviceFault as fault:
-            contest.save(contest.merged(record, [fault.result]))
+            state.save(merge(record, [fault.result]))
             raise TuningError(
-                f"{contest.title}: {fault}. CUDA cannot go on in this process; the next one will "
+                f"{state.title}: {fault}. CUDA cannot go on in this process; the next one will "
                 f"skip that config. Look for an access out of bounds."
             ) from fault.__cause__
         self._results += results
-        self._record = contest.merged(record, results, call)
+        self._record = merge(record, results, work)
 
     def _watch(self, entry: Entry | None) -> None:
         self._lock.note(entry.result.id if entry else "")

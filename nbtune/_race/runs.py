@@ -15,7 +15,6 @@ from .._backends.base import watch
 from .._backends.regions import assign
 from .._candidates import Entry
 from .._errors import TuningError
-from .._store.records import Result
 from .scratch import Scratch
 
 # What the driver and the linker say when a launcher's own kernel asks for too much.
@@ -30,13 +29,7 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, TuningError | MemoryError) or bool(_REFUSALS.search(str(error)))
 
 
-def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Result:
-    if isinstance(reason, BaseException) and not isinstance(reason, TuningError):
-        reason = f"{type(reason).__name__}: {reason}"
-    return entry.result.failed(stage, str(reason), crashes)
-
-
-class Runner:
+class TrialRunner:
     """Runs entries on one scratch call, with Triton's hooks around each run."""
 
     def __init__(self, scratch: Scratch, device: Device) -> None:

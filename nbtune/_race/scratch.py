@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DeviceView, is_numba_array, view_of
-from .._backends.regions import Region, Twin, View, assign, fetch, is_readonly, regions, staged
+from .._backends.regions import (
+    Region,
+    RegionCopy,
+    View,
+    assign,
+    fetch,
+    is_readonly,
+    regions,
+    staged,
+)
 from .._call import SCALAR_TYPES, Call, is_plain_container, is_transfer_hint, mapped
 from .state import attributes, keeper, parts
 
@@ -115,9 +124,9 @@ class Scratch:
                 raise Uncopyable(f"{name} is an iterator or a file, which a race would use up")
         self._keepers = [keeper(holder) for holder in holders]
         self.size = sum(region.size for region in regions(slot.view for slot in self.slots))
-        self._copies: list[Twin] = []
-        self._backups: list[Twin] = []
-        self._staged: list[Twin] = []
+        self._copies: list[RegionCopy] = []
+        self._backups: list[RegionCopy] = []
+        self._staged: list[RegionCopy] = []
         self._staging: Any = None
         self._standing_in: dict[int, Any] = {}
         self._cleanup = contextlib.ExitStack()
@@ -140,11 +149,11 @@ class Scratch:
     def _protect(self, region: Region) -> None:
         slots = [slot for slot in self.slots if any(slot.view is view for view in region.views)]
         try:
-            twin = Twin(region, region.on_gpu)
+            twin = RegionCopy(region, region.on_gpu)
         except MemoryError:
             if not region.on_gpu:
                 raise
-            twin = Twin(region, on_gpu=False)
+            twin = RegionCopy(region, on_gpu=False)
         self._cleanup.callback(twin.free)
         twin.load()
         if twin.on_gpu == region.on_gpu and all(slot.movable for slot in slots):
@@ -212,7 +221,7 @@ class Scratch:
                 assign(slot.view, np.zeros((), slot.view.dtype))
 
 
-def _put_back(twin: Twin) -> None:
+def _put_back(twin: RegionCopy) -> None:
     try:
         twin.store()
     except KeyboardInterrupt:
@@ -229,7 +238,7 @@ def on_host(call: Call, names: Collection[str]) -> Iterator[tuple[dict[str, Any]
     slots, _ = slots_of(call, names, names)
     views: dict[int, View] = {}
     for region in regions(slot.view for slot in slots):
-        twin = Twin(region, on_gpu=False).load()
+        twin = RegionCopy(region, on_gpu=False).load()
         views |= {id(view): twin.view(view) for view in region.views}
     for slot in slots:
         slot.view = views[id(slot.view)] if id(slot.view) in views else fetch(slot.view)

@@ -16,8 +16,8 @@ from .._call import Call
 from .._candidates import Entry
 from .._spec import KernelSpec
 from . import check
-from .check import Array, Jury, Tolerance
-from .runs import Runner
+from .check import Agreement, Array, Tolerance
+from .runs import TrialRunner
 from .scratch import Slot, on_host
 
 _RETURNED = "the result"
@@ -31,7 +31,7 @@ class Verifier:
         self,
         spec: KernelSpec,
         call: Call,
-        runner: Runner,
+        runner: TrialRunner,
         compared: Collection[str],
         unread: Collection[str],
     ) -> None:
@@ -43,7 +43,7 @@ class Verifier:
         scratch.zero(self._zeroed)
         self._before = {slot.label: fetch(slot.view) for slot in self._slots}
         self._tolerance = _tolerance(options, call, scratch.slots)
-        self._jury: Jury[Entry] = Jury(self._before, self._tolerance)
+        self._jury: Agreement[Entry] = Agreement(self._before, self._tolerance)
         self._votes: dict[Entry, int] = {}
         self._wrong: dict[Entry, str] = {}
         self._reference = options.reference and self._refer(spec, call, options.reference)
@@ -109,7 +109,7 @@ class Verifier:
         right = [entry for entry in self._votes if entry not in self._wrong]
         if len(right) > 1 and (contents := self._other_contents(self._jury.trusted().outputs)):
             before = self._before | contents
-            jury: Jury[Entry] = Jury(before, self._tolerance)
+            jury: Agreement[Entry] = Agreement(before, self._tolerance)
 
             def again(entry: Entry) -> None:
                 outputs = self._runner.run(entry, self._read(before), contents)

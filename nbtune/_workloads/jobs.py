@@ -1,4 +1,4 @@
-"""A job: all that another process needs to set up one task's contest."""
+"""A job: all that another process needs to set up one task's tuning state."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import is_inexact
 from .._backends.regions import fetch
 from .._call import Geometry, Meta, leaves
 from .._config import canonical, spelled
 from .._errors import Refused, TuningError
 from .._lookup import known_bad, untuned
 from .._plans import LaunchPlan
-from .._race.check import is_inexact
-from .._race.contest import TuningState
 from .._settings import override
 from .._source.naming import plain
 from .._tuned import Tuned
+from .._tuning_state import TuningState
 from .layouts import describe, make
 from .replay import Invocation
 
@@ -71,9 +71,9 @@ class Tabulated:
         return self.values[row]
 
 
-def job_for(contest: TuningState, outer: Invocation | None, position: int = 0) -> Job:
-    """The job that repeats a contest's call, through `outer` if it came from there."""
-    address, spec, call = contest.address, contest.spec, contest.call
+def job_for(state: TuningState, outer: Invocation | None, position: int = 0) -> Job:
+    """The job that repeats a state's call, through `outer` if it came from there."""
+    address, spec, call = state.address, state.spec, state.call
     job = Job(address.kernel, address.key, address.types, position=position)
     job.device, job.checksum = address.device, address.checksum
     if outer:
@@ -81,9 +81,7 @@ def job_for(contest: TuningState, outer: Invocation | None, position: int = 0) -
         job.function = outer.function
         job.args, job.kwargs = describe((outer.args, kwargs), lambda array, view: "random")
         return job
-    needed = {
-        id(leaf) for name in _read_arguments(contest) for leaf in leaves(call.arguments[name])
-    }
+    needed = {id(leaf) for name in _read_arguments(state) for leaf in leaves(call.arguments[name])}
 
     def fill(array: Any, view: Any) -> str:
         if is_inexact(view.dtype) or all(
@@ -97,33 +95,33 @@ def job_for(contest: TuningState, outer: Invocation | None, position: int = 0) -
         default = spec.signature.parameters["stream"].default
         arguments["stream"] = 0 if default is inspect.Parameter.empty else default
     bound = inspect.BoundArguments(spec.signature, describe(arguments, fill))
-    job.function, job.args, job.kwargs = contest.kernel, bound.args, bound.kwargs
+    job.function, job.args, job.kwargs = state.kernel, bound.args, bound.kwargs
     parts = call.geometry._replace(stream=None)
-    job.geometry = Geometry(*(_tabulated(p, contest) if callable(p) else p for p in parts))
+    job.geometry = Geometry(*(_tabulated(p, state) if callable(p) else p for p in parts))
     return job
 
 
-def _read_arguments(contest: TuningState) -> set[str]:
+def _read_arguments(state: TuningState) -> set[str]:
     """The arguments whose values may matter, and that the kernel has no `inputs` for."""
-    options = contest.options
-    names = {*contest.spec.typed} - {*(options.reset_to_zero or ())}
+    options = state.options
+    names = {*state.spec.typed} - {*(options.reset_to_zero or ())}
     if options.inputs:
-        names -= options.inputs(dict(contest.call.arguments)).keys()
-    access = untuned(contest, "").entries[-1].build(contest.call).access
-    if access and len(contest.spec.candidates) == 1:
+        names -= options.inputs(dict(state.call.arguments)).keys()
+    access = untuned(state, "").entries[-1].build(state.call).access
+    if access and len(state.spec.candidates) == 1:
         return names & access.reads
     return names - {*(options.outputs or ())}
 
 
-def _tabulated(function: Any, contest: TuningState) -> Any:
+def _tabulated(function: Any, state: TuningState) -> Any:
     """`function` as a table, which keeps nothing that it captured, unless that is too long."""
-    entries = list(itertools.islice(contest.spec.entries(), _MOST_TABULATED + 1))
+    entries = list(itertools.islice(state.spec.entries(), _MOST_TABULATED + 1))
     if len(entries) > _MOST_TABULATED:
         return function
     table = Tabulated(sorted({name for entry in entries for name in entry.config}), {})
     for entry in entries:
-        if entry.is_legal(contest.call):
-            meta, call = entry.bind(contest.call)
+        if entry.is_legal(state.call):
+            meta, call = entry.bind(state.call)
             rows = [table.row(meta)]
             if entry.candidate.target.is_kernel:  # This puts the block into `meta`.
                 entry.placement(meta, {}, call.geometry)
@@ -135,13 +133,13 @@ def _tabulated(function: Any, contest: TuningState) -> Any:
 class Listener:
     """While it is the settings' recorder, calls run untuned and each is shown to `heard`."""
 
-    def heard(self, contest: TuningState) -> Any:
+    def heard(self, state: TuningState) -> Any:
         """Called for the first call of a kind. Returns what to call for each one."""
         raise NotImplementedError
 
-    def plan_for(self, tuned: Tuned, contest: TuningState) -> LaunchPlan:
-        entries = untuned(contest, "", known_bad(contest.stored())).entries
-        return _ListeningPlan(entries, self.heard(contest))
+    def plan_for(self, tuned: Tuned, state: TuningState) -> LaunchPlan:
+        entries = untuned(state, "", known_bad(state.stored())).entries
+        return _ListeningPlan(entries, self.heard(state))
 
 
 class _ListeningPlan(LaunchPlan):
@@ -158,33 +156,31 @@ class _ListeningPlan(LaunchPlan):
 
 class _Probe(Listener):
     def __init__(self) -> None:
-        self.contests: list[TuningState] = []
+        self.states: list[TuningState] = []
 
-    def heard(self, contest: TuningState) -> Any:
-        return lambda: self.contests.append(contest)
+    def heard(self, state: TuningState) -> Any:
+        return lambda: self.states.append(state)
 
 
-def contest_for(job: Job) -> TuningState:
+def state_for(job: Job) -> TuningState:
     """Make the job's call again, on made-up arrays and this process's device."""
     args, kwargs = make((job.args, job.kwargs))
     if isinstance(job.function, Tuned):
-        contest = job.function._tuning_state(job.function._spec.call_of(args, kwargs, job.geometry))
-        if contest.address.key != job.key:
+        state = job.function._tuning_state(job.function._spec.call_of(args, kwargs, job.geometry))
+        if state.address.key != job.key:
             raise TuningError(
-                f"made-up arguments give the key {spelled(contest.address.key)}; if the kernel has "
+                f"made-up arguments give the key {spelled(state.address.key)}; if the kernel has "
                 f"changed, record the workload again"
             )
-        return contest
+        return state
     probe = _Probe()
     with override(_recorder=probe):
         job.function(*args, **kwargs)
-    found = [
-        c for c in probe.contests if (c.address.kernel, c.address.key) == (job.kernel, job.key)
-    ]
+    found = [c for c in probe.states if (c.address.kernel, c.address.key) == (job.kernel, job.key)]
     # Another device or release reaches other kernels and keys by the same call.
-    found = found or probe.contests[job.position : job.position + 1]
-    for contest in probe.contests:
-        contest.kernel._memory.forget()  # Its plans hold the probe, and the probe holds the arrays.
+    found = found or probe.states[job.position : job.position + 1]
+    for state in probe.states:
+        state.kernel._memory.forget()  # Its plans hold the probe, and the probe holds the arrays.
     if not found:
         raise TuningError("the call no longer launches it; record the workload again")
     return found[0].kernel._tuning_state(found[0].call)

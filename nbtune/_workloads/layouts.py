@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import DeviceView, address, extent, view_of
-from .._backends.regions import Region, Twin, fetch, is_readonly, regions
+from .._arrays import DeviceView, address, extent, is_inexact, view_of
+from .._backends.regions import Region, RegionCopy, fetch, is_readonly, regions
 from .._call import is_transfer_hint, leaves, mapped
-from .._race.check import is_inexact
 
 ALIGNMENT = 256
 _PATTERN = 100_003  # Random values repeat after this many: drawing a billion takes too long.
@@ -81,9 +80,11 @@ def make(value: Any) -> Any:
             _fill(view, layout, random)
             view.flags.writeable = not layout.readonly
         if place[1]:
-            twin = Twin(Region(False, address(memory), address(memory) + size, []), True, share=1)
-            twin.load().free_when_unused()
-            views = [twin.view(view) for view in views]  # type: ignore[misc]
+            copy = RegionCopy(
+                Region(False, address(memory), address(memory) + size, []), True, share=1
+            )
+            copy.load().free_when_unused()
+            views = [copy.view(view) for view in views]  # type: ignore[misc]
         arrays |= {
             id(s): _of_library(view, s.library) for s, view in zip(sharing, views, strict=True)
         }

@@ -12,16 +12,15 @@ from typing import Any
 
 from .._candidates import Entry
 from .._config import Config
-from .._race.contest import TuningState
-from .._race.heat import DeviceFault, Heat, challenge
-from .._race.proposals import Proposals
+from .._race import DeviceFault, Proposals, TrialBatch, run_batch
 from .._settings import override
 from .._store.records import Record, Result
+from .._tuning_state import TuningState, merge
 from . import worker
-from .jobs import Job, contest_for
+from .jobs import Job, state_for
 
-_MOST_CONTESTS = 4  # Each holds its arrays.
-_contests: dict[str, TuningState] = {}
+_MOST_STATES = 4  # Each holds its arrays.
+_states: dict[str, TuningState] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +40,18 @@ class Request:
         if os.path.isdir(self.cache_dir):
             settings["cache_dir"] = self.cache_dir
         with override(**settings), _quiet():
-            return self.step(self._contest(), *self.arguments)
+            return self.step(self._state(), *self.arguments)
 
-    def _contest(self) -> TuningState:
-        contest = _contests.pop(self.job.id, None)
-        if contest is None:
-            while len(_contests) >= _MOST_CONTESTS:
-                _contests.pop(next(iter(_contests)), None)
+    def _state(self) -> TuningState:
+        state = _states.pop(self.job.id, None)
+        if state is None:
+            while len(_states) >= _MOST_STATES:
+                _states.pop(next(iter(_states)), None)
             if self.checksum:
                 self.job.function._checksum = self.checksum
-            contest = contest_for(self.job)
-        _contests[self.job.id] = contest
-        return contest
+            state = state_for(self.job)
+        _states[self.job.id] = state
+        return state
 
 
 @contextlib.contextmanager
@@ -64,23 +63,23 @@ def _quiet() -> Iterator[None]:
 
 def release() -> None:
     """Let go of the made-up arrays, where steps ran in the caller's own process."""
-    _contests.clear()
+    _states.clear()
 
 
-def introduce(contest: TuningState) -> tuple[Record, str]:
+def introduce(state: TuningState) -> tuple[Record, str]:
     """An empty record for the job on this device, and which device that is."""
-    return contest.merged(contest.current(None), [], contest.call), contest.device.identity
+    return merge(state.current(None), [], state.work(state.call)), state.device.identity
 
 
-def resume(contest: TuningState, stored: Record) -> tuple[Record, Config | None]:
+def resume(state: TuningState, stored: Record) -> tuple[Record, Config | None]:
     """What still holds of a stored record, and its winner."""
-    record = contest.current(stored)
-    leader = contest.leader(record)
+    record = state.current(stored)
+    leader = state.prepare_leader(record)
     return record, leader.config if leader else None
 
 
 def propose(
-    contest: TuningState,
+    state: TuningState,
     record: Record,
     pending: Sequence[Result],
     count: int,
@@ -88,31 +87,31 @@ def propose(
     seed: int,
 ) -> list[tuple[Result, Config]]:
     """The next configs to try. Those in `record` and `pending` have been."""
-    proposals = Proposals(contest, record, strategy, seed, pending)
+    proposals = Proposals(state, record, strategy, seed, pending)
     return [(entry.result, entry.config) for entry in proposals.ask(count)]
 
 
-def build(contest: TuningState, wanted: Sequence[Result]) -> list[Result]:
+def build(state: TuningState, wanted: Sequence[Result]) -> list[Result]:
     """Compile into the cache on disk, for the measuring process. Returns the failures."""
-    entries = _entries(contest, wanted)
-    heat = Heat(contest.spec, contest.call_for(entries), contest.device, _watch, lenient=True)
-    heat.build(entries)
-    return heat.failures
+    entries = _entries(state, wanted)
+    batch = TrialBatch(state.spec, state.call_for(entries), state.device, _watch, lenient=True)
+    batch.build(entries)
+    return batch.failures
 
 
 def run(
-    contest: TuningState, record: Record, wanted: Sequence[Result]
+    state: TuningState, record: Record, wanted: Sequence[Result]
 ) -> tuple[list[Result], Record]:
-    """One heat against the leader: its results, and an empty record with the work of one run."""
+    """One batch against the leader: its results, and an empty record with the work of one run."""
     try:
-        results, call = challenge(contest, record, _entries(contest, wanted), _watch, lenient=True)
+        results, work = run_batch(state, record, _entries(state, wanted), _watch, lenient=True)
     except DeviceFault as fault:
         raise worker.Died(fault.result.error or "", fault.result.id) from None
-    return results, contest.merged(Record(record.address), results, call)
+    return results, merge(Record(record.address), results, work)
 
 
-def _entries(contest: TuningState, wanted: Sequence[Result]) -> list[Entry]:
-    return [entry for result in wanted if (entry := contest.spec.find(result))]
+def _entries(state: TuningState, wanted: Sequence[Result]) -> list[Entry]:
+    return [entry for result in wanted if (entry := state.spec.find(result))]
 
 
 def _watch(entry: Entry | None) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 
 from .._errors import CheckWarning, TuningError, warn
 from .._options import positive_integer
-from .._race.contest import listed
 from .._search import strategy_class
 from .._settings import current_settings
 from .._store.store import load_record, save_record
 from .._tuned import forget_plans
+from .._tuning_state import listed
 from . import steps
 from .batches import Batch, Builder, Runner
 from .loop import Budget, Outcome, spend

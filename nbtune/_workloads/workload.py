@@ -13,9 +13,9 @@ from typing import Any
 from .._config import spelled
 from .._errors import warn
 from .._pickling import import_path
-from .._race.contest import TuningState
 from .._settings import override
 from .._tables import as_html, as_text
+from .._tuning_state import TuningState
 from . import file
 from .jobs import Job, Listener, job_for
 from .replay import outermost
@@ -80,15 +80,15 @@ class _Recorder(Listener):
             self._thread.kwargs, self._thread.position = outer and outer.kwargs, 0
         return self._thread.position
 
-    def heard(self, contest: TuningState) -> Callable[[], None]:
-        self.kernels.add(contest.kernel)
-        if (address := contest.address.text) not in self._by_address:
-            new = job_for(contest, outermost(), self._position())
+    def heard(self, state: TuningState) -> Callable[[], None]:
+        self.kernels.add(state.kernel)
+        if (address := state.address.text) not in self._by_address:
+            new = job_for(state, outermost(), self._position())
             new.origin = _origin(new.function)
             with self._lock:
                 if self._by_address.setdefault(address, new) is new:
                     self._workload._jobs.append(new)
-        job, also = self._by_address[address], self._outer and self._outer.heard(contest)
+        job, also = self._by_address[address], self._outer and self._outer.heard(state)
 
         def count() -> None:
             self._thread.position = self._position() + 1

@@ -205,7 +205,7 @@ def test_a_cold_key_leaves_a_capture_valid_and_a_warm_one_is_captured():
 
 
 def test_a_launchers_own_threads_can_tune(monkeypatch):
-    monkeypatch.setattr("nbtune._race.heat._DEVICE_PATIENCE_S", 600)
+    monkeypatch.setattr("nbtune._race.trials._DEVICE_PATIENCE_S", 600)
     inner = costed([2, 1])
 
     @autotune(space(THREADS=[1, 2]))

@@ -1,4 +1,4 @@
-"""One kernel's contest for one key: what its record says, what is left to try, and keeping it."""
+"""One kernel's state for one key: what its record says, what is left to try, and keeping it."""
 
 from __future__ import annotations
 
@@ -10,29 +10,50 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._backends import device_for
-from .._call import Call, type_name
-from .._candidates import Entry
-from .._config import Bucket, bucketed, frozen, key_value, spelled
-from .._errors import CheckWarning, TuningError, warn
-from .._pickling import SCRIPT
-from .._settings import current_settings
-from .._source.checksum import checksum
-from .._source.naming import plain
-from .._spec import KernelSpec
-from .._store import locks
-from .._store.records import PER_CALL, Address, Record, Result
-from .._store.store import load_record, save_record
-from .._tables import as_text, race_rows, race_title
-from .runs import failure
+from ._backends import device_for
+from ._call import Call, type_name
+from ._candidates import Entry
+from ._config import Bucket, bucketed, frozen, key_value, spelled
+from ._errors import CheckWarning, TuningError, warn
+from ._pickling import SCRIPT
+from ._settings import current_settings
+from ._source.checksum import checksum
+from ._source.naming import plain
+from ._spec import KernelSpec
+from ._store import locks
+from ._store.records import PER_CALL, Address, Record, Result
+from ._store.store import load_record, save_record
+from ._tables import as_text, race_rows, race_title
 
 log = logging.getLogger("nbtune")
 
 _STRENGTH = {"off": 0, "online": 1, "configs": 1, "reference": 2}
 _KEY_PATIENCE_S = 120.0  # One compilation may show no sign of life for long.
 _NAMED = 8
+
+
+class Work(NamedTuple):
+    """What one run does, as `flops=` and `nbytes=` say."""
+
+    flops: float | None
+    nbytes: float | None
+
+
+def merge(record: Record, results: Sequence[Result], work: Work | None = None) -> Record:
+    """`record` with the results of one more batch of trials, put on its scale.
+
+    Every kind of race adds its results this way. `work` is that of the call that the batch ran on.
+    """
+    amounts = work._asdict() if work else {}
+    return dataclasses.replace(record.with_batch(results), tuned_at=time.time(), **amounts)
+
+
+def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Result:
+    if isinstance(reason, BaseException) and not isinstance(reason, TuningError):
+        reason = f"{type(reason).__name__}: {reason}"
+    return entry.result.failed(stage, str(reason), crashes)
 
 
 class TuningState:
@@ -122,14 +143,17 @@ class TuningState:
             else dataclasses.replace(r, removed=gone)
             for r in results
         )
-        return dataclasses.replace(record, results=results)
+        module = (self.spec.module or "").removeprefix("nbtune.")  # Stored as `kernels...`.
+        module = "__main__" if module in (SCRIPT, "__mp_main__") else module
+        options = self._failure_options
+        return dataclasses.replace(record, results=results, module=module, options=options)
 
     def ranking(self, record: Record | None) -> list[Entry]:
         """The entries that `record` has a time for, the fastest first."""
         timed = (r for r in record.results if r.time_ms is not None) if record else ()
         return [entry for result in timed if (entry := self.spec.find(result))]
 
-    def leader(self, record: Record) -> Entry | None:
+    def prepare_leader(self, record: Record) -> Entry | None:
         """The fastest entry that can run this call."""
         for entry in self.ranking(record):
             with contextlib.suppress(TuningError):
@@ -173,19 +197,8 @@ class TuningState:
         call = self.trial_call
         return call if all(entry.is_legal(call) for entry in entries) else self.call
 
-    def merged(self, record: Record, results: Sequence[Result], call: Call | None = None) -> Record:
-        """`record` with the results of one more heat, which ran on `call`, put on its scale."""
-        amounts: dict[str, Any] = {}
-        if call is not None:
-            amounts = {name: self._amount(name, call) for name in ("flops", "nbytes")}
-        module = (self.spec.module or "").removeprefix("nbtune.")  # Stored as `kernels...`.
-        return dataclasses.replace(
-            record.with_batch(results),
-            module="__main__" if module in (SCRIPT, "__mp_main__") else module,
-            tuned_at=time.time(),
-            options=self._failure_options,
-            **amounts,
-        )
+    def work(self, call: Call) -> Work:
+        return Work(self._amount("flops", call), self._amount("nbytes", call))
 
     def _amount(self, name: str, call: Call) -> float | None:
         function = getattr(self.options, name)
@@ -203,7 +216,7 @@ class TuningState:
             return record
         before = sum(r.crashes for r in record.results if r.id == entry.result.id)
         reason = "the process hung or died while it ran"
-        return self.merged(record, [failure(entry, "crash", reason, crashes=before + 1)])
+        return merge(record, [failure(entry, "crash", reason, crashes=before + 1)])
 
     def announce(self, record: Record, results: Sequence[Result]) -> None:
         """Say how a race ended, and warn about the configs among `results` that were wrong."""

@@ -18,9 +18,9 @@ from .._settings import current_settings
 from .._spec import KernelSpec
 from .._store import locks
 from .._store.records import Record, Result
-from .contest import TuningState
+from .._tuning_state import TuningState, Work, failure
 from .progress import Progress
-from .runs import Runner, failure, is_refusal, users_timer
+from .runs import TrialRunner, is_refusal, users_timer
 from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
 from .scratch import Scratch
 from .verification import Verifier, tolerances
@@ -43,7 +43,7 @@ class DeviceFault(TuningError):
         return f"{self.result.label} {self.result.error}"
 
 
-class Heat:
+class TrialBatch:
     """Gives each entry a result, with times relative to the fastest of this heat.
 
     `watch` is told which entry is about to run, and None after it, so that someone can tell what
@@ -72,7 +72,7 @@ class Heat:
             with locks.hold(root, name, _DEVICE_PATIENCE_S) as lock:
                 if not all(entry.candidate.target.is_compiled for entry in builds):
                     lock.hurry_threads(_LAUNCHER_PATIENCE_S)
-                timed = self._contest(builds, votes)
+                timed = self._check_and_time(builds, votes)
         return [*timed, *self._failed.values()]
 
     def build(self, entries: Sequence[Entry]) -> dict[Entry, Compiled]:
@@ -119,7 +119,9 @@ class Heat:
         finally:
             self._watch(None)
 
-    def _contest(self, builds: dict[Entry, Compiled], votes: Mapping[Entry, int]) -> list[Result]:
+    def _check_and_time(
+        self, builds: dict[Entry, Compiled], votes: Mapping[Entry, int]
+    ) -> list[Result]:
         options, names = self._options, self._spec.typed
         read, written = _access(builds, names)
         compared = written if options.outputs is None else set(options.outputs)
@@ -134,12 +136,16 @@ class Heat:
         with Scratch(self._call, names, protected) as scratch:
             if all(entry.candidate.target.needs_gpu for entry in builds):
                 scratch.stage()
-            runner = Runner(scratch, self._device)
+            runner = TrialRunner(scratch, self._device)
             self._first_runs(list(builds), votes, runner, compared, written - read)
             return self._time(self._standing(builds), runner)
 
     def _first_runs(
-        self, entries: list[Entry], votes: Mapping[Entry, int], runner: Runner, *access: set[str]
+        self,
+        entries: list[Entry],
+        votes: Mapping[Entry, int],
+        runner: TrialRunner,
+        *access: set[str],
     ) -> None:
         """Run each entry once, which loads its code, and check what it computed."""
         options, verifier = self._options, None
@@ -155,7 +161,7 @@ class Heat:
         for entry, reason in verifier.losers(self._attempt).items() if verifier else ():
             self._failed[entry] = failure(entry, "check", reason)
 
-    def _time(self, entries: list[Entry], runner: Runner) -> list[Result]:
+    def _time(self, entries: list[Entry], runner: TrialRunner) -> list[Result]:
         if not entries:
             return []
         do_bench = users_timer(self._options.do_bench)
@@ -184,28 +190,29 @@ class Heat:
         ]
 
 
-def challenge(
-    contest: TuningState,
+def run_batch(
+    state: TuningState,
     record: Record,
     batch: Sequence[Entry],
     watch: Watch,
     lenient: bool = False,
-) -> tuple[list[Result], Call]:
-    """Race `batch` against the record's leader. Returns the results, and the call they ran on."""
-    leader = contest.leader(record)
+) -> tuple[list[Result], Work]:
+    """Race `batch` against the record's leader. Returns the results, and the work of one run."""
+    leader = state.prepare_leader(record)
 
-    def heat(entries: list[Entry]) -> tuple[list[Result], Call]:
-        call = contest.call_for(entries := [*filter(None, [leader]), *entries])
+    def attempt(entries: list[Entry]) -> tuple[list[Result], Work]:
+        call = state.call_for(entries := [*filter(None, [leader]), *entries])
         votes = {leader: len(record.timed)} if leader else {}
-        return Heat(contest.spec, call, contest.device, watch, lenient).run(entries, votes), call
+        trials = TrialBatch(state.spec, call, state.device, watch, lenient)
+        return trials.run(entries, votes), state.work(call)
 
-    results, call = heat(list(batch))
-    if leader and not contest.options.reference and any(r.stage == "check" for r in results):
+    results, work = attempt(list(batch))
+    if leader and not state.options.reference and any(r.stage == "check" for r in results):
         # Those that were outvoted before may have a majority now.
-        earlier = (contest.spec.find(r) for r in record.results if r.stage == "check")
-        if outvoted := [entry for entry in earlier if entry and entry.is_legal(contest.call)]:
-            return heat([*batch, *outvoted[:_MOST_RECALLED]])
-    return results, call
+        earlier = (state.spec.find(r) for r in record.results if r.stage == "check")
+        if outvoted := [entry for entry in earlier if entry and entry.is_legal(state.call)]:
+            return attempt([*batch, *outvoted[:_MOST_RECALLED]])
+    return results, work
 
 
 def _warm_up(sample: Callable[[], float | None]) -> None:
