@@ -14,12 +14,17 @@ from graphlib import TopologicalSorter
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from .._expr import Expr, Program, activate, variable
+from .._expr import REDUCTIONS, Expr, Program, activate, variable
 from .._operands.views import Shape
+from ..reduction import COSTLY
 from ._graph import PRODUCTS, ROWS, Node, convolution
 
 # CUDA allows a kernel 4 KiB of parameters, and an array with its strides takes about 80 bytes.
 MOST_ARRAYS = 32
+# Grouping and compiling both grow faster than their input, so a graph is first cut into runs of at
+# most this much work. The unit is what an addition takes to compile.
+MOST_WORK = 256
+_WORK = {"constant": 0, **dict.fromkeys(COSTLY, 8), **dict.fromkeys(REDUCTIONS, 12)}
 
 Loop = tuple[Node, int]  # named after the first node and axis that ran in it
 Loops = tuple[Any, ...]  # for each axis of an array, its Loop, or None where the size is one
@@ -175,11 +180,10 @@ def _count_arrays(nodes: Iterable[Node]) -> int:
 
 
 class Grouping:
-    """`groups` are in an order in which they can run."""
+    """Groups of `operations`, of which `results` are needed later. `groups` can run in order."""
 
-    def __init__(self, nodes: list[Node], results: Iterable[Node]) -> None:
-        self._operations = [node for node in nodes if node.kind in (*ROWS, *PRODUCTS)]
-        self._results = {node.root for node in results}
+    def __init__(self, operations: list[Node], results: set[Node]) -> None:
+        self._operations, self._results = operations, results
         self._users: dict[Node, list[Node]] = defaultdict(list)
         for node in self._operations:
             for arg in node.args:
@@ -423,8 +427,38 @@ def _nbytes(nodes: Any) -> int:
 
 def steps_of(nodes: list[Node], results: list[Node]) -> tuple[Step, ...]:
     """The kernels that compute `results`, in an order in which they can run."""
-    grouping = Grouping(nodes, results)
-    return tuple(_step(group, grouping.outputs(group)) for group in grouping.groups)
+    operations = [node for node in nodes if node.kind in (*ROWS, *PRODUCTS)]
+    last_use = {arg.root: at for at, node in enumerate(operations) for arg in node.args}
+    last_use |= {node.root: len(operations) for node in results}
+    steps, start = [], 0
+    while start < len(operations):
+        end = _end_of_run(operations, start, last_use)
+        run = operations[start:end]
+        grouping = Grouping(run, {node for node in run if last_use[node] >= end})
+        steps += [_step(group, grouping.outputs(group)) for group in grouping.groups]
+        start = end
+    return tuple(steps)
+
+
+def _end_of_run(operations: list[Node], start: int, last_use: dict[Node, int]) -> int:
+    """Where to cut: before a product, which starts a kernel anyway, or else where least is alive.
+
+    In a loop that is the same place in each turn, so that the runs share their compiled code.
+    """
+    work = 0
+    for limit in range(start, len(operations)):
+        program = operations[limit].options.get("program")
+        work += max(1, sum(_WORK.get(step.op, 1) for step in program.steps)) if program else 1
+        if work > MOST_WORK and limit > start:
+            break
+    else:
+        return len(operations)
+
+    def cost(end: int) -> int:
+        alive = (node for node in operations[start:end] if last_use[node] >= end)
+        return -1 if operations[end].kind in PRODUCTS else _nbytes(alive)
+
+    return min(range(limit, (start + limit) // 2, -1), key=cost)
 
 
 def _step(group: NodeGroup, outputs: list[Node]) -> Step:

@@ -21,9 +21,11 @@ from ._functions import (
     var,
 )
 from ._operators import program_for
+from ._problem import COSTLY
 from ._rules import RULES, Recipe, ReducedAxes, Rows, dtype_name, rows_of, working_type
 
 __all__ = [
+    "COSTLY",
     "RULES",
     "Recipe",
     "ReducedAxes",

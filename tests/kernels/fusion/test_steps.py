@@ -108,14 +108,27 @@ def test_no_kernel_gets_more_arrays_than_cuda_allows(interpreted):
     assert all(len(s._kernel.inputs) + len(s._kernel.outputs) <= MOST_ARRAYS for s in steps)
 
 
-@pytest.mark.sweep
-def test_a_long_chain_needs_no_recursion(interpreted):
-    def iterate(x):
-        for _ in range(340):
-            x = np.abs(x - 0.5) * 0.5
+CHAINS = {
+    "elementwise": lambda x: np.abs(x - 0.5) * 0.5,
+    "reductions": lambda x: x - x.mean(1, keepdims=True) * 0.5,
+    "an epilogue": lambda x: np.tanh(x + 0.5) * 0.5,
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_long_chain_is_cut_into_kernels_that_share_their_code(interpreted, name):
+    def iterate(x, turns):
+        x = x @ W if name == "an epilogue" else x
+        for _ in range(turns):
+            x = CHAINS[name](x)
         return x
 
-    assert [step.num_ops_fused for step in assert_like_numpy(iterate, X).plan(X).steps] == [1020]
+    fused = assert_like_numpy(iterate, X, 340)
+    shorter, longer = fused.plan(X, 170).steps, fused.plan(X, 340).steps
+    assert sum(step.num_ops_fused for step in longer) == 1020 + (name == "an epilogue")
+    assert max(step.num_ops_fused for step in longer) == max(s.num_ops_fused for s in shorter)
+    assert 2 < len(longer) < 30
+    assert len({step._kernel.program for step in longer}) <= 4
 
 
 def test_printing_shows_the_steps_and_the_traffic():
