@@ -64,7 +64,7 @@ class Number:
 
     def escaped(self) -> Any:
         """The value, for arithmetic that the trace cannot follow, such as `math.sqrt`."""
-        self.trace.numbers_escaped = True
+        self.trace.by_value = True
         return self.pinned()
 
     def __bool__(self) -> bool:
@@ -184,7 +184,7 @@ def scalar(number: Any, dtype: Any) -> Node:
 
 def _by_value(value: Any) -> bool:
     # Once an argument has been through math.sqrt, any constant may depend on it.
-    return type(value) is Number or (is_number(value) and TRACE.get().numbers_escaped)
+    return type(value) is Number or (is_number(value) and TRACE.get().by_value)
 
 
 def elementwise(

@@ -136,11 +136,11 @@ class _SecondTrace(Trace):
 
 
 def trace(
-    function: Callable[..., Any], signature: inspect.Signature, given: Arguments
+    function: Callable[..., Any], signature: inspect.Signature, given: Arguments, by_value: bool
 ) -> tuple[Graph, Snapshot]:
     """The graph of `function` for arguments like those `given`, and what it depends on."""
     snapshot = Snapshot(function, *(objects := given.objects()), compiled=False)
-    recorder = Trace()
+    recorder = Trace(by_value)
     graph = snapshot.run(partial(recorder.record, function, signature, given))
     for op in recorder.operators:
         snapshot.include(op)
@@ -159,7 +159,9 @@ def trace(
         function, *copies = snapshot.copy(watch)
         swaps = dict(zip(map(id, objects), copies, strict=True))
         values = mapped(list(given.values), lambda leaf: swaps.get(id(leaf), leaf))
-        second = _SecondTrace().record(function, signature, Arguments(signature.parameters, values))
+        second = _SecondTrace(by_value).record(
+            function, signature, Arguments(signature.parameters, values)
+        )
     except Exception:  # The function needs real arrays for something, so it may look into any.
         return graph, snapshot
     if graph.is_like(second):

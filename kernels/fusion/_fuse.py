@@ -51,6 +51,7 @@ class Fused:
         self._function, self._name = function, getattr(function, "__name__", "function")
         self._parameters = Parameters(_signature(function))
         self._plans: dict[Form, list[Plan]] = {}
+        self._by_value = False  # whether kernels get the function's constants as arguments
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,8 +81,11 @@ class Fused:
         """Run the function for a call that no plan serves. A plan with the same graph is kept."""
         self._parameters = parameters = Parameters(_signature(self._function))  # Defaults change.
         given, _ = parameters.bind(args, kwargs)
-        graph, snapshot = trace(self._function, parameters.signature, given)
-        alike = (each for each in self._plans.get(given.form, ()) if each._graph.is_same(graph))
+        graph, snapshot = trace(self._function, parameters.signature, given, self._by_value)
+        older = self._plans.get(given.form, ())
+        # A global that changes once may change again, and should not compile every time.
+        self._by_value |= any(p._has_changed() and graph.has_other_numbers(p._graph) for p in older)
+        alike = (each for each in older if each._graph.is_same(graph))
         plan = next(alike, None) or Plan(self._name, parameters.signature, given.form, graph)
         with self._lock:
             # A plan that is out of date would keep alive the arrays that it captured.

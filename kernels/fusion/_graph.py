@@ -97,6 +97,11 @@ class Graph(NamedTuple):
         """Whether both do the same, if perhaps to different captured arrays."""
         return self._outline() == other._outline()
 
+    def has_other_numbers(self, other: Graph) -> bool:
+        """Whether both make the same calls, but not with the same constants."""
+        ours, theirs = ([(n.name, n.shape) for n in graph.nodes] for graph in (self, other))
+        return ours == theirs and not self.is_like(other)
+
     def is_same(self, other: Graph) -> bool:
         """Whether a plan for one is a plan for the other."""
         pairs = zip(self.nodes, other.nodes, strict=False)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -195,20 +195,23 @@ def _checksum(array: np.ndarray) -> int:
 
 
 class Trace:
-    """What one run of a function has done so far."""
+    """What one run of a function has done so far.
 
-    def __init__(self) -> None:
+    While `by_value` holds, kernels take constants as arguments, and are not compiled for them.
+    """
+
+    def __init__(self, by_value: bool) -> None:
         self.guards: list[Node] = []
-        self.numbers_escaped = False
+        self.by_value = by_value
         self.operators: list[Callable[..., Any]] = []  # of `kernels.reduce`, which Numba compiles
-        self._alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
+        self._alive: list[weakref.ref[Traced]] = []
         self._captured: list[tuple[np.ndarray, int]] = []
 
     def wrap(self, value: Any, is_scalar: bool | None = False) -> Any:
         if not isinstance(value, Node):
             return value
         traced = Traced(self, value, is_scalar)
-        self._alive[id(traced)] = traced
+        self._alive.append(weakref.ref(traced))
         return traced
 
     def unwrap(self, value: Any) -> Any:
@@ -242,7 +245,7 @@ class Trace:
         return mapped(build(*args, **kwargs), partial(self.wrap, is_scalar=is_scalar))
 
     def _for_real(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.numbers_escaped |= any(type(leaf) is Number for leaf in leaves((args, kwargs)))
+        self.by_value |= any(type(leaf) is Number for leaf in leaves((args, kwargs)))
         args, kwargs = concrete((args, kwargs))
         with _recording(None):
             return function(*args, **kwargs)
@@ -302,8 +305,9 @@ class Trace:
         old, new = self.unwrap(target), result.node
         if old.root.kind in GIVEN:
             raise untraceable("writing to an argument", fix)
-        others = [each for each in self._alive.values() if each is not target]
-        if any(each.node.root is old.root for each in others):
+        alive = [each for ref in self._alive if (each := ref()) is not None]
+        self._alive = list(map(weakref.ref, alive))
+        if any(each is not target and each.node.root is old.root for each in alive):
             raise untraceable("writing to an array that shares memory with a view", fix)
         if not np.can_cast(new.dtype, old.dtype, "same_kind"):
             raise TypeError(f"cannot write {new.dtype} to an array of {old.dtype} in place")

@@ -484,8 +484,7 @@ class Snapshot:
         self._functions.setdefault(id(function.__code__), []).append(function)
         if self._compiled or id(function.__code__) in self._ran:
             self._read_function(function)
-        if vars(function):
-            self._add_namespace(function)
+        self._add_namespace(function)
         return None
 
     def _visit_class(self, kind: type) -> None:
@@ -495,7 +494,9 @@ class Snapshot:
             if not is_native(other):
                 self._follow(kind, other)
         self._add_namespace(kind)
-        # Python calls these without the code naming them.
+        # Python calls special methods without the code naming them, and may find new ones.
+        if not is_opaque(kind.__module__):
+            self._check(kind, "size", "len({}) == {}", vars(kind), len(vars(kind)))
         for name, member in list(vars(kind).items()):
             function = member.__func__ if type(member) in (staticmethod, classmethod) else member
             if not _is_special(name) or self._compiled:
