@@ -49,10 +49,21 @@ def find_driver() -> Driver | None:
     return Driver(version, gpus)
 
 
+def toolkit_for(driver: Driver) -> int:
+    """The major version of CUDA to install: 12 if PyTorch pins its wheels, or else the driver's."""
+    import importlib.metadata
+
+    try:
+        pins = importlib.metadata.requires("torch") or ()
+    except importlib.metadata.PackageNotFoundError:
+        pins = ()
+    return 12 if any(pin.startswith("nvidia-cudnn-cu12") for pin in pins) else driver.toolkit
+
+
 def cuda_extra() -> str | None:
-    """The extra that fits this machine, "cu12" or "cu13", or None if no GPU is visible.
+    """The extra that fits this machine and its PyTorch: "cu12", "cu13", or None with no GPU.
 
     It needs no CUDA package. It starts the driver, so a child forked afterwards cannot use CUDA.
     """
     driver = find_driver()
-    return f"cu{driver.toolkit}" if driver and driver.gpus else None
+    return f"cu{toolkit_for(driver)}" if driver and driver.gpus else None

@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -16,15 +17,31 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import __version__
-from .._driver import Driver, find_driver
+from .._driver import Driver, find_driver, toolkit_for
 from .._settings import current_settings
 from .._store import CODE, LOCKS, RESULTS, database, files
 from .._store.store import TROUBLE, Store
 from .output import count, print_json, say
 
 _PROBE_SECONDS = 180
-_NVVM = {13: "nvidia-nvvm", 12: "nvidia-cuda-nvcc-cu12"}  # The wheel that compiles for each CUDA.
 _HOME = Path(__file__).resolve().parents[2]  # The folder that holds `nbtune` and `kernels.py`.
+
+
+class _CudaWheels(NamedTuple):
+    """What the wheels of one major version of CUDA are called."""
+
+    nvvm: str
+    nvrtc: str
+    linker: str
+    bindings_for_core: tuple[int, ...]  # The oldest cuda-bindings that cuda-core 1.3 accepts.
+
+
+_WHEELS = {
+    13: _CudaWheels("nvidia-nvvm", "nvidia-cuda-nvrtc", "nvidia-nvjitlink", (13, 5)),
+    12: _CudaWheels(
+        "nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvrtc-cu12", "nvidia-nvjitlink-cu12", (12, 9, 8)
+    ),
+}
 
 
 class Finding(NamedTuple):
@@ -104,12 +121,16 @@ def check_driver(driver: Driver | None) -> Finding:
 
 
 def _install_cuda(driver: Driver) -> str:
-    return f'pip install "nbtune[cu{driver.toolkit}]"'
+    """The other CUDA's NVVM must go, since whichever is found first gets loaded."""
+    removals = [f"pip uninstall -y {wheel}" for wheel in _other_nvvms(driver)]
+    return " && ".join([*removals, f'pip install "nbtune[cu{toolkit_for(driver)}]"'])
 
 
 def check_numba_cuda(driver: Driver | None) -> Finding:
     version = _version("numba-cuda")
     if driver is None or not driver.gpus:
+        if version and (mix := _bad_mix(version)):
+            return mix._replace(status="note")
         return Finding("note", f"{version or 'not installed'}; not needed without a GPU")
     if version is None:
         return Finding("fail", "not installed, so the GPU goes unused", _install_cuda(driver))
@@ -118,11 +139,43 @@ def check_numba_cuda(driver: Driver | None) -> Finding:
     for name in ("NUMBA_ENABLE_CUDASIM", "NUMBA_DISABLE_CUDA"):
         if os.environ.get(name, "0") not in ("", "0"):
             return Finding("note", f"{version}, which {name} keeps off the GPU", f"unset {name}")
-    toolkit = next((major for major, wheel in _NVVM.items() if _version(wheel)), None)
+    toolkit = next((major for major, wheels in _WHEELS.items() if _version(wheels.nvvm)), None)
     if toolkit and toolkit > driver.toolkit:
         detail = f"{version} with CUDA {toolkit}, which is too new for this driver or GPU"
-        return Finding("fail", detail, f"in a new environment, {_install_cuda(driver)}")
-    return Finding("ok", f"{version} with {f'CUDA {toolkit}' if toolkit else 'no CUDA from pip'}")
+        return Finding("fail", detail, _install_cuda(driver))
+    detail = f"{version} with {f'CUDA {toolkit}' if toolkit else 'no CUDA from pip'}"
+    return _bad_mix(version) or Finding("ok", detail)
+
+
+def _bad_mix(version: str) -> Finding | None:
+    """What is wrong among NVIDIA's wheels: the mixes that PyTorch's pins cause and pip allows."""
+    problems, wanted = [], []
+    for major, wheels in _WHEELS.items():
+        is_old = (major,) < _release("cuda-bindings") < wheels.bindings_for_core
+        if is_old and _release("cuda-core") >= (1, 3):
+            problems.append(f"{_named('cuda-core')} refuses {_named('cuda-bindings')}")
+            wanted.append('"cuda-core>=1.2,<1.3"')
+        linker = _release(wheels.linker)[:2]
+        for compiler in (wheels.nvvm, wheels.nvrtc):
+            if linker and _release(compiler)[:2] > linker:
+                problems.append(f"{_named(wheels.linker)} cannot link for {_named(compiler)}")
+                wanted.append(f'"{compiler}=={linker[0]}.{linker[1]}.*"')
+    detail = f"{version}, but {', and '.join(problems)}"
+    return Finding("fail", detail, f"pip install {' '.join(wanted)}") if wanted else None
+
+
+def _other_nvvms(driver: Driver) -> list[str]:
+    others = (wheels.nvvm for major, wheels in _WHEELS.items() if major != toolkit_for(driver))
+    return list(filter(_version, others))
+
+
+def _release(distribution: str) -> tuple[int, ...]:
+    """The numbers of a version, or none if it is not installed."""
+    return tuple(map(int, re.findall(r"\d+", _version(distribution) or "")[:3]))
+
+
+def _named(distribution: str) -> str:
+    return f"{distribution} {_version(distribution)}"
 
 
 def check_settings() -> Finding:
@@ -198,8 +251,14 @@ def check_name_clash() -> Finding:
 def check_kernel(device: str, driver: Driver | None) -> Finding:
     command = [sys.executable, "-P", "-m", f"{__package__}.probe", device]
     environment = {name: v for name, v in os.environ.items() if not name.startswith("NBTUNE_")}
-    install = _install_cuda(driver) if driver and device == "GPU" else "pip install -U numba"
-    fix = f"{install}; for the whole error, run: python -m {__package__}.probe {device}"
+    if (_HOME / "setup.py").exists():  # A checkout, which may not be installed.
+        paths = environment.get("PYTHONPATH"), str(_HOME)
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    fix = f"for the whole error, run: python -m {__package__}.probe {device}"
+    if driver and device == "GPU" and _other_nvvms(driver):  # Two CUDAs often work, but not here.
+        fix = _install_cuda(driver)
+    elif driver and device == "GPU":
+        fix += f"; or start from a new environment, with {_install_cuda(driver)}"
     with tempfile.TemporaryDirectory() as scratch:
         environment["NBTUNE_CACHE_DIR"] = scratch
         try:
@@ -209,6 +268,13 @@ def check_kernel(device: str, driver: Driver | None) -> Finding:
         except subprocess.TimeoutExpired:
             return Finding("fail", f"did not end on the {device} in {_PROBE_SECONDS} s", fix)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        said = _last_error(done.stderr.decode(errors="replace"))
         return Finding("fail", f"failed on the {device}: {said or f'exit {done.returncode}'}", fix)
     return Finding("ok", f"tuned on the {device}, with the right result")
+
+
+def _last_error(printed: str) -> str:
+    """The exception that ends the last traceback, without its notes; or else the last line."""
+    _, has_traceback, rest = printed.rpartition("Traceback (most recent call last):")
+    lines = [line for line in rest.splitlines() if line[:1].strip()] or [""]
+    return lines[0 if has_traceback else -1]

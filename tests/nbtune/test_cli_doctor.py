@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -14,12 +15,33 @@ from .stored import full_disk, make_record, snapshot, sql
 from .stored import nbtune_command as run
 
 H100, V100 = ("H100", (9, 0)), ("V100", (7, 0))
+TORCH_12, TORCH_13 = {"torch": "2.10.0+cu128"}, {"torch": "2.11.0+cu130"}
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("NBTUNE_CACHE_DIR", str(tmp_path / "cache"))
     return Store(tmp_path / "cache")
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Call it with versions by name: then those distributions seem installed, and no others."""
+
+    def install(versions):
+        def version(name):
+            if name not in versions:
+                raise importlib.metadata.PackageNotFoundError(name)
+            return versions[name]
+
+        def requires(name):
+            cuda = version(name).partition("+cu")[2][:2]
+            return ["sympy", *([f"nvidia-cudnn-cu{cuda}==9.1"] if cuda else [])]
+
+        monkeypatch.setattr(importlib.metadata, "version", version)
+        monkeypatch.setattr(importlib.metadata, "requires", requires)
+
+    return install
 
 
 @pytest.fixture
@@ -70,9 +92,12 @@ def test_driver(monkeypatch, driver, status, advice):
         (Driver((14, 1), [H100]), "cu13"),
     ],
 )
-def test_cuda_extra(monkeypatch, driver, extra):
+def test_cuda_extra(monkeypatch, installed, driver, extra):
     monkeypatch.setattr(_driver, "find_driver", lambda: driver)
+    installed({"torch": "2.13.0+cpu"})
     assert _driver.cuda_extra() == extra
+    installed(TORCH_12)
+    assert _driver.cuda_extra() == (extra and "cu12")
 
 
 CU12 = {"numba-cuda": "0.30.4", "nvidia-cuda-nvcc-cu12": "12.9"}
@@ -80,10 +105,11 @@ CU13 = {"numba-cuda": "0.30.4", "nvidia-nvvm": "13.0"}
 
 
 @pytest.mark.parametrize(
-    ("version", "gpu", "installed", "extra"),
+    ("version", "gpu", "packages", "extra"),
     [
         (13, H100, {}, "cu13"),
         (12, H100, {}, "cu12"),
+        (13, H100, TORCH_12, "cu12"),
         (13, H100, {"numba-cuda": "0.9.0"}, "cu13"),
         (12, H100, CU13, "cu12"),
         (13, V100, CU13, "cu12"),
@@ -91,11 +117,40 @@ CU13 = {"numba-cuda": "0.30.4", "nvidia-nvvm": "13.0"}
         (13, H100, CU13, None),
     ],
 )
-def test_numba_cuda_must_fit_the_driver_and_the_gpu(monkeypatch, version, gpu, installed, extra):
-    monkeypatch.setattr(doctor, "_version", installed.get)
+def test_numba_cuda_must_fit_the_driver_and_the_gpu(installed, version, gpu, packages, extra):
+    installed(packages)
     finding = doctor.check_numba_cuda(Driver((version, 0), [gpu]))
     assert finding.status == ("fail" if extra else "ok")
     assert not extra or f"nbtune[{extra}]" in finding.fix
+
+
+SOUND_12 = CU12 | TORCH_12 | {"cuda-core": "1.2.2", "cuda-bindings": "12.9.4"}
+SOUND_12 |= {"nvidia-cuda-nvcc-cu12": "12.8.93", "nvidia-nvjitlink-cu12": "12.8.93"}
+SOUND_13 = CU13 | TORCH_13 | {"cuda-core": "1.2.2", "cuda-bindings": "13.0.3"}
+SOUND_13 |= {"nvidia-nvjitlink": "13.0.88"}
+OLDER_CORE = 'pip install "cuda-core>=1.2,<1.3"'
+
+
+@pytest.mark.parametrize(
+    ("packages", "fix"),
+    [
+        (SOUND_12, None),
+        (SOUND_13, None),
+        (SOUND_13 | {"cuda-core": "1.3.1", "cuda-bindings": "13.5.1"}, None),
+        (SOUND_13 | {"nvidia-nvjitlink": "13.5.79"}, None),
+        (SOUND_12 | {"cuda-core": "1.3.1"}, OLDER_CORE),
+        (SOUND_13 | {"cuda-core": "1.3.1"}, OLDER_CORE),
+        (SOUND_13 | {"nvidia-nvvm": "13.5.79"}, 'pip install "nvidia-nvvm==13.0.*"'),
+        (
+            SOUND_12 | {"nvidia-cuda-nvcc-cu12": "12.9.86", "cuda-core": "1.3.1"},
+            f'{OLDER_CORE} "nvidia-cuda-nvcc-cu12==12.8.*"',
+        ),
+    ],
+)
+def test_each_mix_of_wheels_that_pytorch_causes_gets_its_cure(installed, packages, fix):
+    installed(packages)
+    assert doctor.check_numba_cuda(Driver((13, 0), [H100]))[::2] == ("fail" if fix else "ok", fix)
+    assert doctor.check_numba_cuda(None)[::2] == ("note", fix)
 
 
 def test_a_numba_that_does_not_import_fails_and_no_kernel_runs(monkeypatch, tmp_path):
@@ -152,6 +207,7 @@ def test_the_cache(store, monkeypatch):
     ("source", "seconds", "said"),
     [
         ("raise OSError('no libnvvm')", 180, "OSError: no libnvvm"),
+        ("e = OSError('too new'); e.add_note('while tuning'); raise e", 180, "OSError: too new"),
         ("import os; os.kill(os.getpid(), 9)", 180, "exit -9"),
         ("import time; time.sleep(60)", 0.1, "did not end"),
     ],
@@ -164,3 +220,11 @@ def test_a_kernel_that_fails_crashes_or_hangs_is_a_finding(
     monkeypatch.setattr(doctor, "_PROBE_SECONDS", seconds)
     finding = doctor.check_kernel("GPU", Driver((12, 4), [H100]))
     assert finding.status == "fail" and said in finding.detail and "nbtune[cu12]" in finding.fix
+
+
+def test_when_wheels_of_two_cudas_fail_pytorchs_is_kept(monkeypatch, tmp_path, installed):
+    (tmp_path / "numpy.py").write_text("raise OSError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    installed(SOUND_13 | TORCH_12 | {"cuda-bindings": "12.9.4"})
+    fix = doctor.check_kernel("GPU", Driver((13, 0), [H100])).fix
+    assert fix == 'pip uninstall -y nvidia-nvvm && pip install "nbtune[cu12]"'
