@@ -4,6 +4,7 @@ Each public name is imported when it is first used, which keeps `import nbtune` 
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from . import _numpy_compat
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ._workloads.workload import Workload, record
 
 __version__ = "0.1.0"
+_IMPORTED_AT = time.time()
 __all__ = [
     "Batch",
     "Builder",

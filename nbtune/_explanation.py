@@ -22,6 +22,7 @@ class Explanation:
     `config` and `candidate` are what the call would launch, and `source` is where that comes from.
     All three are None if it would race or raise; `reason` then says why. Each of `results` has
     `config`, `candidate`, `time_ms`, `spread_ms`, `samples`, `resources`, `stage` and `error`.
+    If every process has to compile `config` again, `not_stored` says why.
     """
 
     kernel: str
@@ -36,6 +37,7 @@ class Explanation:
     results: tuple[Result, ...]
     _lines: list[str]
     _record: Record
+    not_stored: str | None = None
 
     def __repr__(self) -> str:
         return as_text(self._lines, race_rows(self._record))
@@ -48,7 +50,7 @@ def explain(state: TuningState, memory: Memory) -> Explanation:
     spec, call = state.spec, state.call
     address, settings = state.address, state.settings
     record = files.shipped(settings.results).get(address.text) or state.stored() or Record(address)
-    entry = source = reason = None
+    entry = source = reason = not_stored = None
     try:
         if (plan := stored_plan(state)) and (prepared := plan.prepare(call)):
             entry, source = prepared[0], plan.source
@@ -59,6 +61,8 @@ def explain(state: TuningState, memory: Memory) -> Explanation:
     lines = [state.title, f"arguments: {spelled(address.types)}"]
     if entry:
         lines.append(f"launches {entry.result.label}, from {source}")
+        if not_stored := entry.build(call).not_stored:
+            lines.append(f"compiled again in each process: {not_stored}")
     else:
         reason = reason or why_missing(state)
         lines += f"no winner: {reason}".splitlines()
@@ -69,6 +73,7 @@ def explain(state: TuningState, memory: Memory) -> Explanation:
         source=source,
         reason=reason,
         results=record.results,
+        not_stored=not_stored,
         _lines=lines,
         _record=record,
     )

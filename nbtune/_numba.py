@@ -2,16 +2,318 @@
 
 Nothing here has a default, so a release of Numba that renames a part fails loudly. Numba is
 imported only inside functions, which keeps `import nbtune` quick.
+
+numba-cuda carries a copy of Numba's dispatchers, templates and registries, with the same names.
+So those are recognised by the names of their classes, and the functions here serve both.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import enum
+import functools
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from numba.core.compiler import CompileResult
     from numba.core.dispatcher import Dispatcher
 
 
 def compiles_on_demand(dispatcher: Dispatcher) -> bool:
     """False if the user declared the signatures, so that no other is compiled."""
     return dispatcher._can_compile
+
+
+def dispatcher_like(original: Dispatcher, function: FunctionType) -> Dispatcher:
+    """A dispatcher for `function`, with the options of `original`."""
+    return type(original)(
+        function,
+        locals=original.locals,
+        targetoptions=original.targetoptions,
+        pipeline_class=functools.partial(_pipeline, original._compiler.pipeline_class),
+    )
+
+
+def _pipeline(kind: type, typing: Any, target: Any, library: Any, *rest: Any) -> Any:
+    """A compiler whose code keeps to its own copies of the helpers that it calls.
+
+    Numba names a helper by a counter, and links each name to the first code that defined it. Code
+    that two processes stored would otherwise call each other's helpers.
+    """
+    from llvmlite.binding import Linkage
+
+    library = target.codegen().create_library("nbtune")
+    library.enable_object_caching()
+    optimize, owner = type(library)._optimize_final_module, weakref.proxy(library)
+
+    def optimize_and_hide() -> None:
+        optimize(owner)
+        if not _resolves_late(owner):
+            for function in owner._final_module.functions:
+                if not function.is_declaration and function.linkage == Linkage.linkonce_odr:
+                    function.linkage = Linkage.internal
+
+    library._optimize_final_module = optimize_and_hide
+    return kind(typing, target, library, *rest)
+
+
+def _resolves_late(library: Any) -> bool:
+    """Whether functions call each other through addresses, as mutually recursive ones do."""
+    variables = library._final_module.global_variables
+    return any(each.name.startswith(".numba.unresolved$") for each in variables)
+
+
+def compile_or_rebuild(dispatcher: Dispatcher, signature: Any, state: Any) -> CompileResult:
+    """Give `dispatcher` its first code: what `pickle_result` saved, or else new code."""
+    from numba.core import caching, compiler
+
+    def rebuild(signature: Any, context: Any) -> CompileResult:
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *state)
+
+    if state:
+        dispatcher._cache.load_overload = rebuild
+    dispatcher.compile(signature)
+    dispatcher._cache = caching.NullCache()
+    return next(iter(dispatcher.overloads.values()))
+
+
+def holds_addresses(result: CompileResult) -> bool:
+    """Whether the code is good only in the process that compiled it."""
+    return bool(
+        result.lifted or result.library.has_dynamic_globals or _resolves_late(result.library)
+    )
+
+
+def pickle_result(result: CompileResult, *extras: object) -> bytes:
+    """A pickle of (the state that `compile_or_rebuild` takes, *extras)."""
+    from numba.core import serialize
+
+    return serialize.dumps((result._reduce(), *extras))
+
+
+def copies_a_class(pickled: bytes) -> bool:
+    """Whether Numba's pickle, or one inside its code, holds a class's body in place of its name."""
+    return b"_make_skeleton_" in pickled
+
+
+@functools.lru_cache(maxsize=512)
+def class_names(kind: type) -> frozenset[str]:
+    """The names of the classes of Numba and llvmlite that `kind` is or derives from."""
+    packages = ("numba", "llvmlite")
+    return frozenset(b.__name__ for b in kind.__mro__ if str(b.__module__).startswith(packages))
+
+
+def typed_locals(dispatcher: Dispatcher) -> dict[str, Any]:
+    """The variables whose types were declared, which numba-cuda does not allow."""
+    return {} if "CUDADispatcher" in class_names(type(dispatcher)) else dispatcher.locals
+
+
+def declared_options(dispatcher: Dispatcher) -> dict[str, Any]:
+    """What was given to a `jit` decorator: its options, the types of locals, and signatures."""
+    names = class_names(type(dispatcher))
+    if "FakeCUDAKernel" in names:
+        return {}
+    options = {**dispatcher.targetoptions, **typed_locals(dispatcher)}
+    if "UFuncDispatcher" not in names and not dispatcher._can_compile:
+        options["signatures"] = tuple(map(str, dispatcher.nopython_signatures))
+    return options
+
+
+def intrinsic_body(value: object) -> FunctionType | None:
+    """The function under `@intrinsic`, if `value` is one."""
+    return value._defn if "_Intrinsic" in class_names(type(value)) else None  # type: ignore[attr-defined]
+
+
+def stencil_parts(stencil: Any) -> tuple[FunctionType, str, dict[str, Any]]:
+    """A stencil's function, its mode and its options."""
+    return stencil.kernel_ir.func_id.func, stencil.mode, stencil.options
+
+
+def overload_parts(template: Any) -> tuple[FunctionType, str | None] | None:
+    """The function under `@overload` or its like, and the attribute that it defines, if any."""
+    for base in template.__mro__:
+        if base.__name__ == "_OverloadFunctionTemplate":
+            return template._overload_func, None
+        if base.__name__ == "_OverloadAttributeTemplate":
+            return template._overload_func, template._attr
+    return None
+
+
+class Built(enum.Enum):
+    """In place of a count of compilations."""
+
+    UNTOLD = enum.auto()  # Its code may date from any time, or from another process.
+
+
+class Definition(NamedTuple):
+    """What one of Numba's own objects brings to a compilation."""
+
+    settings: object
+    jitted: FunctionType | None = None  # A function that is compiled, and never run.
+    built: int | Built | None = None  # How many results of earlier compilations it keeps.
+    loops: tuple[str, ...] = ()  # A ufunc's, of which Numba takes the first that fits.
+
+
+def definition(value: Any) -> Definition | None:
+    """What decides the code that Numba makes of `value`. None where that is not known."""
+    names = class_names(type(value))
+    if "_DispatcherBase" in names:
+        settings = type(value), declared_options(value), value._compiler.pipeline_class
+        return Definition(settings, value.py_func, _built(value, value._cache))
+    if "DUFunc" in names:
+        inner = value._dispatcher
+        settings = declared_options(inner), value.identity, value.reorderable, value._frozen
+        return Definition(settings, inner.py_func, _built(inner, inner.cache), tuple(value.types))
+    if "StencilFunc" in names:  # It took the values of its globals when it was defined.
+        function, *options = stencil_parts(value)
+        return Definition(options, function, Built.UNTOLD)
+    if "_Intrinsic" in names:
+        return Definition((type(value), value._defn))
+    if "BaseFunction" in names:
+        return Definition((type(value), value.templates))
+    if names & {"ClassType", "ClassInstanceType", "DeferredType"}:  # Named by their addresses.
+        return None
+    if "Type" in names and type(value).__module__.startswith("numba"):
+        return Definition((type(value), value.name, value.key))
+    if "Signature" in names:
+        return Definition((value.return_type, value.args, value.recvr))
+    if "AbstractOptionValue" in names or "InlineOptions" in names:
+        return Definition((type(value), object.__getstate__(value)))
+    if names & {"Type", "Constant"} and type(value).__module__.startswith("llvmlite"):
+        return None if "IdentifiedStructType" in names else Definition(str(value))
+    return None
+
+
+def _built(dispatcher: Any, cache: object) -> int | Built:
+    return len(dispatcher.overloads) if type(cache).__name__ == "NullCache" else Built.UNTOLD
+
+
+# What Numba writes into templates and types as it compiles.
+MEMOS = frozenset(
+    {"_impl_cache", "_compiled_overloads", "_inline_overloads", "_overload_cache", "_code"}
+)
+
+
+def templates_of(value: Any) -> Sequence[type]:
+    """The templates of the Numba type of a function. Other values have none."""
+    return value.templates if "BaseFunction" in class_names(type(value)) else ()
+
+
+def template_builds(template: Any) -> int | None:
+    """How many implementations an `@overload` or `@intrinsic` keeps. None for other classes."""
+    if class_names(template).isdisjoint(("_OverloadFunctionTemplate", "_IntrinsicTemplate")):
+        return None
+    declined = tuple, (None, None)
+    return sum((type(found), found) != declined for found in template._impl_cache.values())
+
+
+def load_plugins() -> None:
+    """Let installed packages register their extensions, as Numba does before it compiles."""
+    from numba.core import entrypoints
+
+    entrypoints.init_all()
+
+
+def typing_registries() -> list[Any]:
+    """The registries that `@overload` and its like add to."""
+    modules = ("numba.core.typing.templates", "numba.cuda.typing.templates")
+    return [sys.modules[name].builtin_registry for name in modules if name in sys.modules]
+
+
+def registries(dispatcher: Dispatcher) -> list[Any]:
+    """Every registry of typing and lowering, in an order that is the same in every process."""
+    modules = sorted(name for name in [*sys.modules] if name.startswith("numba."))
+    found = typing_registries()
+    for name in modules:
+        for attribute in ("builtin_registry", "registry"):
+            if type(each := vars(sys.modules[name]).get(attribute)).__name__ == "Registry":
+                found.append(each)
+    found += [*dispatcher.typingctx._registries, *dispatcher.targetctx._registries]
+    return list(dict.fromkeys(found))
+
+
+class Registration(NamedTuple):
+    """One thing that Numba has been taught."""
+
+    table: str
+    about: tuple[object, ...]  # The functions, classes and types that it applies to.
+    content: object
+
+
+def tables(registry: Any) -> list[tuple[str, list[Any]]]:
+    """A registry's lists, which only grow, each with a name for `registration`."""
+    if type(registry).__module__.endswith(".templates"):
+        return [
+            ("template", registry.functions),
+            ("template", registry.attributes),
+            ("global", registry.globals),
+        ]
+    names = ("functions", "getattrs", "setattrs", "casts", "constants")
+    return [(name, getattr(registry, name)) for name in names]
+
+
+def registration(table: str, item: Any) -> Registration | None:
+    """One item of a table. None if Numba derived it, as it compiled, from another."""
+    if table == "template":
+        return Registration(table, (getattr(item, "key", None),), item)  # Some have no key.
+    if table == "global":
+        return Registration(table, item[:1], item[1])
+    lowering, *target, types = item
+    if target and target[0] is lowering:  # By an intrinsic.
+        return None
+    if type(lowering) is FunctionType and str(lowering.__module__).endswith("typing.templates"):
+        return None  # By `@overload_method`.
+    return Registration(table, (*target, *types), lowering)
+
+
+def class_registrations() -> Iterator[tuple[str, object, object]]:
+    """Types of values, data models, boxing and rewrites: the table, the class if any, the entry."""
+    for package in ("numba.core", "numba.cuda"):
+        mappings: dict[str, Any] = {}
+        if module := sys.modules.get(f"{package}.typing.typeof"):
+            mappings["typeof"] = module.typeof_impl.registry
+        if module := sys.modules.get(f"{package}.typing.asnumbatype"):
+            mappings["as type"] = module.as_numba_type.lookup
+            yield from (("as type", None, f) for f in module.as_numba_type.functions)
+        if module := sys.modules.get(f"{package}.datamodel.registry"):
+            mappings["model"] = module.default_manager._handlers
+        if package == "numba.cuda" and (module := sys.modules.get("numba.cuda.models")):
+            mappings["device model"] = module.cuda_data_manager._handlers
+        core = "numba.core" if package == "numba.core" else "numba.cuda.core"
+        if module := sys.modules.get(f"{core}.pythonapi"):
+            mappings["box"], mappings["unbox"] = (
+                module._boxers.functions,
+                module._unboxers.functions,
+            )
+            mappings["reflect"] = module._reflectors.functions
+        if module := sys.modules.get(f"{core}.rewrites.registry"):
+            for stage, rewrites in [*module.rewrite_registry.rewrites.items()]:
+                yield from ((stage, None, rewrite) for rewrite in rewrites)
+        for table, mapping in mappings.items():
+            yield from ((table, key, each) for key, each in [*mapping.items()])
+
+
+def switches() -> list[tuple[str, str]]:
+    """Numba's settings that could change code. One that is not known to be harmless counts."""
+    from numba.core import config
+
+    harmless = ("NUM_THREADS", "CACHE", "THREADING", "WARN", "DUMP", "COLOR", "TRACE", "HIGHLIGHT")
+    return [
+        (name, repr(value))
+        for name, value in sorted(vars(config).items())
+        if name.isupper()
+        and not any(word in name for word in harmless)
+        and ("CUDA" not in name or (name == "CUDA_ENABLE_NRT" and value))
+    ]
+
+
+def compiler_lock() -> Any:
+    """The reentrant lock that Numba holds as it compiles. None until Numba is imported."""
+    module = sys.modules.get("numba.core.compiler_lock")
+    if module is None or module.__spec__._initializing:  # type: ignore[union-attr]
+        return None
+    return module.global_compiler_lock._lock

@@ -39,6 +39,7 @@ class Compiled(abc.ABC):
     """
 
     access: Access | None = None  # None where the code cannot be read: it may do anything.
+    not_stored: str | None = None  # Why each process has to compile it again.
 
     @abc.abstractmethod
     def prepare(self, operands: Meta, placement: Placement) -> Launch:

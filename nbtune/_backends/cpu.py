@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core import caching, compiler, serialize
 from numba.extending import register_jitable
 
+from .. import _numba
 from .._arrays import DeviceView, is_numba_array
 from .._call import Meta, Placement
 from .._config import cdiv
 from .._store import code
 from . import access, native, packing
 from .base import Access, Compiled, Launch, Step
-from .jitted import Jitted, getter
+from .jitted import Jitted, getter, saver
 
 register_jitable(cdiv)
 
@@ -39,53 +40,41 @@ class CpuFunction(Jitted):
         return _processor(self.function.targetctx)
 
     def build(
-        self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
+        self,
+        function: FunctionType,
+        names: tuple[str, ...],
+        types: tuple[Any, ...],
+        operands: Meta,
+        digest: str | None,
     ) -> Compiled:
-        original = self.function
-        dispatcher = type(original)(
-            function,
-            locals=original.locals,
-            targetoptions=original.targetoptions,
-            pipeline_class=original._compiler.pipeline_class,
-        )
-        dispatcher._cache = cache = _CodeCache(digest, names)
+        dispatcher = _numba.dispatcher_like(self.function, function)
         starred = bool(function.__code__.co_flags & inspect.CO_VARARGS)
         if starred:
             types = (*types[:-1], numba.types.StarArgTuple.from_types(list(types[-1])))
-        if original._can_compile:
-            dispatcher.compile(types)
-        else:
-            declared = (self.declared(s, names) for s in original.nopython_signatures)
-            dispatcher.compile(next(s for s in declared if s.args == types))
+        signature, is_open = types, _numba.compiles_on_demand(self.function)
+        if not is_open:
+            declared = (self.declared(s, names) for s in self.function.nopython_signatures)
+            signature = next(s for s in declared if s.args == types)
+        state, found = (digest and code.load(digest)) or (None, None)
+        result = _numba.compile_or_rebuild(dispatcher, signature, state)
+        if not is_open:
             dispatcher.disable_compile()
-        dispatcher._cache = caching.NullCache()  # It answers for these types alone.
-        return _CompiledFunction(dispatcher, names, starred, cache.access)
+        if state:
+            return _CompiledFunction(dispatcher, names, starred, found)
+
+        module = result.library.get_llvm_str()
+        found = access.of_llvm(module, result.fndesc.mangled_name, names, result.signature.args)
+        compiled = _CompiledFunction(dispatcher, names, starred, found)
+        if digest and _numba.holds_addresses(result):
+            compiled.not_stored = "its code holds addresses"
+        elif digest:
+            compiled.not_stored = saver(digest)(lambda: _numba.pickle_result(result, found))
+        return compiled
 
 
 @functools.cache
 def _processor(context: Any) -> Any:
     return context.codegen().magic_tuple()
-
-
-class _CodeCache(caching.NullCache):
-    """Numba's hook for a cache, backed by ours."""
-
-    def __init__(self, digest: Any, names: tuple[str, ...]) -> None:
-        self._digest, self._names = digest, names
-        self.access: Access | None = None
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        if not self._digest or (stored := code.load(self._digest)) is None:
-            return None
-        state, self.access = stored
-        context.refresh()
-        return compiler.CompileResult._rebuild(context, *state)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        module, name = result.library.get_llvm_str(), result.fndesc.mangled_name
-        self.access = access.of_llvm(module, name, self._names, result.signature.args)
-        if self._digest and not result.library.has_dynamic_globals and not result.lifted:
-            code.saver(self._digest)(lambda: serialize.dumps((result._reduce(), self.access)))
 
 
 class _CompiledFunction(Compiled):

@@ -19,7 +19,7 @@ from .._gpu import bindings, call_driver, current_device, on_device
 from .._store import code
 from . import access, native, packing
 from .base import MAX_REGISTERS, Access, Compiled, Launch, Step
-from .jitted import Jitted, installed_version
+from .jitted import Jitted, installed_version, saver
 from .kernel import CompiledKernel, Limits, linking, refuse_device_function
 
 _RESOURCES = {
@@ -61,7 +61,7 @@ class CudaKernel(Jitted):
     def build(
         self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
     ) -> Compiled:
-        linked: Future[None] = Future()
+        linked: Future[str | None] = Future()
         if digest and (stored := code.load(digest)) is not None:
             linked.set_result(None)
             return _LinkedKernel(_numba_cuda.rebuild_kernel(stored[0]), names, stored[1], linked)
@@ -73,13 +73,12 @@ class CudaKernel(Jitted):
             options["max_registers"] = operands[MAX_REGISTERS]
         kernel = _numba_cuda.compile_kernel(function, types, **options)
         found = access.of_ptx(kernel.library.get_asm_str(), kernel.entry_name, names, types)
-        device, save = current_device(), code.saver(digest)
+        device, save = current_device(), digest and saver(digest)
 
-        def link() -> None:
+        def link() -> str | None:
             with on_device(device):
                 _numba_cuda.link_kernel(kernel)
-            if digest:
-                save(lambda: _numba_cuda.pickle_kernel(kernel, found))
+            return save(lambda: _numba_cuda.pickle_kernel(kernel, found)) if save else None
 
         # The linker needs neither the GIL nor Numba's lock: it runs while the next config is typed.
         pool = ThreadPoolExecutor(1)
@@ -92,7 +91,7 @@ class _LinkedKernel(CompiledKernel):
     """Launched by our own native code, or by Numba where that does more than pass arguments."""
 
     def __init__(
-        self, kernel: Any, names: tuple[str, ...], found: Access | None, linked: Future[None]
+        self, kernel: Any, names: tuple[str, ...], found: Access | None, linked: Future[str | None]
     ) -> None:
         super().__init__(names)
         self.kernel, self._names, self._linked, self.access = kernel, names, linked, found
@@ -110,7 +109,7 @@ class _LinkedKernel(CompiledKernel):
 
     def load(self) -> Limits:
         with linking():
-            self._linked.result()
+            self.not_stored = self._linked.result() or self.not_stored
         with on_device(device := current_device()):
             if self._packer is None:
                 handle = _numba_cuda.load_kernel(self.kernel)

@@ -13,15 +13,17 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numba
 
-from .. import __version__
+from .. import __version__, _numba
+from .._config import constant_key
 from .._errors import TuningError
-from .._source.checksum import Fingerprint, jit_options
 from .._source.folding import fold
+from .._source.inputs import Inputs
+from .._store import code
 from .base import Compiled, Target
 
 if TYPE_CHECKING:
@@ -42,42 +44,50 @@ class Jitted(Target):
     """A function under one of Numba's `jit` decorators."""
 
     is_compiled = True
+    never_stored: str | None = None  # Why no code of this back end is kept on disk.
 
     def __init__(self, dispatcher: Any) -> None:
         super().__init__(dispatcher, dispatcher.py_func)
-        self._built: dict[tuple[str, Any], Compiled] = {}
+        self._built: dict[tuple[object, ...], Compiled] = {}
         self._parameters = tuple(self.signature().parameters.values())
 
     def versions(self) -> tuple[Any, ...]:
         switches = ("OPT", "BOUNDSCHECK", "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")
-        config = tuple(repr(getattr(numba.config, name, None)) for name in switches)
+        config = tuple(repr(getattr(numba.config, name)) for name in switches)
         return sys.version_info[:2], numba.__version__, installed_version("llvmlite"), config
 
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
-        function = fold(self.python, constants, keep=getattr(self.function, "locals", ()))
+        function = fold(self.python, constants, keep=_numba.typed_locals(self.function))
         runtime = [p for p in self._parameters if p.name not in constants]
         types = self.argument_types(runtime, operands)
         names = tuple(p.name for p in runtime)
-        facts = jit_options(self.function), self.versions(), self.machine(operands), __version__
-        fingerprint = Fingerprint((function, facts, tuple(map(_text, types))))
-        if (fingerprint.digest, types) not in self._built:
-            # The name of compiled code must differ between builds that different processes made.
-            function.__qualname__ += f"_{fingerprint.digest[:12]}"
-            portable = fingerprint.certain and all(map(_is_portable, types))
-            try:
-                build = self.build(
-                    function, names, types, operands, portable and fingerprint.digest
-                )
-            except Exception as error:
-                _locate(error, function.__code__)
-                raise
-            self._built.setdefault((fingerprint.digest, types), build)
-        return self._built[fingerprint.digest, types]
+        machine = self.machine(operands)
+        with _numba.compiler_lock():
+            inputs = Inputs(
+                function,
+                self.function,
+                facts=(self.versions(), machine, __version__, types),
+                reason=self.never_stored or _unportable(names, types),
+            )
+            key = inputs.digest or (constant_key(tuple(constants.items())), machine), types
+            if key not in self._built:
+                # Its name must differ from those of the code that other processes stored.
+                function.__qualname__ += f"_{(inputs.digest or 'unstored')[:12]}"
+                try:
+                    build = self.build(function, names, types, operands, inputs.digest)
+                except Exception as error:
+                    _locate(error, function.__code__)
+                    raise
+                finally:
+                    inputs.compiled()
+                build.not_stored = inputs.reason or build.not_stored
+                self._built[key] = build
+            return self._built[key]
 
     def argument_types(self, runtime: list[inspect.Parameter], operands: Meta) -> tuple[Any, ...]:
         """The arguments' Numba types, or the closest of the signatures that the user declared."""
         types = tuple(self.typeof(operands[p.name]) for p in runtime)
-        if getattr(self.function, "_can_compile", True):
+        if _numba.compiles_on_demand(self.function):
             return types
         declared = [
             self.declared(s, [p.name for p in runtime]) for s in self.function.nopython_signatures
@@ -101,14 +111,36 @@ class Jitted(Target):
 
     @abc.abstractmethod
     def build(
-        self, function: Any, names: tuple[str, ...], types: Any, operands: Meta, digest: Any
+        self,
+        function: FunctionType,
+        names: tuple[str, ...],
+        types: tuple[Any, ...],
+        operands: Meta,
+        digest: str | None,
     ) -> Compiled:
-        """Compile `function`, or load it from disk under `digest` if that is not false."""
+        """Compile `function`, or load it from disk under `digest` if there is one."""
 
 
-def _locate(error: Exception, code: CodeType) -> None:
+def saver(digest: str) -> Callable[[Callable[[], bytes]], str | None]:
+    """A function that stores `pickle()` by this thread's settings, or returns why it cannot."""
+    save = code.saver(digest)
+
+    def try_to_save(pickle: Callable[[], bytes]) -> str | None:
+        try:
+            payload = pickle()
+        except Exception as error:
+            return f"Numba cannot save it: {error}"
+        if _numba.copies_a_class(payload):  # The next process would not know the copy.
+            return "it raises or returns a class that cannot be imported; define that in a module"
+        save(lambda: payload)
+        return None
+
+    return try_to_save
+
+
+def _locate(error: Exception, source: CodeType) -> None:
     """Add the user's file and line to a compile error. numba-cuda leaves them out of most."""
-    path = os.path.basename(code.co_filename)
+    path = os.path.basename(source.co_filename)
     if isinstance(error, TuningError) or len(error.args) != 1 or f'{path}", line' in str(error):
         return
     places: list[Any] = []
@@ -117,10 +149,10 @@ def _locate(error: Exception, code: CodeType) -> None:
             getattr(frame.f_locals.get(name), "loc", None) for name in ("constraint", "inst")
         ]
     places.append(getattr(error, "loc", None))
-    lines = [place.line for place in places if getattr(place, "filename", "") == code.co_filename]
-    line = lines[-1] if lines else code.co_firstlineno
-    where = f'File "{code.co_filename}", line {line}, in {code.co_name}'
-    text = f"{error}\n\n{where}\n    {linecache.getline(code.co_filename, line).strip()}"
+    lines = [place.line for place in places if getattr(place, "filename", "") == source.co_filename]
+    line = lines[-1] if lines else source.co_firstlineno
+    where = f'File "{source.co_filename}", line {line}, in {source.co_name}'
+    text = f"{error}\n\n{where}\n    {linecache.getline(source.co_filename, line).strip()}"
     if re.search(r"(shared|local)\.array", text):
         text += "\nIts shape must be positive, and made of literals, config values and constexprs."
     error.args = (text,)
@@ -137,6 +169,13 @@ def _text(kind: Any) -> str:
         return str(kind)
     named = (kind.instance_class, kind.fields) if "BaseNamedTuple" in classes else ()
     return f"{kind}{named}{list(map(_text, kind))}"
+
+
+def _unportable(names: tuple[str, ...], types: tuple[Any, ...]) -> str | None:
+    for name, kind in zip(names, types, strict=True):
+        if not _is_portable(kind):
+            return f"the type of {name}, {kind}, means something only in this process"
+    return None
 
 
 def _is_portable(kind: Any) -> bool:

@@ -13,6 +13,7 @@ from .kernel import CompiledKernel, Limits, linking, refuse_device_function
 
 class MlirKernel(Jitted):
     is_kernel = needs_gpu = True
+    never_stored = "numba-cuda-mlir cannot save its code"
 
     def __init__(self, dispatcher: Any) -> None:
         refuse_device_function(dispatcher)

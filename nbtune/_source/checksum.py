@@ -15,12 +15,12 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from .. import _numba
 from .._errors import is_tuner
 from .bytecode import Op, decode, parameters
 from .folding import closure_of
-from .staleness import is_current
 
 # Code in these packages is named, not read: the versions of the compilers stand in for it.
 _OPAQUE = frozenset(
@@ -46,26 +46,32 @@ _HOMES = {
     "stream_of": "nbtune._arrays",
     "tune": "nbtune._workloads.tuning",
 }
+_NAMING = frozenset(
+    ["KW_NAMES", *(dis.opname[n] for n in dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)]
+)
+_CLASS_LOADS = ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis))
 
 
 def checksum(value: Any, *, compiled: bool = True) -> str:
-    """A digest of `value` that is the same in every process."""
-    return Fingerprint(value, compiled=compiled).digest
-
-
-class Fingerprint:
-    """Walks from one value through all that it refers to.
+    """A digest of `value` that is the same in every process.
 
     In `compiled` code, arrays and upper-case tables are constants and count by content. In plain
     Python they are state (logs, workspaces, caches) and do not.
     """
+    return _Checksum(value, compiled).digest
 
-    def __init__(self, value: Any, *, compiled: bool = True) -> None:
-        # False if the code that Numba builds may depend on more than the digest covers.
-        self.certain = True
+
+class _Checksum:
+    """Walks from one value through all that it refers to."""
+
+    def __init__(self, value: Any, compiled: bool) -> None:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}
+        registries = _numba.typing_registries()
+        self._overloads = _overloads(
+            tuple((r, len(r.functions), len(r.attributes)) for r in registries)
+        )
         self._visit(value, compiled)
         self.digest = self._hash.hexdigest()
 
@@ -134,15 +140,14 @@ class Fingerprint:
             self._visit((frozenset if kind is set else tuple)(items), compiled)
         elif kind.__module__.startswith("numba") and hasattr(value, "py_func"):
             self._visit_jitted(value)
-        elif kind.__module__.startswith("numba") and hasattr(value, "_defn"):  # An intrinsic.
-            self._visit(value._defn, compiled=True)
-            self._visit(_overloads(("module", value._defn.__module__)), compiled=True)
+        elif body := _numba.intrinsic_body(value):
+            self._visit(body, compiled=True)
+            self._visit(tuple(self._overloads.get(("module", body.__module__), ())), compiled=True)
         elif kind.__name__ == "StencilFunc":
-            self._visit((value.kernel_ir.func_id.func, value.mode, value.options), compiled=True)
+            self._visit(_numba.stencil_parts(value), compiled=True)
         elif isinstance(wrapped := getattr(value, "__wrapped__", None), FunctionType):
             self._visit(wrapped, compiled)
         elif is_opaque(kind.__module__):
-            self.certain &= not (kind.__module__.startswith("numba") and callable(value))
             name = getattr(value, "__name__", None)
             self._add(kind.__qualname__, name if isinstance(name, str) else None)
             self._visit(_content(value), compiled)
@@ -152,39 +157,29 @@ class Fingerprint:
                 self._visit(tuple(sorted(getattr(value, "__dict__", {}).items())), compiled)
 
     def _visit_jitted(self, dispatcher: Any) -> None:
-        function = dispatcher.py_func
-        self._visit(jit_options(dispatcher), compiled=True)
-        if is_opaque(function.__module__):
-            self._add(_home(function), function.__qualname__)
-            return
-        found = references(function)
-        self.certain &= is_current(function, found, bool(getattr(dispatcher, "overloads", None)))
-        self._visit_body(function, found, compiled=True)
+        self._visit(_jit_options(dispatcher), compiled=True)
+        self._visit_body(dispatcher.py_func, compiled=True)
 
     def _visit_function(self, function: FunctionType, compiled: bool) -> None:
+        self._visit_body(function, compiled)
+        if compiled and not is_opaque(function.__module__):
+            self._visit(tuple(self._overloads.get(function, ())), compiled)
+
+    def _visit_body(self, function: FunctionType, compiled: bool) -> None:
         if is_opaque(function.__module__):
             self._add(_home(function), function.__qualname__)
             return
-        found = references(function)
-        if compiled and (templates := _registered().get(("templates", function))):
-            is_compiled = any(getattr(template, "_impl_cache", None) for template in templates)
-            self.certain &= is_current(function, found, is_compiled)
-        self._visit_body(function, found, compiled)
-        if compiled:
-            self._visit(_overloads(function), compiled)
-
-    def _visit_body(self, function: FunctionType, found: dict[str, Any], compiled: bool) -> None:
-        self._add(_read(function.__code__)[0])
+        self._add(read(function.__code__).digest)
         defaults = function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))
         self._visit(defaults, compiled)
-        for name, value in found.items():
+        for name, value in references(function).items():
             self._add(name)
             is_table = name.rpartition(".")[2].isupper()
             if is_table or not isinstance(value, list | dict | set):
                 self._visit(value, compiled)
         if compiled:  # What users have taught Numba about its own types and NumPy's functions.
             for name in _names(function.__code__):
-                for body in _overloads(("name", name)):
+                for body in self._overloads.get(("name", name), ()):
                     self._visit(body, compiled)
 
     def _visit_class(self, kind: type, compiled: bool) -> None:
@@ -219,13 +214,11 @@ def _content(value: Any) -> Any:
     return None
 
 
-def jit_options(dispatcher: Any) -> tuple[Any, ...]:
+def _jit_options(dispatcher: Any) -> tuple[Any, ...]:
     """The options of a `jit` decorator that decide the code."""
-    options = {**getattr(dispatcher, "targetoptions", {}), **getattr(dispatcher, "locals", {})}
+    options = _numba.declared_options(dispatcher)
     if options.get("link"):
         options["link"] = tuple(map(_linked_content, options["link"]))
-    if not getattr(dispatcher, "_can_compile", True):
-        options["signatures"] = tuple(map(str, dispatcher.nopython_signatures))
     if isinstance(options.get("fastmath"), set):
         options["fastmath"] = frozenset(options["fastmath"])
     settled_later = ("chip", "abi_info", "_compile_output")  # By numba-cuda-mlir, as it compiles.
@@ -243,11 +236,10 @@ def _linked_content(item: Any) -> Any:
 
 def references(function: FunctionType) -> dict[str, Any]:
     """The globals, captured variables and module attributes that `function` reads, by name."""
-    _, chains, assigned = _read(function.__code__)
-    captured, found = closure_of(function), {}
-    for is_global, name, *attributes in chains:
+    reading, captured, found = read(function.__code__), closure_of(function), {}
+    for is_global, name, *attributes in reading.chains:
         scope = function.__globals__ if is_global else captured
-        if name in assigned or name not in scope:
+        if name in reading.assigned or name not in scope:
             continue
         value = scope[name]
         for attribute in attributes:
@@ -267,30 +259,51 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
+class Reading(NamedTuple):
+    """What some code, with the functions inside it, does and refers to."""
+
+    digest: str
+    chains: list[tuple[Any, ...]]  # Whether a name is global, the name, and attributes read of it.
+    class_chains: list[tuple[Any, ...]]  # The same, in the bodies of classes.
+    assigned: set[str]  # Globals and captured variables.
+    attributes: set[str]
+    imports: set[str]
+
+
 @functools.lru_cache(maxsize=4096)
-def _read(code: CodeType) -> tuple[str, list[tuple[Any, ...]], frozenset[str]]:
-    """The digest of `code`, its dotted references to the outside, and outer names it assigns."""
+def read(code: CodeType) -> Reading:
     ops = decode(code)
     position = {op: index for index, op in enumerate(ops)}
     lines: list[Any] = [parameters(code), code.co_argcount, code.co_kwonlyargcount]
-    chains: list[tuple[Any, ...]] = []
-    assigned: set[str] = set()
+    found, free = Reading("", [], [], set(), set(), set()), code.co_freevars
     for index, op in enumerate(ops):
         value = op.value
         if isinstance(value, CodeType):
-            value, inner_chains, inner_assigned = _read(value)
-            chains += [chain for chain in inner_chains if chain[0] or chain[1] in code.co_freevars]
-            assigned |= inner_assigned
+            inner = read(value)
+            value = inner.digest
+            found.chains.extend(chain for chain in inner.chains if chain[0] or chain[1] in free)
+            found.class_chains.extend(inner.class_chains)
+            found.assigned.update(inner.assigned)
+            found.attributes.update(inner.attributes)
+            found.imports.update(inner.imports)
         elif isinstance(value, frozenset):
             value = sorted(map(repr, value))
-        elif op.name == "LOAD_GLOBAL" or (op.name == "LOAD_DEREF" and value in code.co_freevars):
-            chains.append((op.name == "LOAD_GLOBAL", value, *_attributes(ops, index + 1)))
-        elif op.name == "STORE_GLOBAL" or (op.name == "STORE_DEREF" and value in code.co_freevars):
-            assigned.add(value)
-        named = dis.opmap[op.name] in (*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree)
+        elif op.name == "LOAD_GLOBAL" or (op.name == "LOAD_DEREF" and value in free):
+            found.chains.append((op.name == "LOAD_GLOBAL", value, *_attributes(ops, index + 1)))
+        elif op.name == "STORE_GLOBAL" or (op.name == "STORE_DEREF" and value in free):
+            found.assigned.add(value)
+        elif op.name in ("LOAD_ATTR", "LOAD_METHOD"):
+            found.attributes.add(value)
+        elif op.name == "LOAD_NAME" or (op.name in _CLASS_LOADS and value in free):
+            found.class_chains.append((op.name == "LOAD_NAME", value, *_attributes(ops, index + 1)))
+        elif op.name == "IMPORT_NAME":  # Its level and the names wanted are loaded before it.
+            module = "." * ops[index - 2].value + value
+            found.imports.update(
+                [f"{module}.{name}" for name in ops[index - 1].value or ()] or [module]
+            )
         jumps = [position[to] for to in (op.target, op.handler and op.handler.target) if to]
-        lines.append((op.name, value if named or op.name == "KW_NAMES" else op.arg, jumps))
-    return hashlib.sha256(repr(lines).encode()).hexdigest(), chains, frozenset(assigned)
+        lines.append((op.name, value if op.name in _NAMING else op.arg, jumps))
+    return found._replace(digest=hashlib.sha256(repr(lines).encode()).hexdigest())
 
 
 def _attributes(ops: list[Op], start: int) -> Iterator[str]:
@@ -314,39 +327,22 @@ def is_opaque(module: str | None) -> bool:
 
 
 def _is_numba_value(value: Any) -> bool:
-    """Whether `value` is a Numba or LLVM type or a signature, which its text describes in full."""
-    return any(
-        base.__name__ in ("Type", "Signature") and base.__module__.startswith(("numba", "llvmlite"))
-        for base in type(value).__mro__
-    )
-
-
-def _overloads(key: Any) -> tuple[Any, ...]:
-    """Users' `@overload` bodies: of a function, by `("name", ...)` or by `("module", ...)`."""
-    return tuple(_registered().get(key, ()))
-
-
-def _registered() -> dict[Any, dict[Any, None]]:
-    modules = ("numba.core.typing.templates", "numba.cuda.typing.templates")
-    registries = [getattr(sys.modules.get(name), "builtin_registry", None) for name in modules]
-    return _index(tuple((r, len(r.functions), len(r.attributes)) for r in registries if r))
+    """Whether `value` is a Numba or LLVM type or a signature, which its text describes."""
+    return not _numba.class_names(type(value)).isdisjoint(("Type", "Signature"))
 
 
 @functools.lru_cache(maxsize=1)
-def _index(registries: tuple[Any, ...]) -> dict[Any, dict[Any, None]]:
-    index: dict[Any, dict[Any, None]] = collections.defaultdict(dict)
+def _overloads(registries: tuple[Any, ...]) -> dict[object, dict[FunctionType, None]]:
+    """Users' `@overload` bodies: by function, by `("name", ...)` and by `("module", ...)`."""
+    index: dict[object, dict[FunctionType, None]] = collections.defaultdict(dict)
     for registry, *_ in registries:
         for template in (*registry.functions, *registry.attributes):
-            if (body := getattr(template, "_overload_func", None)) is None:
-                continue
-            target = template.key
-            is_users = isinstance(target, FunctionType) and not is_opaque(target.__module__)
-            if is_users:
-                index["templates", target][template] = None
+            body, attribute = _numba.overload_parts(template) or (None, None)
             # Numba makes some of its own with `exec`, and those have no module.
-            if body.__module__ and not is_opaque(body.__module__):
-                name = getattr(template, "_attr", None) or getattr(target, "__name__", None)
-                index["templates", body][template] = None
+            if body and body.__module__ and not is_opaque(body.__module__):
+                target = template.key
+                is_users = isinstance(target, FunctionType) and not is_opaque(target.__module__)
+                name = attribute or getattr(target, "__name__", None)
                 for key in (target if is_users else ("name", name), ("module", body.__module__)):
                     index[key][body] = None
     return index

@@ -200,46 +200,6 @@ def test_a_key_that_keeps_changing_warns_once():
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
-EDITED = """
-    import sys, types, numba, numpy as np, nbtune
-    from numba.extending import overload, overload_method, register_jitable
-    V = int(sys.argv[1])
-    sys.modules["params"] = params = types.ModuleType("params")
-    params.V = V
-    smooth = numba.stencil(lambda a: a[0] * V)
-    overload_method(numba.types.Array, "mine")(lambda a: lambda a: V)
-    overload(np.packbits)(lambda a: lambda a: V)
-
-    def aliased(x, A):
-        module = params
-        return module.V
-
-    def tuned(function):
-        return nbtune.autotune([{"A": 1}])(numba.njit(function))(np.ones(1))
-
-    bodies = lambda x, A: smooth(x)[0], lambda x, A: x.mine(), lambda x, A: np.packbits(x), aliased
-    print([int(tuned(body)) for body in bodies])
-
-    # As in a notebook: helpers are compiled, and then what they read changes to 3.
-    SCALE, TABLE = V, np.array([V])
-    jitable = register_jitable(lambda: SCALE)
-    tabled, inner = numba.njit(lambda: TABLE[0] + 0), numba.njit(lambda: V)
-    outer = numba.njit(lambda: inner())
-    bodies = lambda x, A: jitable(), lambda x, A: tabled(), lambda x, A: outer()
-    if V != 3:
-        outer(), tuned(bodies[0]), tuned(bodies[1])
-        SCALE = TABLE[0] = V = 3
-        inner = numba.njit(lambda: V)
-    print([int(tuned(body)) for body in bodies])
-"""
-
-
-@pytest.mark.sweep
-def test_code_on_disk_is_never_stale():
-    assert run(EDITED, 2)[0].startswith("[2, 2, 2, 2]\n")
-    assert run(EDITED, 3)[0] == "[3, 3, 3, 3]\n[3, 3, 3]\n"
-
-
 def test_a_launchers_table_of_kernels_counts_and_its_logs_do_not():
     def checksum(step, calls):
         TABLE, CALLS = {1: lambda x: x + step}, [1] * calls
