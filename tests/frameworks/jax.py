@@ -53,6 +53,11 @@ class Array:
         data.write(self._data, queue)
         return Array(data, queue)
 
+    def view(self, dtype):
+        """A copy, as every operation of JAX gives."""
+        copy = self.copy()
+        return Array(copy._data.viewed(lambda x: x.view(dtype)), copy._queue())
+
     def tolist(self):
         return self.__array__().tolist()
 

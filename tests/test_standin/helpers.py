@@ -1,6 +1,9 @@
 """Runs snippets of PTX, and catches faults."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,3 +104,11 @@ def launch(function, grid=(1, 1, 1), block=(1, 1, 1), shared=0, stream=0, pointe
     return error_of(
         "cuLaunchKernel", function, *grid, *block, shared, stream, addresses.ctypes.data, 0
     )
+
+
+def in_child(function, *arguments, env=None):
+    """Call a test module's function in a new process. It must succeed."""
+    code = f"import {function.__module__} as tests; tests.{function.__name__}(*{arguments!r})"
+    command, root = [sys.executable, "-c", code], Path(__file__).parents[2]
+    done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr

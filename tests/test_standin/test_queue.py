@@ -1,9 +1,6 @@
 """Work runs as late as the rules allow, and a missing wait is a fault."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ from numba import cuda
 
 from tests import standin
 
-from .helpers import call, error_of, faults, launch, load, module
+from .helpers import call, error_of, faults, in_child, launch, load, module
 
 pytestmark = pytest.mark.standin
 LEGACY, PER_THREAD = 1, 2
@@ -275,7 +272,19 @@ def what_belongs_to_a_context():
 
 
 def test_handles_and_pointers_belong_to_one_context():
-    code = f"import {__name__} as tests; tests.what_belongs_to_a_context()"
-    env, root = standin.environment(devices="A100,A100"), Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", code], env=env, cwd=root, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    in_child(what_belongs_to_a_context, env=standin.environment(devices="A100,A100"))
+
+
+def stream_zero_is_not_the_legacy_stream():
+    flags = cuda.mapped_array(2, "u1")
+    flags[:] = 0
+    store = load("st.global.u8 [%a0], 7;", pointers=1)
+    launch(store, stream=stream_of("blocking"), pointer=flags.ctypes.data)
+    launch(store, stream=0, pointer=flags.ctypes.data + 1)
+    call("cuStreamSynchronize", PER_THREAD)
+    assert flags.tolist() == [0, 7]
+
+
+def test_cuda_python_can_make_stream_zero_the_per_thread_one():
+    env = standin.environment() | {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
+    in_child(stream_zero_is_not_the_legacy_stream, env=env)

@@ -12,7 +12,7 @@ import pytest
 
 from tests import standin
 
-from .helpers import needs_sm, run
+from .helpers import in_child, needs_sm, run
 
 rng = np.random.default_rng(0)
 
@@ -114,10 +114,7 @@ def check_sums(gpu):
 @pytest.mark.standin
 @pytest.mark.parametrize("gpu", ["H100", "A100"])
 def test_mma_cuts_its_terms_and_its_sum(gpu):
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.check_sums({gpu!r})"]
-    env, root = standin.environment(devices=gpu), Path(__file__).parents[2]
-    done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    in_child(check_sums, gpu, env=standin.environment(devices=gpu))
 
 
 @pytest.mark.parametrize("trans", ["", ".trans"])

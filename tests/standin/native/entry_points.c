@@ -28,6 +28,33 @@ static void *stub_for(const char *name) {
     return NULL;
 }
 
+/* A client may ask for the functions in which stream 0 is the per-thread stream. Each is a wrapper
+ * that passes on as many integers as any of them takes. */
+#define ARGUMENTS u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u64 j, u64 k
+typedef Result Function(ARGUMENTS);
+static Function *wrapped[100];
+
+#define DEFINE_WRAPPER(n)                                                  \
+    static Result wrapper_##n(ARGUMENTS) {                                 \
+        zero_is_per_thread = true;                                         \
+        Result result = wrapped[n - 100](a, b, c, d, e, f, g, h, i, j, k); \
+        zero_is_per_thread = false;                                        \
+        return result;                                                     \
+    }
+#define LIST_WRAPPER(n) wrapper_##n,
+HUNDRED(DEFINE_WRAPPER, 1)
+static Function *const wrappers[] = {HUNDRED(LIST_WRAPPER, 1)};
+
+static void *per_thread_form(const char *name, Function *function) {
+    static const char *const words[] = {"Stream", "Launch", "Memcpy", "Memset", "EventRecord", "Async"};
+    for (size_t word = 0; word < COUNT(words); word++)
+        for (size_t i = 0; i < COUNT(wrapped) && strstr(name, words[word]); i++) {
+            if (!wrapped[i]) wrapped[i] = function;
+            if (wrapped[i] == function) return wrappers[i];
+        }
+    return function;
+}
+
 /* Names whose arguments changed while the older form stayed in use. Newest first. */
 static const struct { const char *name; int since; const char *suffix; } revisions[] = {
     {"cuCtxGetDevice", 13000, "_v2"},         {"cuCtxGetDevice", 0, ""},
@@ -57,7 +84,9 @@ EXPORT Result cuGetProcAddress_v2(const char *name, void **function, int version
                                   int *status) {
     *function = implementation(name, version);
     LOCKED;
+    enum { PER_THREAD_DEFAULT_STREAM = 2 };
     if (!*function) *function = stub_for(name);
+    else if (flags & PER_THREAD_DEFAULT_STREAM) *function = per_thread_form(name, *function);
     if (status) *status = !*function;
     return SUCCESS;
 }

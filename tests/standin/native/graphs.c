@@ -188,9 +188,9 @@ EXPORT Result cuStreamBeginCapture_v2(void *handle, int mode) {
     static u64 last_id;
     IN_CONTEXT;
     if (mode < MODE_GLOBAL || mode > MODE_RELAXED) return INVALID_VALUE;
-    if ((u64)handle <= 1) return refuse(STREAM_CAPTURE_UNSUPPORTED, "the default stream cannot be captured");
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(look_up_stream(handle, &stream));
+    if (stream->legacy) return refuse(STREAM_CAPTURE_UNSUPPORTED, "the default stream cannot be captured");
     if (stream->capture) return ILLEGAL_STATE;
     Graph *graph = *APPEND(captures) = malloc(sizeof *graph);
     *graph = (Graph){.id = ++last_id, .mode = mode, .thread = pthread_self()};
@@ -222,15 +222,13 @@ EXPORT Result cuStreamEndCapture(void *handle, Graph **captured) {
 
 EXPORT Result cuStreamGetCaptureInfo_v3(void *handle, int *status, u64 *id, Graph **captured,
                                         void **dependencies, void **edges, size_t *dependency_count) {
-    IN_CONTEXT;
-    Graph *graph = NULL;
-    if ((u64)handle > 1) {
-        Stream *stream;
-        TRY(find_stream(handle, &stream));
-        graph = stream->capture;
-    } else if (capture_on(current_device(), STREAM_NON_BLOCKING)) {
+    INITIALISED;
+    TRY(sticky_error());
+    Stream *stream;
+    TRY(look_up_stream(handle, &stream));
+    if (stream->legacy && capture_on(stream->device, STREAM_NON_BLOCKING))
         return STREAM_CAPTURE_IMPLICIT; /* asking does not invalidate the capture */
-    }
+    Graph *graph = stream->capture;
     *status = !graph ? STATUS_NONE : graph->invalidated ? STATUS_INVALIDATED : STATUS_ACTIVE;
     if (id) *id = graph ? graph->id : 0;
     if (captured) *captured = graph;

@@ -253,6 +253,7 @@ void note_bytes(u64 address, u64 bytes, Direction direction);
 void hazards_end(const Task *task, bool watched, u64 last_number, u64 oldest);
 
 /* streams.c */
+extern __thread bool zero_is_per_thread;
 Stream *new_stream(Device *device, u32 flags, const char *name);
 Result look_up_stream(void *handle, Stream **stream);
 Result find_stream(void *handle, Stream **stream);

@@ -5,6 +5,7 @@ enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2 };
 enum { EVENT_DISABLE_TIMING = 2 };
 
 static LIST(Stream *) streams;
+__thread bool zero_is_per_thread;
 
 Stream *new_stream(Device *device, u32 flags, const char *name) {
     static u64 last_id;
@@ -26,7 +27,7 @@ Result look_up_stream(void *handle, Stream **stream) {
     if ((u64)handle <= STREAM_PER_THREAD) {
         Device *device = current_device();
         if (!device || !device->active) return device ? CONTEXT_IS_DESTROYED : INVALID_CONTEXT;
-        bool is_legacy = (u64)handle != STREAM_PER_THREAD;
+        bool is_legacy = handle ? (u64)handle == STREAM_LEGACY : !zero_is_per_thread;
         Stream **kept = (is_legacy ? legacy : per_thread) + device->ordinal;
         if (!*kept) *kept = new_stream(device, 0, is_legacy ? "the legacy stream" : "a per-thread stream");
         (*stream = *kept)->legacy = is_legacy;
@@ -40,7 +41,7 @@ Result look_up_stream(void *handle, Stream **stream) {
 /* The stream behind a handle that is about to be given work or waited for. */
 Result find_stream(void *handle, Stream **stream) {
     TRY(look_up_stream(handle, stream));
-    return (u64)handle <= STREAM_LEGACY ? check_legacy_stream((*stream)->device) : SUCCESS;
+    return (*stream)->legacy ? check_legacy_stream((*stream)->device) : SUCCESS;
 }
 
 #define ABOUT_STREAM INITIALISED; Stream *stream; TRY(look_up_stream(handle, &stream))
