@@ -9,13 +9,13 @@ from concurrent.futures import Future
 
 from nbtune import Scheduler, Task
 from nbtune._search import strategy_class
-from nbtune._workloads.loop import Budget, Outcome, spend
+from nbtune._workloads.schedulers import Budget, Outcome, spend
 
 from ._recorded import Recorded
 
 
 class _Replay:
-    """A site that looks times up. Like a real one, it chooses a batch while the last still runs."""
+    """An executor that looks times up. Like a real one, it chooses a batch while the last runs."""
 
     depth = 2
 
@@ -66,6 +66,6 @@ def total_latencies(
 ) -> list[float]:
     """The workload's total latency after each trial; infinite until every task has a time."""
     tasks = {Task(s.name, "", weight): s for s, weight in zip(spaces, weights, strict=True)}
-    site = _Replay(tasks, strategy, seed)
-    spend(list(tasks), lambda: [site], scheduler, Budget(trials), site.finish)
-    return site.totals
+    executor = _Replay(tasks, strategy, seed)
+    spend(list(tasks), lambda: [executor], scheduler, Budget(trials), executor.finish)
+    return executor.totals

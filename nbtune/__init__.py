@@ -16,15 +16,14 @@ if TYPE_CHECKING:
     from ._driver import cuda_extra
     from ._errors import CacheWarning, CheckWarning, KeyGrowthWarning, TuningError, TuningWarning
     from ._explanation import Explanation
+    from ._replayable import replayable
     from ._search import SearchResult, Strategy, search
     from ._settings import current_settings, settings
     from ._source.snapshot import Snapshot
     from ._tuned import Tuned, clear
     from ._workloads.batches import Batch, Builder, Runner
-    from ._workloads.replay import replayable
-    from ._workloads.report import Report
     from ._workloads.schedulers import Gradient, RoundRobin, Scheduler
-    from ._workloads.task import Task
+    from ._workloads.tasks import Report, Task
     from ._workloads.tuning import tune
     from ._workloads.workload import Workload, record
 
@@ -82,11 +81,10 @@ _HOMES = {
     "_settings": "current_settings settings",
     "_source.snapshot": "Snapshot",
     "_tuned": "Tuned clear",
-    "_workloads.replay": "replayable",
+    "_replayable": "replayable",
     "_workloads.schedulers": "Gradient RoundRobin Scheduler",
-    "_workloads.task": "Task",
+    "_workloads.tasks": "Report Task",
     "_workloads.batches": "Batch Builder Runner",
-    "_workloads.report": "Report",
     "_workloads.tuning": "tune",
     "_workloads.workload": "Workload record",
 }

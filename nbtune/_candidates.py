@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -24,6 +25,7 @@ from ._call import (
 from ._config import LAUNCH_OPTIONS, Config, Space, cdiv, constant_key, frozen, is_constexpr
 from ._errors import Illegal, Refused
 from ._options import Function, Options, advice
+from ._pickling import by_name
 from ._source.naming import find_stored, stored_form
 from ._store.records import Result
 
@@ -64,6 +66,10 @@ class Candidate:
         self.takes_block = "block" in self.signature.parameters  # As an argument of the caller's.
         self.caller: inspect.Signature | None = None  # A set's signature, where it differs.
         self._builds: dict[Any, Compiled] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = dataclasses.replace(self.options, when=None)  # It is among the conditions.
+        return Candidate, (by_name(self.target.function), options, self.name, self.conditions)
 
     def _checked_names(self) -> frozenset[str]:
         """The parameters that configs and heuristics fill."""

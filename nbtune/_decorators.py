@@ -182,11 +182,7 @@ class OperationSet(Tuned):
         return function
 
     def _recipe(self) -> tuple[Any, ...]:
-        parts = [
-            (c.target.function, dataclasses.replace(c.options, when=None), c.name, c.conditions)
-            for c in self._candidates
-        ]
-        return _rebuilt_set, (self.__name__, self._options, parts)
+        return _rebuilt_set, (self.__name__, self._options, self._candidates)
 
 
 def _redefines(new: Any, old: Any) -> bool:
@@ -200,9 +196,9 @@ def _redefines(new: Any, old: Any) -> bool:
     return is_top_level and has_name and same_place and new.__code__ is not old.__code__
 
 
-def _rebuilt_set(name: str, options: Options, parts: list[tuple[Any, ...]]) -> OperationSet:
+def _rebuilt_set(name: str, options: Options, candidates: tuple[Candidate, ...]) -> OperationSet:
     rebuilt = OperationSet(name)
     rebuilt._options = options
-    if parts:
-        rebuilt._admit([Candidate(*part) for part in parts])
+    if candidates:
+        rebuilt._admit(candidates)
     return rebuilt

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ._call import Geometry, dim3
@@ -98,6 +98,11 @@ def untuned(state: TuningState, source: str, barred: Any = ()) -> LaunchPlan:
             else:
                 return LaunchPlan(entries, source)
     raise state.nothing_works(Record(state.address, tuple(failures)))
+
+
+def first_valid(state: TuningState) -> Sequence[Entry]:
+    """The entries for a call that is being recorded. The last one runs."""
+    return untuned(state, "", known_bad(state.stored())).entries
 
 
 def _unpruned(state: TuningState) -> Iterator[Entry]:

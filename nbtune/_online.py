@@ -114,7 +114,7 @@ class _OnlinePlan(LaunchPlan):
         finally:
             race.lock.release()
             if race.finished:
-                race.conclude(TuningState(self._spec, self._source, call, None))
+                race.conclude(TuningState(self._spec, self._source, call))
         return UNABLE
 
     def _timed(self, entry: Entry, launch: Launch, call: Call) -> Any:

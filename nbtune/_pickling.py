@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import pickle
@@ -11,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ._errors import is_tuner
-from ._workloads.replay import is_replayable
+from ._replayable import is_replayable
 
 SCRIPT = "__nbtune_main__"  # The name under which a workload's script is imported.
 
@@ -79,10 +80,38 @@ def dumps(value: Any) -> bytes:
     return cloudpickle.dumps(value)
 
 
+def _is_importable(module: str) -> bool:
+    return bool(getattr(sys.modules.get(module), "__spec__", None)) and not module.startswith("__m")
+
+
+@dataclasses.dataclass
+class _Import:
+    path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return imported, (self.path,)
+
+
+def by_name(function: object) -> object:
+    """What to pickle for a function, which may lie under a decorator, to have it imported.
+
+    Its globals then need not be pickled, and what its module teaches Numba is known.
+    """
+    module, name = (
+        getattr(function, "__module__", None) or "",
+        getattr(function, "__qualname__", ""),
+    )
+    for dotted in (name, f"{name}.__wrapped__") if _is_importable(module) else ():
+        with contextlib.suppress(ImportError):
+            if attribute(sys.modules[module], dotted) is function:
+                return _Import(f"{module}:{dotted}")
+    return function
+
+
 def reduce(tuned: Any) -> tuple[Any, ...]:
     """Pickle by name where the receiver can import the kernel, and otherwise by value."""
     path = import_path(tuned)
-    if path and sys.modules[path.partition(":")[0]].__spec__ and not path.startswith("__m"):
+    if path and _is_importable(path.partition(":")[0]):
         return imported, (path,)
     return _rebuilt, (dumps(tuned._recipe()),)
 

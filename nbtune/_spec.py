@@ -41,6 +41,9 @@ class KernelSpec:
         typed = tuple(each for each in names if each not in untyped)
         return cls(name, module, options, tuple(candidates), model, constexprs, typed)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelSpec.of, (self.name, self.module, self.options, self.candidates)
+
     @property
     def signature(self) -> inspect.Signature:
         return self.model.signature

@@ -21,7 +21,7 @@ from ._dispatch import entry_for
 from ._errors import Refused, TuningError, is_declining
 from ._explanation import Explanation, explain
 from ._gpu import common_device, current_device, has_several_devices, on_device
-from ._lookup import check_block, raced_plan, stored_plan
+from ._lookup import check_block, first_valid, raced_plan, stored_plan
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
 from ._settings import current_settings, token
@@ -75,7 +75,7 @@ class Tuned:
                 if not (state := self._tuning_state(call) if self._races else None):
                     plan = LaunchPlan(list(self._spec.entries()), "its only config")
                 elif recorder := state.settings._recorder:
-                    plan = recorder.plan_for(self, state)
+                    plan = recorder.plan_for(self, state, first_valid(state), memory)
                 else:
                     check_block(state, memory)
                     plan = stored_plan(state) or raced_plan(state, memory)  # disk, and the race.
@@ -171,7 +171,11 @@ class Tuned:
         return checksum(self, compiled=False)[:32]
 
     def _tuning_state(self, call: Call) -> TuningState:
-        return TuningState(self._spec, self._checksum, call, self)
+        return TuningState(self._spec, self._checksum, call)
+
+    def _describe(self) -> tuple[KernelSpec, str]:
+        """Its spec and checksum, which are all that a workload needs of it."""
+        return self._ready_spec(), self._checksum
 
     def __getitem__(self, launch: Any) -> Placed:
         """`kernel[grid]` or `kernel[grid, block, stream, sharedmem]`. None leaves a part open."""

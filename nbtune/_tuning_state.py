@@ -59,8 +59,7 @@ def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Resul
 class TuningState:
     """`call` is the caller's; the key, `when` and the final launch are about that one."""
 
-    def __init__(self, spec: KernelSpec, source: str, call: Call, kernel: Any) -> None:
-        self.kernel = kernel
+    def __init__(self, spec: KernelSpec, source: str, call: Call) -> None:
         self.spec, self.call, self.options = spec, call, spec.options
         self.settings = current_settings()
         self.device = device_for(call, [candidate.target for candidate in spec.candidates])

@@ -185,6 +185,16 @@ class Plan:
         """
         return _state.load(state, cls)
 
+    def __nbtune_split__(self) -> tuple[dict[str, Any], list[Any]]:
+        """For a workload: the state without any array's values, and those arrays."""
+        arrays: list[Any] = []
+        signature = self._parameters.signature
+        return _state.dump(self._name, signature, self._form, self._graph, arrays), arrays
+
+    @classmethod
+    def __nbtune_join__(cls, state: Any, arrays: Sequence[Any]) -> Plan:
+        return _state.load(state, cls, arrays)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.from_state, (self.to_state(),)
 

@@ -7,10 +7,11 @@ passes the same rule as when it is traced.
 from __future__ import annotations
 
 import base64
+import enum
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,17 +46,17 @@ def _on_host(array: Any) -> np.ndarray:
     return download(call.contiguous(call.inputs[0]), call.stream)
 
 
-def _encode(value: Any, numbers: dict[Node, int]) -> Any:
+def _encode(value: Any, numbers: dict[Node, int], apart: list[Any] | None) -> Any:
     """Tuples become lists. What JSON lacks becomes an object whose one key says what it is."""
     if isinstance(value, Node):
         return {"node": numbers[value]}
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, tuple | list):
-        items = [_encode(item, numbers) for item in value]
+        items = [_encode(item, numbers, apart) for item in value]
         return items if isinstance(value, tuple) else {"list": items}
     if isinstance(value, dict):
-        return {"dict": _encode(tuple(value.items()), numbers)}
+        return {"dict": _encode(tuple(value.items()), numbers, apart)}
     if isinstance(value, Program):
         return {"program": value.to_state()}
     if isinstance(value, np.dtype):
@@ -64,6 +65,11 @@ def _encode(value: Any, numbers: dict[Node, int]) -> Any:
         return {"scalar": [value.dtype.name, repr(value.item())]}
     if is_number(value):  # as text, since JSON has no NaN, and its readers respell numbers
         return {"float": repr(float(value))} if isinstance(value, float) else int(value)
+    if is_array(value) and apart is not None:
+        apart.append(value)
+        return {"apart": len(apart) - 1}
+    if apart is not None and not hasattr(value, "__name__") and not isinstance(value, enum.Enum):
+        value = type(value)  # Its text, as that of a `partial`, may spell out an array.
     if is_array(value):
         array = _on_host(value)
         data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
@@ -89,20 +95,21 @@ def _array(name: Any, shape: Any, text: Any) -> np.ndarray:
     return np.frombuffer(data, _dtype(name).newbyteorder("<")).astype(_dtype(name)).reshape(shape)
 
 
-def _decode(data: Any, nodes: list[Node]) -> Any:
+def _decode(data: Any, nodes: list[Node], apart: Sequence[Any]) -> Any:
     if data is None or type(data) in (bool, int, str):
         return data
     if type(data) is list:
-        return tuple(_decode(item, nodes) for item in data)
+        return tuple(_decode(item, nodes, apart) for item in data)
     readers: dict[str, Callable[[Any], Any]] = {
         "node": lambda number: _earlier(nodes, number),
-        "list": lambda items: list(_decode(list(items), nodes)),
-        "dict": lambda items: dict(_decode(items, nodes)),
+        "list": lambda items: list(_decode(list(items), nodes, apart)),
+        "dict": lambda items: dict(_decode(items, nodes, apart)),
         "program": Program.from_state,
         "dtype": _dtype,
         "scalar": lambda parts: _scalar(*parts),
         "float": float,
         "array": lambda parts: _array(*parts),
+        "apart": lambda number: apart[number],
         "label": lambda text: Label(_text(text)),
     }
     if type(data) is not dict or len(data) != 1 or not data.keys() <= readers.keys():
@@ -128,7 +135,14 @@ def _checksum(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def dump(name: str, signature: inspect.Signature, form: Form, graph: Graph) -> dict[str, Any]:
+def dump(
+    name: str,
+    signature: inspect.Signature,
+    form: Form,
+    graph: Graph,
+    apart: list[Any] | None = None,
+) -> dict[str, Any]:
+    """Given a list as `apart`, arrays are added to it, and the state holds none of their values."""
     if any(node.options.get("operator") for node in graph.nodes):
         raise TypeError(
             f"the plan of {name} has kernels.reduce with a Python function, and a state holds no "
@@ -138,20 +152,20 @@ def dump(name: str, signature: inspect.Signature, form: Form, graph: Graph) -> d
     parameters = []
     for parameter, own in zip(signature.parameters.values(), form, strict=True):
         entry = {"name": parameter.name, "kind": parameter.kind.name.lower()}
-        parameters.append(entry | {"form": _encode(portable(own), numbers)})
+        parameters.append(entry | {"form": _encode(portable(own), numbers, apart)})
         if parameter.default is not parameter.empty:
-            parameters[-1]["default"] = _encode(parameter.default, numbers)
+            parameters[-1]["default"] = _encode(parameter.default, numbers, apart)
     nodes = [
         {
             "kind": node.kind,
             "name": node.name,
             "args": [numbers[arg] for arg in node.args],
-            "options": {key: _encode(value, numbers) for key, value in node.options.items()},
+            "options": {key: _encode(value, numbers, apart) for key, value in node.options.items()},
         }
         for node in graph.nodes
     ]
     state = {"format": FORMAT, "version": VERSION, "name": name, "parameters": parameters}
-    state |= {"nodes": nodes, "result": _encode(graph.result, numbers)}
+    state |= {"nodes": nodes, "result": _encode(graph.result, numbers, apart)}
     return state | {"checksum": _checksum(state)}
 
 
@@ -173,8 +187,10 @@ def _whole(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _parameter(entry: dict[str, Any]) -> inspect.Parameter:
-    default = _decode(entry["default"], []) if "default" in entry else inspect.Parameter.empty
+def _parameter(entry: dict[str, Any], apart: Sequence[Any]) -> inspect.Parameter:
+    default = (
+        _decode(entry["default"], [], apart) if "default" in entry else inspect.Parameter.empty
+    )
     return inspect.Parameter(entry["name"], _KINDS[entry["kind"]], default=default)
 
 
@@ -198,14 +214,16 @@ def _native(form: Form) -> Form:
     return (tag, first, _dtype(*rest)) if tag == "array" else form
 
 
-def _nodes(entries: list[Any], given: Arguments, where: list[str]) -> Iterator[Node]:
+def _nodes(
+    entries: list[Any], given: Arguments, where: list[str], apart: Sequence[Any]
+) -> Iterator[Node]:
     nodes: list[Node] = []
     arrays = list(given.arrays.values())
     for number, entry in enumerate(entries):
         where[0] = f"node {number}"
         if entry["kind"] not in RULES:
             raise ValueError(f"unknown kind {entry['kind']!r}")
-        options = {key: _decode(value, []) for key, value in entry["options"].items()}
+        options = {key: _decode(value, [], apart) for key, value in entry["options"].items()}
         args = [_earlier(nodes, arg) for arg in entry["args"]]
         node = make(entry["kind"], *args, name=_text(entry["name"]), **options)
         if node.kind == "argument":
@@ -218,7 +236,9 @@ def _nodes(entries: list[Any], given: Arguments, where: list[str]) -> Iterator[N
         yield node
 
 
-def load(state: Any, build: Callable[[str, inspect.Signature, Form, Graph], T]) -> T:
+def load(
+    state: Any, build: Callable[[str, inspect.Signature, Form, Graph], T], apart: Sequence[Any] = ()
+) -> T:
     _check_header(state)
     where = ["its fields"]
     try:
@@ -226,12 +246,12 @@ def load(state: Any, build: Callable[[str, inspect.Signature, Form, Graph], T]) 
         if set(state) != set(_FIELDS):
             raise ValueError(f"missing or unknown: {sorted(set(state) ^ set(_FIELDS))}")
         where[0] = "its parameters"
-        signature = inspect.Signature([_parameter(entry) for entry in state["parameters"]])
-        form = tuple(_native(_decode(entry["form"], [])) for entry in state["parameters"])
+        signature = inspect.Signature([_parameter(entry, apart) for entry in state["parameters"]])
+        form = tuple(_native(_decode(entry["form"], [], apart)) for entry in state["parameters"])
         given = Arguments(signature.parameters, [_example(portable(each)) for each in form])
-        nodes = list(_nodes(state["nodes"], given, where))
+        nodes = list(_nodes(state["nodes"], given, where, apart))
         where[0] = "its result"
-        result = _decode(state["result"], nodes)
+        result = _decode(state["result"], nodes, apart)
         if any(isinstance(leaf, Node) and leaf.kind == "guard" for leaf in leaves(result)):
             raise ValueError("a guard has no value")
         where[0] = "its checksum"

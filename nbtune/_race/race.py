@@ -80,7 +80,7 @@ class _Race:
 
     def _survivors(self) -> list[Entry]:
         """Try each suspect in a process of its own, and return those that survive."""
-        from .._workloads.isolation import survives
+        from .jobs import survives  # Rarely needed, and slow to import.
 
         survivors = []
         for result in _suspects(self._record):

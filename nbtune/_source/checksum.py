@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from .. import _numba
 from .._errors import is_tuner
+from .._replayable import as_checksummed
 from .bytecode import Op, decode, parameters
 from .folding import closure_of
 
@@ -79,6 +80,7 @@ class _Checksum:
         self._hash.update(repr(parts).encode())
 
     def _visit(self, value: Any, compiled: bool) -> None:
+        value = as_checksummed(value)
         kind = type(value)
         if kind in _SCALARS:
             self._add(value)

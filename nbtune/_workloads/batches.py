@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._config import Config
-from .._store.records import Result
-from . import steps
-from .task import Task
-from .worker import Died
+from .._processes.worker import Died
+from .._race import TrialBatch
+from .._race.jobs import entries_of, run_trials, watch
+from .._store.records import Record, Result
+from .._tuning_state import TuningState, Work
+from .tasks import Task
 
 
 class Batch:
     """Some configs of one task. `results` has one item for each, with `time_ms` or `error`."""
 
     def __init__(
-        self, task: Task, proposed: list[tuple[Result, Config]], call: Any, record: Any
+        self,
+        task: Task,
+        proposed: list[tuple[Result, Config]],
+        call: Callable[..., Any],
+        record: Callable[[], Record],
     ) -> None:
         self.task = task
         self.configs = [config for _, config in proposed]
         self.results = [result for result, _ in proposed]
         self._call, self._record = call, record
         self._others: list[Result] = []  # The leader's, which ran beside them.
-        self._work: Any = None
+        self._work: Work | None = None  # Known once a worker has run it.
 
     @property
     def open(self) -> list[int]:
@@ -74,7 +80,7 @@ class Builder:
     """
 
     def build(self, batch: Batch) -> None:
-        batch._survive(lambda wanted: batch._take(batch._call("build", steps.build, wanted)))
+        batch._survive(lambda wanted: batch._take(batch._call("build", _build, wanted)))
 
 
 class Runner:
@@ -86,7 +92,15 @@ class Runner:
     def run(self, batch: Batch) -> None:
         def step(wanted: list[Result]) -> None:
             record = batch._record().with_results(batch._others)
-            results, batch._work = batch._call("run", steps.run, record, wanted)
+            results, batch._work = batch._call("run", run_trials, record, wanted)
             batch._take(results)
 
         batch._survive(step)
+
+
+def _build(state: TuningState, wanted: Sequence[Result]) -> list[Result]:
+    """Compile into the cache on disk, for the measuring process. Returns the failures."""
+    entries = entries_of(state, wanted)
+    trials = TrialBatch(state.spec, state.call_for(entries), state.device, watch, lenient=True)
+    trials.build(entries)
+    return trials.failures

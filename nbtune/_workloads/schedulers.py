@@ -1,15 +1,24 @@
-"""Schedulers, which choose the task that gets the next batch of trials."""
+"""Sharing a budget of trials between tasks.
+
+One loop spends the budget, and asks a scheduler only which task comes next.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import math
 import numbers
 import random
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from .task import Task
+from .._config import Config
+from .tasks import Task
 
 # How far below its median a task's best time is taken to be, while the median is unknown.
 HEADROOM = 0.3
@@ -113,3 +122,100 @@ def scheduler_for(scheduler: str | Scheduler | type[Scheduler]) -> Scheduler:
         return Gradient()
     error = ValueError if isinstance(scheduler, str) else TypeError
     raise error(f"scheduler must be 'round_robin', 'gradient' or a Scheduler, not {scheduler!r}")
+
+
+class Budget(NamedTuple):
+    trials: float = math.inf
+    trials_per_task: float = math.inf
+    trials_per_batch: int = 8
+    deadline: float = math.inf  # On the clock of `time.monotonic`.
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What one batch did for its task."""
+
+    trials: int
+    errors: int = 0
+    latency_ms: float | None = None  # The task's best, this batch included.
+    best_config: Config | None = None
+    exhausted: bool = False  # The task has no more configs to try.
+    batch: object = None  # What callbacks are shown.
+
+
+class Executor(Protocol):
+    """Builds and measures batches of trials."""
+
+    depth: int  # How many batches it holds at once.
+
+    def accepts(self, task: Task) -> bool: ...
+
+    def submit(self, task: Task, count: int) -> Future[Outcome]:
+        """Start a batch of at most `count` trials."""
+
+
+class _Flight(NamedTuple):
+    executor: Executor
+    task: Task
+    trials: int
+
+
+def spend(
+    tasks: Sequence[Task],
+    executors: Callable[[], Sequence[Executor]],
+    scheduler: Scheduler,
+    budget: Budget,
+    on_batch: Callable[[Task, Outcome], None],
+) -> None:
+    """Keep the executors busy until the budget or the configs run out, and update `tasks`.
+
+    Trials are taken from the budget when a batch starts, so that no limit can be passed.
+    """
+    flights: dict[Future[Outcome], _Flight] = {}
+    left = budget.trials
+
+    def room(task: Task) -> float:
+        flying = sum(flight.trials for flight in flights.values() if flight.task is task)
+        return 0 if task.done else budget.trials_per_task - task.trials - flying
+
+    def start(executor: Executor) -> int:
+        eligible = [task for task in tasks if room(task) > 0 and executor.accepts(task)]
+        if not eligible or left <= 0 or time.monotonic() >= budget.deadline:
+            return 0
+        task = scheduler.next_task(eligible)
+        if not any(task is other for other in eligible):
+            raise ValueError(f"next_task must return one of the tasks it is given, not {task!r}")
+        # A small budget is shared out, so that every task gets a winner.
+        begun = {flight.task for flight in flights.values()}
+        waiting = sum(not t.trials and t not in begun and t is not task for t in eligible)
+        count = int(min(budget.trials_per_batch, room(task), max(left / (waiting + 1), 1)))
+        flights[executor.submit(task, count)] = _Flight(executor, task, count)
+        return count
+
+    for task in tasks:
+        task.done |= task.trials >= budget.trials_per_task
+    while True:
+        available = executors()
+        for depth in range(max((executor.depth for executor in available), default=0)):
+            for executor in available:
+                busy = sum(flight.executor is executor for flight in flights.values())
+                if busy <= depth < executor.depth:
+                    left -= start(executor)
+        if not flights:
+            return
+        finished = wait(flights, return_when=FIRST_COMPLETED).done
+        future = next(future for future in flights if future in finished)
+        (_, task, count), outcome = flights.pop(future), future.result()
+        left += count - outcome.trials
+        _account(task, outcome, budget)
+        if outcome.trials:
+            on_batch(task, outcome)
+
+
+def _account(task: Task, outcome: Outcome, budget: Budget) -> None:
+    task.trials += outcome.trials
+    task.errors += outcome.errors
+    task.done |= outcome.exhausted or task.trials >= budget.trials_per_task
+    if outcome.trials:
+        task.latency_ms, task.best_config = outcome.latency_ms, outcome.best_config
+        task.history.append((task.trials, task.latency_ms))

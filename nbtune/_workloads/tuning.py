@@ -7,25 +7,26 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from .._errors import CheckWarning, TuningError, warn
 from .._options import positive_integer
-from .._search import strategy_class
+from .._processes.machines import DaskMachine, LocalMachine, addresses
+from .._race.jobs import release
+from .._search import Strategy, strategy_class
 from .._settings import current_settings
 from .._store.store import load_record, save_record
 from .._tuned import forget_plans
 from .._tuning_state import listed
-from . import steps
 from .batches import Batch, Builder, Runner
-from .loop import Budget, Outcome, spend
-from .machines import DaskMachine, LocalMachine, addresses
-from .report import Report, live_table
-from .schedulers import Scheduler, scheduler_for
-from .sites import Campaign, MachineSite
-from .task import Task
+from .executors import MachineExecutor, TuningRun
+from .schedulers import Budget, Outcome, Scheduler, scheduler_for, spend
+from .tasks import Report, Task, live_table
 from .workload import Workload
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def tune(
@@ -34,9 +35,9 @@ def tune(
     max_trials_per_task: int | None = 64,
     num_trials_per_iter: int = 8,
     scheduler: str | Scheduler | type[Scheduler] = "gradient",
-    strategy: Any = "model",
+    strategy: str | type[Strategy] = "model",
     callbacks: Iterable[Callable[[Batch], Any]] = (),
-    client: Any = None,
+    client: Client | None = None,
     *,
     max_seconds: float | None = None,
     trial_timeout: float = 60.0,
@@ -81,14 +82,14 @@ def tune(
         if part is not None and (not hasattr(part, method) or isinstance(part, type)):
             kind = "a dask.distributed.Client" if name == "client" else f"an nbtune.{name.title()}"
             raise TypeError(f"{name} must be {kind}, not {part!r}")
-    campaign = Campaign(
-        *(list(workload._jobs), current_settings(), strategy, seed),
+    tuning = TuningRun(
+        *(list(workload._recorded), current_settings(), strategy, seed),
         *(builder or Builder(), runner or Runner()),
         timeout=_seconds("trial_timeout", trial_timeout),
         deadline=budget.deadline,
     )
-    report = Report(campaign.tasks)
-    with _sites(campaign, client) as sites, live_table(report) as draw:
+    report = Report(tuning.tasks)
+    with _executors(tuning, client) as executors, live_table(report) as draw:
 
         def on_batch(task: Task, outcome: Outcome) -> None:
             report.trials += outcome.trials
@@ -97,10 +98,10 @@ def tune(
                 for callback in callbacks:
                     callback(outcome.batch)
 
-        sites()
+        executors()
         draw()
-        spend(campaign.tasks, sites, policy, budget, on_batch)
-    _conclude(campaign)
+        spend(tuning.tasks, executors, policy, budget, on_batch)
+    _conclude(tuning)
     report.seconds = time.monotonic() - began
     return report
 
@@ -123,41 +124,43 @@ def _callbacks(given: Any) -> list[Callable[[Batch], Any]]:
 
 
 @contextlib.contextmanager
-def _sites(campaign: Campaign, client: Any) -> Any:
-    """Gives a function that lists the sites at work, and takes on workers that have joined."""
-    known: dict[str, MachineSite] = {}
+def _executors(
+    tuning: TuningRun, client: Client | None
+) -> Iterator[Callable[[], list[MachineExecutor]]]:
+    """Gives a function that lists the executors, and takes on workers that have joined."""
+    known: dict[str, MachineExecutor] = {}
 
-    def sites() -> list[MachineSite]:
-        places = ["here"] if client is None else addresses(client, campaign.deadline)
+    def executors() -> list[MachineExecutor]:
+        places = ["here"] if client is None else addresses(client, tuning.deadline)
         if not places and not known:
             raise TuningError("the Dask client has no workers; start some, or leave out client=")
         for place in places:
             if place not in known:
                 machine = LocalMachine() if client is None else DaskMachine(client, place)
-                known[place] = MachineSite(campaign, machine)
+                known[place] = MachineExecutor(tuning, machine)
                 known[place].open()
         return [known[place] for place in places]
 
     with contextlib.suppress(OSError):  # Workers share compiled code through it.
-        campaign.settings.cache_dir.mkdir(parents=True, exist_ok=True)
+        tuning.settings.cache_dir.mkdir(parents=True, exist_ok=True)
     try:
-        yield sites
+        yield executors
     finally:
-        for site in known.values():
-            site.close()
-        steps.release()
+        for executor in known.values():
+            executor.close()
+        release()
         forget_plans()
 
 
-def _conclude(campaign: Campaign) -> None:
+def _conclude(tuning: TuningRun) -> None:
     """Mark the tasks that the budget never reached, so that they start no race either."""
-    for standing in campaign.standings.values():
-        record, task = standing.record, standing.task
-        if record != load_record(campaign.settings, record.address) and not task.failed:
-            save_record(campaign.settings, record)
+    for known in tuning.states.values():
+        record, task = known.record, known.task
+        if record != load_record(tuning.settings, record.address) and not task.failed:
+            save_record(tuning.settings, record)
         if wrong := [result for result in record.results if result.stage == "check"]:
             message = (
-                f"{standing.job.title}: these configs gave a wrong output:\n{listed(wrong, 8)}"
+                f"{known.recorded.title}: these configs gave a wrong output:\n{listed(wrong, 8)}"
             )
             warn(f"{message}\nIf the outputs may differ, set rtol= or check=False.", CheckWarning)
         if task.latency_ms is None and record.results and not task.failed:
@@ -168,7 +171,7 @@ def _conclude(campaign: Campaign) -> None:
             )
     untuned = [
         f"  {task.kernel} {task.key}: {task.note or 'the budget ran out first'}"
-        for task in campaign.tasks
+        for task in tuning.tasks
         if task.latency_ms is None
     ]
     if untuned:

@@ -119,8 +119,8 @@ def test_a_cycle_of_waits_ends(cache_dir):
 
 STALLING = """
     import os, time, nbtune
-    from nbtune._workloads import isolation
-    isolation.LEAST_TIMEOUT_S = 2
+    from nbtune._race import jobs
+    jobs.LEAST_TIMEOUT_S = 2
     @nbtune.autotune(nbtune.space(A=[3, 1, 2]), do_bench=lambda call: call(), check=False)
     def kernel(A):
         if A == 1 and os.environ.get("STALL"):

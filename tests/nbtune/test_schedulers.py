@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from nbtune._workloads.schedulers import Gradient, RoundRobin, Scheduler, scheduler_for
-from nbtune._workloads.task import Task
+from nbtune._workloads.tasks import Task
 
 
 def finish_batch(task, latency):

@@ -11,8 +11,9 @@ from numba import cuda, njit
 
 import nbtune
 from nbtune import Builder, Runner, Scheduler, Workload, autotune, settings, space
+from nbtune._processes import outlines
 from nbtune._store.records import FormatError
-from nbtune._workloads import layouts, values
+from nbtune._workloads import file
 from tests import standin
 from tests.nbtune.helpers import by_return_value, costed, make_saxpy, ramp, records, run, saxpy_grid
 
@@ -204,7 +205,7 @@ def test_a_file_has_shapes_but_no_data_and_says_what_needs_real_data(tmp_path):
         match=r"(?s)gather: it needs real data: indices.*inputs=.*add_one.*top level",
     ):
         workload.save(path)
-    assert "123456" not in path.read_text() and json.loads(path.read_text())["version"] == 1
+    assert "123456" not in path.read_text() and json.loads(path.read_text())["version"] == 2
     with pytest.warns(nbtune.TuningWarning, match="(?s)not tuned.*gather.*needs real data"):
         report = nbtune.tune(path, max_trials_per_task=2)
     assert {t.kernel: t.trials for t in report.tasks} == {
@@ -224,8 +225,8 @@ def test_made_up_arrays_lie_as_the_real_ones_did():
     frozen.flags.writeable = False
     scalars = np.float32(2), float("inf"), 1j, np.dtype("i2"), np.add, [None, {"a": "b"}]
     real = memory[1::2], memory[50:10:-1], frozen, cuda.to_device(memory)[3:], memory[:0], scalars
-    text = json.dumps(values.encode(layouts.describe(real, lambda array, view: "random"), "x"))
-    made = layouts.make(values.decode(json.loads(text), "x"))
+    text = json.dumps(file.encode(outlines.outline(real), "x"))
+    made = outlines.make(file.decode(json.loads(text), "x"))
     for a, b in zip(real[:5], made[:5], strict=True):
         assert (type(a), a.shape, a.strides, a.dtype) == (type(b), b.shape, b.strides, b.dtype)
     assert made[1].ctypes.data - made[0].ctypes.data == 49 * 4 and not made[2].flags.writeable
@@ -236,7 +237,7 @@ def test_made_up_arrays_lie_as_the_real_ones_did():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade nbtune"),
+        ('"version": 2', '"version": 3', "upgrade nbtune"),
         ('"calls": 1', '"calls": "many"', r"tasks\[0\].calls must be a whole number"),
         ('"float64"', '"float65"', r"tasks\[0\].args\[0\] is not a valid argument"),
         ('"shape": [2]', '"shape": [2, 2]', "shape and strides"),
