@@ -21,7 +21,7 @@ from nbtune import Snapshot
 
 from .._operands import frameworks, overlaps
 from ._arguments import Arguments, is_array, leaves, mapped
-from ._graph import BINARY_OPERATORS, COMPARISON_OPERATORS, UNARY_OPERATORS, Graph, Node
+from ._graph import BINARY_OPERATORS, COMPARISON_OPERATORS, UNARY_OPERATORS, Graph, Node, make
 from ._tracer import Trace, Traced
 
 # Attributes, methods and functions, NumPy's and PyTorch's, that read only an array's layout.
@@ -132,7 +132,7 @@ _define_methods()
 
 class _SecondTrace(Trace):
     def capture(self, array: Any) -> Node:
-        return super().capture(array._array if type(array) is Watched else array)
+        return make("constant", array=array._array if type(array) is Watched else array)
 
 
 def trace(

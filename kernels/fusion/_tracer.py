@@ -239,10 +239,13 @@ class Trace:
     ) -> Any:
         args, kwargs = mapped((args, kwargs), self.unwrap)
         try:
-            inspect.signature(build).bind(*args, **kwargs)
-        except TypeError as error:
-            raise untraceable(f"this call of {name}", f"under tracing it {error}") from None
-        return mapped(build(*args, **kwargs), partial(self.wrap, is_scalar=is_scalar))
+            return mapped(build(*args, **kwargs), partial(self.wrap, is_scalar=is_scalar))
+        except TypeError:
+            try:
+                inspect.signature(build).bind(*args, **kwargs)
+            except TypeError as error:
+                raise untraceable(f"this call of {name}", f"under tracing it {error}") from None
+            raise
 
     def _for_real(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.by_value |= any(type(leaf) is Number for leaf in leaves((args, kwargs)))

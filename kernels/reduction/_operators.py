@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
+from copy import deepcopy
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -54,7 +55,7 @@ def _jitted(snapshot: Snapshot, code: CodeType) -> Any:
 
     def frozen(original: Any, copy: Any) -> Any:
         if not isinstance(original, FunctionType):
-            return original.copy()
+            return deepcopy(original)
         # Numba would keep a helper's first code for good. One that reads only libraries' modules
         # is left to it, since its code may come from an `@overload`.
         is_constant = not copy.__closure__ and all(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import NamedTuple
 
@@ -21,19 +21,21 @@ REFLECTIVE = frozenset(
     {"getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__"}
     | {"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 )
-# Modules whose C code depends on its arguments alone, but for the names in _IMPURE. Generators of
+# Packages whose Python code is pure too, and is not read.
+_TRUSTED = ("nbtune", "numpy", "numba")
+# Modules whose C code depends on its arguments alone, but for the names in IMPURE. Generators of
 # random numbers are among those arguments.
 _PURE = frozenset(
     {"builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "struct"}
     | {"abc", "bisect", "heapq", "re", "sre", "warnings", "types", "typing", "json", "random"}
-    | {"thread", "weakref", "string", "statistics", "numpy", "scipy", "ml_dtypes"}
+    | {"thread", "weakref", "string", "statistics", "scipy", "ml_dtypes", *_TRUSTED}
 )
 _PURE_IN_TORCH = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
-_IMPURE = frozenset(
+IMPURE = frozenset(
     {"open", "input", "eval", "exec", "globals", "breakpoint", "__import__"}
     | {"start_new_thread", "start_joinable_thread", "get_ident", "get_native_id", "_local"}
     | {"load", "loadtxt", "genfromtxt", "fromfile", "from_file", "fromregex", "memmap"}
-    | {"open_memmap", "datetime64", "geterr", "get_printoptions"}
+    | {"open_memmap", "datetime64", "geterr", "get_printoptions", "current_settings"}
 )
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -85,6 +87,17 @@ def reads_of(code: CodeType) -> Reads:
     return Reads(tuple(dict.fromkeys(filter(None, paths))), probes, reflects)
 
 
+def inner_code(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if type(constant) is CodeType]
+
+
+def globals_in(code: CodeType) -> Iterator[str]:
+    """The globals that `code`, or a function inside it, reads."""
+    yield from (str(path[0][1]) for path in reads_of(code).paths if path[0][0] == "global")
+    for inner in inner_code(code):
+        yield from globals_in(inner)
+
+
 def _straightened(code: CodeType) -> list[Op]:
     """The operations under the same names in every Python, with a "JOIN" where two ways meet."""
     decoded = decode(code)
@@ -92,10 +105,8 @@ def _straightened(code: CodeType) -> list[Op]:
     for op in decoded:
         if op in joins:
             ops.append(Op("JOIN"))
-        if op.name == "BINARY_OP" and op.value in ("[]", "+="):
-            ops.append(Op(op.value))
-        elif op.name not in ("PRECALL", "PUSH_NULL"):
-            ops.append(Op("[]") if op.name == "BINARY_SUBSCR" else op)
+        if op.name not in ("PRECALL", "PUSH_NULL"):
+            ops.append(Op("+=") if (op.name, op.value) == ("BINARY_OP", "+=") else op)
     return ops
 
 
@@ -110,10 +121,10 @@ def _links(ops: list[Op], at: int) -> tuple[Path, int]:
         if ops[at].name in ("LOAD_ATTR", "LOAD_METHOD"):
             links.append(("attribute", ops[at].value))
             at += 1
-        elif _are(ops, at, "LOAD_CONST", "[]") and type(ops[at].value) in (int, str):
+        elif _are(ops, at, "LOAD_CONST", "BINARY_SUBSCR") and type(ops[at].value) in (int, str):
             links.append(("item", ops[at].value))
             at += 2
-        elif _are(ops, at, "LOAD_CONST", "COPY", "COPY", "[]", "LOAD_CONST", "+="):
+        elif _are(ops, at, "LOAD_CONST", "COPY", "COPY", "BINARY_SUBSCR", "LOAD_CONST", "+="):
             return (*links, ("item", ops[at].value), COUNT), at
         else:
             return (*links, COUNT) if _are(ops, at, "LOAD_CONST", "+=") else tuple(links), at
@@ -147,6 +158,10 @@ def package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
+def is_trusted(module: object) -> bool:
+    return package_of(module) in _TRUSTED
+
+
 def is_native(kind: type) -> bool:
     """Whether a class is written in C, so that its instances may hold more than attributes."""
     own_new = isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
@@ -170,8 +185,8 @@ def home_of(function: object) -> str:
 
 
 def is_pure(function: object) -> bool:
-    """Whether a C function, method or class reads no clock, file or other hidden state."""
-    if getattr(function, "__name__", None) in _IMPURE:
+    """Whether C code, or trusted code, reads no clock, file or other hidden state."""
+    if getattr(function, "__name__", None) in IMPURE:
         return False
     home = home_of(function)
     is_of_array = hasattr(type(getattr(function, "__self__", None)), "__dlpack__")

@@ -4,6 +4,7 @@ Each case is a small module that defines `f`, and then after `---` a change that
 """
 
 import cProfile
+import functools
 import gc
 import sys
 import textwrap
@@ -13,10 +14,9 @@ import numpy as np
 import pytest
 
 import kernels
+from tests.kernels.helpers import place
 
 from .checks import assert_same, normal
-
-pytestmark = pytest.mark.usefixtures("interpreted")
 
 X = normal(3)
 PRELUDE = """
@@ -70,6 +70,15 @@ CHANGES = {
             return wrapper
         f = scaled(lambda x, shift=1: x + shift)
         --- cell.cell_contents = 3""",
+    "NumPy's decorator": "f = np.errstate(all='ignore')(lambda x: x * G) --- G = 3",
+    "a jitted helper": "import numba; h = numba.njit(lambda w: w[0]); f = lambda x: x * W * h(W)"
+    " --- W[0] = 5",
+    "a pattern": """
+        o = Space(g=2)
+        def f(x):
+            match o:
+                case Space(g=g): return x * g
+        --- o.g = 3""",
     "a context manager": """
         @contextlib.contextmanager
         def gain(): yield G
@@ -249,35 +258,36 @@ def assert_follows(source, change):
     assert repr(after) != repr(before)
 
 
+@pytest.mark.filterwarnings("ignore:Setting the (shape|dtype) on a NumPy array")
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_is_seen(name, monkeypatch):
+def test_a_change_is_seen(interpreted, name, monkeypatch):
     monkeypatch.setitem(sys.modules, "options", None)
     monkeypatch.setenv("FUSED_GAIN", "2")
     assert_follows(*CHANGES[name].split("---"))
 
 
 @pytest.mark.parametrize("name", TORCH_CHANGES)
-def test_a_change_to_a_torch_module_is_seen(name):
+def test_a_change_to_a_torch_module_is_seen(interpreted, name):
     pytest.importorskip("torch")
     assert_follows(NET, TORCH_CHANGES[name])
 
 
 @pytest.mark.parametrize("name", RESTLESS)
-def test_a_function_that_changes_what_it_reads(name):
+def test_a_function_that_changes_what_it_reads(interpreted, name):
     fused, plain = kernels.fuse(module_of(RESTLESS[name])["f"]), module_of(RESTLESS[name])["f"]
     for _ in range(4):
         assert_same(fused(X), plain(X))
 
 
 @pytest.mark.parametrize("value", UNPREDICTABLE)
-def test_clocks_and_random_numbers(value):
+def test_clocks_and_random_numbers(interpreted, value):
     fused = kernels.fuse(module_of(f"f = lambda x: x + {value}")["f"])
     assert len({fused(np.zeros(1))[0] for _ in range(3)}) == 3
     assert f"at every call, because the function {UNPREDICTABLE[value]}" in str(fused.plan(X))
 
 
 @pytest.mark.parametrize("read", ["np.loadtxt(path)", "float(path.read_text())"])
-def test_a_file(read, tmp_path):
+def test_a_file(interpreted, read, tmp_path):
     scope = module_of(f"f = lambda x: x * float({read})")
     scope["path"], fused = tmp_path / "gain", kernels.fuse(scope["f"])
     for gain in (2, 3):
@@ -296,7 +306,7 @@ def test_a_file(read, tmp_path):
         "o.h(x)",
     ],
 )
-def test_arrays_that_only_kernels_read_may_change_without_another_trace(use):
+def test_arrays_that_only_kernels_read_may_change_without_another_trace(interpreted, use):
     scope = module_of(
         "Thing.h = lambda o, x: x * o.w; o = Thing(); o.w = -W; o.other = 0; log = []\n"
         f"def f(x): log.append(1); return {use}"
@@ -309,7 +319,7 @@ def test_arrays_that_only_kernels_read_may_change_without_another_trace(use):
     assert_same(result, kernels.fuse(scope["f"])(x))
 
 
-def test_torch_weights_may_change_without_another_trace():
+def test_torch_weights_may_change_without_another_trace(interpreted):
     pytest.importorskip("torch")
     scope = module_of(NET + "log = []; f = torch.no_grad()(lambda x: log.append(1) or net(x))")
     fused = kernels.fuse(scope["f"])
@@ -320,7 +330,40 @@ def test_torch_weights_may_change_without_another_trace():
     assert_same(result, scope["f"](X))
 
 
-def test_a_plan_is_kept_when_a_change_leaves_its_graph_alone():
+def test_weights_that_are_mapped_from_a_file_need_one_trace(interpreted, tmp_path):
+    np.save(tmp_path / "w.npy", X)
+    weights = np.load(tmp_path / "w.npy", mmap_mode="r")
+    assert not is_traced_again(kernels.fuse(lambda x: x * weights[::-1]))
+
+
+def test_captured_device_arrays(untuned):
+    weights = place(np.eye(3, dtype=np.float32), "cuda")
+    viewed = kernels.fuse(lambda x: x * weights[1])
+    fetched = kernels.fuse(lambda x: x * weights.copy_to_host()[1])
+    assert not is_traced_again(viewed) and is_traced_again(fetched)
+    for gain in (1, 2):
+        weights.copy_to_device(np.full((3, 3), gain, np.float32))
+        assert_same((viewed(X, device="cuda"), fetched(X, device="cuda")), (X * gain, X * gain))
+
+
+def test_the_operator_of_a_reduction(untuned):
+    scope = module_of("""
+        from numba.extending import register_jitable
+        options = types.ModuleType("options"); options.inner = types.ModuleType("inner")
+        options.inner.sizes, extra = np.array([7]), 0
+        wrapped = register_jitable(lambda total: total % (options.inner.sizes[0] + extra))
+        op = lambda a, b: wrapped(a + b)
+        f = lambda x: kernels.reduce(x, op, 0)""")
+    x, fused = np.arange(100), kernels.fuse(scope["f"])
+    for change in ("", "options.inner.sizes[0] = 13", "extra = 4"):
+        exec(change, scope)
+        expected = functools.reduce(scope["op"], x)
+        assert kernels.reduce(x, scope["op"], 0, device="cpu") == expected
+        assert fused(x, device="cpu") == expected
+        assert "Traced again" not in str(fused.plan(x))
+
+
+def test_a_plan_is_kept_when_a_change_leaves_its_graph_alone(interpreted):
     scope = module_of("f = lambda x: x @ M.T if G > 0 else x")
     fused = kernels.fuse(scope["f"])
     plan = fused.plan(X)
@@ -328,7 +371,7 @@ def test_a_plan_is_kept_when_a_change_leaves_its_graph_alone():
     assert fused.plan(X) is plan
 
 
-def test_a_number_that_keeps_changing_stops_making_new_kernels():
+def test_a_number_that_keeps_changing_stops_making_new_kernels(interpreted):
     scope = module_of("f = lambda x: x * G + 1")
     fused, programs = kernels.fuse(scope["f"]), set()
     for scope["G"] in range(2, 9):
@@ -337,7 +380,7 @@ def test_a_number_that_keeps_changing_stops_making_new_kernels():
     assert len(programs) == 3
 
 
-def test_replaced_arrays_are_freed():
+def test_replaced_arrays_are_freed(interpreted):
     scope = module_of("f = lambda x: x * W")
     fused, old = kernels.fuse(scope["f"]), weakref.ref(scope["W"])
     fused(X), fused(X[:1])
@@ -350,7 +393,7 @@ def test_replaced_arrays_are_freed():
         gc.enable()
 
 
-def test_a_profiler_goes_on_after_a_trace():
+def test_a_profiler_goes_on_after_a_trace(interpreted):
     def afterwards():
         pass
 
@@ -361,7 +404,7 @@ def test_a_profiler_goes_on_after_a_trace():
 
 
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
-def test_subclasses_that_compute_otherwise_are_refused(tmp_path):
+def test_subclasses_that_compute_otherwise_are_refused(interpreted, tmp_path):
     matrix, square = np.matrix(np.eye(3)), kernels.fuse(lambda a: a * a)
     square(np.eye(3))
     with pytest.raises(TypeError, match=r"^a is a matrix.*np\.asarray"):
