@@ -1,32 +1,19 @@
-"""What depthwise is compared with: a plain copy, PyTorch, cuDNN and ONNX Runtime.
-
-A library that is not installed is left out.
-"""
+"""What depthwise is compared with: a plain copy, PyTorch, cuDNN and ONNX Runtime."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from benchmarks._depthwise_layers import Layer
 from benchmarks._harness import threads
+from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
-
-
-@cache
-def _torch(device: str) -> Any:
-    if not find_spec("torch"):
-        return None
-    import torch
-
-    torch.set_num_threads(threads())
-    return torch if device == "cpu" or torch.cuda.is_available() else None
 
 
 @cache
@@ -34,7 +21,7 @@ def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads())
 
 
-def copies(x: np.ndarray, count: int, device: str) -> Calls:
+def copies(torch: Any, x: np.ndarray, count: int, device: str) -> Calls:
     """Ways to copy `count` elements into existing memory. The fastest is the yardstick."""
     source, target = np.resize(x, count), np.ones(count, x.dtype)
     if device == "cuda":
@@ -51,18 +38,16 @@ def copies(x: np.ndarray, count: int, device: str) -> Calls:
             future.result()
 
     calls: Calls = {"copy by NumPy": with_numpy}
-    if torch := _torch(device):
+    if torch:
         old, new = torch.from_numpy(source), torch.from_numpy(target)
         calls["copy by PyTorch"] = lambda: new.copy_(old)
     return calls
 
 
-def allocating(layer: Layer, x: np.ndarray, w: np.ndarray, layout: str, device: str) -> Calls:
+def allocating(
+    torch: Any, layer: Layer, x: np.ndarray, w: np.ndarray, layout: str, device: str
+) -> Calls:
     """Calls that return new NCHW tensors, which for NHWC are stored `channels_last`."""
-    from nbtune import kernels
-
-    if not (torch := _torch(device)):
-        return {}
     images, weights, options = torch.from_numpy(x), torch.from_numpy(w), layer.options
     if layout == "NHWC":
         images, weights = images.permute(0, 3, 1, 2), weights.permute(2, 0, 1)[:, None].contiguous()
@@ -88,7 +73,7 @@ def allocating(layer: Layer, x: np.ndarray, w: np.ndarray, layout: str, device: 
 
 def onnx_runtime(layer: Layer, x: np.ndarray, w: np.ndarray, layout: str, out: Any) -> Calls:
     """ONNX Runtime into an existing output. It takes only NCHW, so it is given that for both."""
-    if not (find_spec("onnx") and find_spec("onnxruntime")) or x.dtype != np.float32:
+    if x.dtype != np.float32:
         return {}
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper

@@ -64,9 +64,10 @@ def seeded_block(
     )
 
 
-def seeded(random: np.random.Generator) -> Model:
+def seeded(random: np.random.Generator, stages: int | None = None) -> Model:
+    """The whole network, or one with only its first `stages`."""
     blocks, inputs = [], STEM_CHANNELS
-    for expansion, outputs, count, stride in STAGES:
+    for expansion, outputs, count, stride in STAGES[:stages]:
         for number in range(count):
             blocks.append(seeded_block(random, inputs, expansion, outputs, 1 if number else stride))
             inputs = outputs

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks import _depthwise_peers as peers
 from benchmarks._depthwise_layers import CATALOGUE, SUITES, Layer, Tiling, name_of, tilings
-from benchmarks._harness import Report, Timing, device_of, interleave, parser
+from benchmarks._harness import Report, Timing, Wrong, device_of, interleave, on_host, parser, place
 from nbtune import kernels
 
 __all__ = ["CATALOGUE", "Layer", "main"]
@@ -27,6 +27,7 @@ __all__ = ["CATALOGUE", "Layer", "main"]
 PARTS = (*SUITES, "start", "code")
 DEFAULT_PARTS = ("catalogue", "start", "code")
 LAYOUTS = ("NHWC", "NCHW")
+TINY = Layer(8, 8, 3, batch=1)
 
 
 @dataclass
@@ -65,42 +66,40 @@ def _chosen_tilings(layers: Sequence[Layer], layout: str, options: argparse.Name
     raise SystemExit(f"--strategy and --tiling match none of:\n  {names}")
 
 
-def _measure(layer: Layer, layout: str, chosen: set[str], options: argparse.Namespace) -> Measured:
-    device = device_of(options)
+def _measure(report: Report, layer: Layer, layout: str, chosen: set[str]) -> Measured:
+    options = report.options
+    device, torch = device_of(options), report.torch(device_of(options))
     x, w = layer.operands(layout, options.dtype)
     poison = np.full(_prepare(x, w, layer, layout, "cpu").call.finish().shape, np.nan, x.dtype)
-    out: Any = poison.copy()
-    images, weights = x, w
-    if device == "cuda":
-        from numba import cuda
-
-        images, weights, out = map(cuda.to_device, (x, w, out))
+    images, weights, out = (place(array, device) for array in (x, w, poison.copy()))
     keywords = {"layout": layout, "out": out, "device": device, **layer.options}
     prepared = _prepare(images, weights, layer, layout, device, out)
     forced = [tiling for tiling in tilings(prepared) if tiling.name in chosen]
     ours = {"kernels": lambda: kernels.depthwise(images, weights, **keywords)}
     ours |= {tiling.name: tiling.launch for tiling in forced if tiling.launch}
-    theirs = peers.allocating(layer, x, w, layout, device)
+    theirs = peers.allocating(torch, layer, x, w, layout, device) if torch else {}
     if device == "cpu":
-        theirs |= peers.onnx_runtime(layer, x, w, layout, out)
+        with report.attempt("ONNX Runtime", optional=True):
+            theirs |= peers.onnx_runtime(layer, x, w, layout, out)
 
-    is_right = layer.checker(x, w, layout)
-    for name, call in (ours | theirs).items():
+    is_right, axes = layer.checker(x, w, layout), ["NCHW".index(axis) for axis in layout]
+
+    def gives_right(name: str, call: Any) -> bool:
         if name in theirs:
-            result = call()
-            result = result if isinstance(result, np.ndarray) else result.cpu().numpy()
-            result = result.transpose(["NCHW".index(axis) for axis in layout])
-        elif device == "cuda":
+            return is_right(on_host(call()).transpose(axes))
+        if device == "cuda":
             out.copy_to_device(poison)
-            call()
-            result = out.copy_to_host()
         else:
-            np.copyto(result := out, poison)
-            call()
-        if not is_right(result):
-            raise SystemExit(f"{name} is wrong for {layer} in {layout}")
+            np.copyto(out, poison)
+        call()
+        return is_right(on_host(out))
 
-    copies = peers.copies(x, (x.size + out.size) // 2, device)
+    for name, call in (ours | theirs).items():
+        if (name in ours or name == "allocating") and not gives_right(name, call):
+            raise Wrong(f"the result of {name} is wrong")
+    theirs = report.checked(f"{layer} {layout}", theirs, gives_right)
+
+    copies = peers.copies(torch, x, (x.size + out.size) // 2, device)
     timings = interleave(copies | ours | theirs, options)
     copy = min((timings[name] for name in copies), key=lambda timing: timing.median)
     explanation = prepared.tuned.explain(*prepared.arguments)
@@ -123,20 +122,25 @@ def _total(results: list[Measured], timings: Sequence[Any]) -> float:
     return sum(r.layer.calls * timing.median for r, timing in zip(results, timings, strict=True))
 
 
-def _tabulate(
-    report: Report, title: str, results: list[Measured], in_full: bool
-) -> dict[str, float]:
-    """Add a suite's tables. Returns each contender's milliseconds, weighted by calls."""
-    for r in results:
-        rates = _rates(r.contenders["kernels"], r)
-        row = {"layer": str(r.layer), "calls": r.layer.calls, **r.contenders, **rates}
-        report.add(title, **row, winner=r.winner)
-        for name, timing in r.tilings.items() if in_full else ():
-            cells: dict[str, Any] = {"cannot run": timing}
-            if isinstance(timing, Timing):
-                cells = {"time": timing, "samples": len(timing.samples), **_rates(timing, r)}
-            report.add(f"{title}, by tiling", tiling=f"{r.layer} {name}", **cells)
-    names = results[0].contenders
+def _add_rows(report: Report, title: str, r: Measured, in_full: bool) -> None:
+    rates = _rates(r.contenders["kernels"], r)
+    gains = {
+        f"vs {peer}": r.contenders[peer] / r.contenders["allocating"]
+        for peer in ("cuDNN", "PyTorch")
+        if {peer, "allocating"} <= r.contenders.keys()
+    }
+    row = {"layer": str(r.layer), "calls": r.layer.calls, **r.contenders, **rates, **gains}
+    report.add(title, **row, winner=r.winner)
+    for name, timing in r.tilings.items() if in_full else ():
+        cells: dict[str, Any] = {"cannot run": timing}
+        if isinstance(timing, Timing):
+            cells = {"time": timing, "samples": len(timing.samples), **_rates(timing, r)}
+        report.add(f"{title}, by tiling", tiling=f"{r.layer} {name}", **cells)
+
+
+def _add_totals(report: Report, title: str, results: list[Measured]) -> dict[str, float]:
+    """Returns each contender's milliseconds, weighted by calls."""
+    names = [name for name in results[0].contenders if all(name in r.contenders for r in results)]
     totals = {name: _total(results, [r.contenders[name] for r in results]) for name in names}
     share = {"share of copy": totals["copy"] / totals["kernels"]}
     report.add(title, layer="weighted by calls, ms", **totals, **share)
@@ -165,7 +169,7 @@ def _judge(report: Report, layout: str, results: list[Measured], totals: dict[st
     ours, last = totals["kernels"], layout == "NHWC"
     if device_of(report.options) == "cuda":
         report.target(f"{layout}: share of a copy's bandwidth", totals["copy"] / ours, at_least=0.9)
-        if "cuDNN" in totals:
+        if {"cuDNN", "PyTorch"} <= totals.keys():
             pairs = [(r.contenders["cuDNN"], r.contenders["PyTorch"]) for r in results]
             better = _total(results, [min(pair, key=lambda t: t.median) for pair in pairs])
             gain = better / totals["allocating"]
@@ -187,15 +191,21 @@ def _suite(report: Report, name: str, layers: Sequence[Layer]) -> None:
     options = report.options
     in_full = bool(options.strategy or options.tiling or options.all_tilings or len(layers) == 1)
     for layout in [options.layout] if options.layout else LAYOUTS:
-        chosen = _chosen_tilings(layers, layout, options)
-        results = [_measure(layer, layout, chosen, options) for layer in layers]
-        totals = _tabulate(report, f"{name}, {layout}, {options.dtype}", results, in_full)
-        if layers is CATALOGUE and options.dtype == "float32":
-            _judge(report, layout, results, totals)
+        title, results = f"{name}, {layout}, {options.dtype}", []
+        chosen = set() if options.share else _chosen_tilings(layers, layout, options)
+        for layer in report.mine(layers):
+            with report.attempt(f"{layer} {layout}"):
+                results.append(_measure(report, layer, layout, chosen))
+                _add_rows(report, title, results[-1], in_full)
+        if len(results) == len(layers):
+            totals = _add_totals(report, title, results)
+            if layers is CATALOGUE and options.dtype == "float32":
+                _judge(report, layout, results, totals)
 
 
 _FIRST_CALL = """
-import numpy as np, kernels
+import numpy as np
+from nbtune import kernels
 x, w = np.ones({x}, "f4"), np.ones({w}, "f4")
 assert kernels.depthwise(x, w, **{options}).max() == w.size // {channels}
 """
@@ -273,13 +283,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _suite(report, "problems", options.problem)
     for name, layers in SUITES.items():
         if name in parts:
-            _suite(report, name, layers)
+            _suite(report, name, [TINY] if options.tiny else layers)
     if "start" in parts:
-        _start(report)
+        with report.attempt("start"):
+            _start(report)
     if "code" in parts:
-        from benchmarks._depthwise_code import add_to
+        with report.attempt("code", optional=True):  # It needs the tests' packages.
+            from benchmarks._depthwise_code import add_to
 
-        add_to(report)
+            add_to(report)
     report.finish()
 
 

@@ -14,16 +14,18 @@ import numpy as np
 
 from benchmarks._harness import (
     Report,
-    Timing,
     device_of,
-    geometric_mean,
     interleave,
+    on_host,
     parser,
+    place,
+    ratios,
     threads,
 )
 from nbtune import kernels
 
 Array = Any
+Calls = dict[str, Callable[[], Any]]
 
 SHAPE = (8192, 2048)  # 64 MiB of float32
 EPS = 1e-5
@@ -100,60 +102,51 @@ CASES = (
 )
 
 
-def _contenders(case: Case, arrays: list[np.ndarray], device: str) -> dict[str, Callable[[], Any]]:
-    import torch
+def _contenders(report: Report, case: Case, arrays: list[np.ndarray]) -> Calls:
+    device = device_of(report.options)
+    torch, fused = report.torch(device), kernels.fuse(partial(case.function, np))
+    tensors = [torch.from_numpy(array).to(device) for array in arrays] if torch else []
+    operands = tensors if torch and device == "cuda" else [place(a, device) for a in arrays]
+    calls: Calls = {"kernels": partial(fused, *operands, device=device)}
+    if torch and not report.options.tiny:
+        with report.attempt("torch.compile", optional=True):
+            compiled = torch.compile(case.function, dynamic=False)
+            calls["torch.compile"] = partial(compiled, torch, *tensors)
+    if device == "cpu":
+        with report.attempt("numexpr", optional=True):
+            import numexpr
 
-    fused = kernels.fuse(partial(case.function, np))
-    eager = partial(case.function, torch)
-    compiled = torch.compile(case.function, dynamic=False)
-    tensors = [torch.from_numpy(array).to(device) for array in arrays]
-    calls: dict[str, Callable[[], Any]] = {
-        "kernels": partial(fused, *(arrays if device == "cpu" else tensors), device=device),
-        "torch.compile": partial(compiled, torch, *tensors),
-    }
-    if device == "cuda":
-        return calls | {"PyTorch": partial(eager, *tensors)}
-    return calls | {
-        "numexpr": partial(case.in_numexpr, *arrays),
-        "NumPy": partial(case.function, np, *arrays),
-    }
-
-
-def _check(case: Case, arrays: list[np.ndarray], calls: dict[str, Callable[[], Any]]) -> None:
+            numexpr.set_num_threads(threads())
+            calls["numexpr"] = partial(case.in_numexpr, *arrays)
+        calls["NumPy"] = partial(case.function, np, *arrays)
+    elif torch:
+        calls["PyTorch"] = partial(case.function, torch, *tensors)
     expected = case.function(np, *(array.astype(np.float64) for array in arrays))
-    for name, call in calls.items():
-        result = call()
-        result = result if isinstance(result, np.ndarray) else result.cpu().numpy()
+
+    def is_right(name: str, call: Callable[[], Any]) -> bool:
+        result = on_host(call())
         error = np.abs(result - expected).max() / np.abs(expected).max()
-        if result.dtype != np.float32 or not error < 1e-5:
-            raise SystemExit(f"{case.name}: {name} gives {result.dtype}, off by {error:.1e}")
+        return result.dtype == np.float32 and error < 1e-5
+
+    return report.checked(case.name, calls, is_right)
 
 
 def main() -> None:
-    import numexpr
-    import torch
-
     options = parser(__doc__).parse_args()
-    device, report = device_of(options), Report("Fusion", options)
-    torch.set_num_threads(threads())
-    numexpr.set_num_threads(threads())
-    random = np.random.default_rng(0)
-    results: dict[str, dict[str, Timing]] = {}
-    for case in CASES:
-        arrays = [random.standard_normal(SHAPE[-rank:], np.float32) for rank in case.ranks]
-        calls = _contenders(case, arrays, device)
-        _check(case, arrays, calls)
-        results[case.name] = timings = interleave(calls, options)
-        ours = timings["kernels"]
-        ratios = {
-            f"against {n}": timing / ours for n, timing in timings.items() if timing is not ours
-        }
-        report.add(f"float32, {SHAPE[0]} x {SHAPE[1]}", function=case.name, **timings, **ratios)
-        if case.has_target and device == "cpu":
-            report.target(f"{case.name}: speed against NumPy", ratios["against NumPy"], at_least=4)
-    for peer in ("torch.compile", "numexpr") if device == "cpu" else ():
-        mean = geometric_mean(each[peer] / each["kernels"] for each in results.values())
-        report.target(f"geometric mean: speed against {peer}", mean, at_least=1)
+    report = Report("Fusion", options)
+    on_cpu, random = device_of(options) == "cpu", np.random.default_rng(0)
+    shape, cases = ((8, 64), CASES[:1]) if options.tiny else (SHAPE, CASES)
+    gains: list[dict[str, float]] = []
+    for case in report.mine(cases):
+        with report.attempt(case.name):
+            arrays = [random.standard_normal(shape[-rank:], np.float32) for rank in case.ranks]
+            timings = interleave(_contenders(report, case, arrays), options)
+            gains.append(gain := ratios(timings))
+            report.add(f"float32, {shape[0]} x {shape[1]}", function=case.name, **timings, **gain)
+            if case.has_target and on_cpu and "vs NumPy" in gain:
+                report.target(f"{case.name}: speed against NumPy", gain["vs NumPy"], at_least=4)
+    for peer in ("torch.compile", "numexpr") if on_cpu else ():
+        report.mean_target("geometric mean: speed", gains, peer, at_least=1)
     report.finish()
 
 

@@ -20,11 +20,12 @@ from nbtune.kernels.gemm import _reference
 
 from benchmarks._harness import (
     Report,
-    Timing,
     device_of,
-    geometric_mean,
     interleave,
+    on_host,
     parser,
+    place,
+    ratios,
     threads,
 )
 from nbtune import kernels
@@ -69,6 +70,8 @@ GROUPS = {
     ],
 }
 FUSED = [Shape(m, 768, 3072) for m in (16, 128, 2048)] + GROUPS["mobilenet"][1::2]
+TINY = Shape(16, 32, 24, (2,), True)
+BETTER = "the better peer for each shape"
 PARTS = (*GROUPS, "fused", "start", "code")
 
 
@@ -82,13 +85,17 @@ def _operands(shape: Shape, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndar
     return normal(*batch, m, k), b, normal(n)
 
 
-def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
-    import torch
-
+def _contenders(report: Report, shape: Shape, dtype: str, fused: bool) -> Calls:
+    device = device_of(report.options)
     a, b, bias = _operands(shape, dtype)
     out = np.empty((*shape.batch, shape.m, shape.n), dtype)
-    x, y, z, result = (torch.from_numpy(each).to(device) for each in (a, b, bias, out))
-    left, right, added, target = (x, y, z, result) if device == "cuda" else (a, b, bias, out)
+    if torch := report.torch(device):
+        x, y, z, result = (torch.from_numpy(each).to(device) for each in (a, b, bias, out))
+    if torch and device == "cuda":
+        left, right, added, target = x, y, z, result
+    else:
+        left, added, target = (place(each, device) for each in (a, bias, out))
+        right = _place_transposed(b, device) if shape.transposed else place(b, device)
     options: dict[str, Any] = {"bias": added, "activation": "relu"} if fused else {}
     calls: Calls = {
         "kernels": lambda: kernels.matmul(left, right, out=target, device=device, **options)
@@ -102,11 +109,14 @@ def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
         return torch.addmm(z, x, y, out=result).relu_() if fused else torch.matmul(x, y, out=result)
 
     if device == "cpu":
-        calls |= {"NumPy": with_numpy, "PyTorch": with_torch}
-    else:
-        calls["cuBLAS"] = with_torch
-        if dtype == "float16" and not fused and not shape.batch and (triton := _triton()):
-            calls["Triton"] = lambda: triton(x, y, result)
+        calls["NumPy"] = with_numpy
+    if torch:
+        calls["PyTorch" if device == "cpu" else "cuBLAS"] = with_torch
+    if "cuBLAS" in calls and dtype == "float16" and not fused and not shape.batch:
+        with report.attempt("Triton", optional=True):
+            from benchmarks._triton_matmul import matmul
+
+            calls["Triton"] = lambda: matmul(x, y, result)
 
     # Rows from every part of the result are checked: all of them would take longer than the timing.
     rows = np.unique(np.linspace(0, shape.m - 1, 40).astype(int))
@@ -115,67 +125,64 @@ def _contenders(shape: Shape, dtype: str, fused: bool, device: str) -> Calls:
     tolerance = (64 if dtype == "float32" else 8) * np.finfo(dtype).eps * math.sqrt(shape.k)
     # A peer may add all k terms in one chain, whose error grows as k does.
     tolerance = max(tolerance, 4 * np.finfo(np.float32).eps * shape.k)
-    for name, call in calls.items():
-        result.fill_(math.nan)
+
+    def is_right(name: str, call: Callable[[], Any]) -> bool:
+        if hasattr(target, "copy_to_device"):
+            target.copy_to_device(np.full_like(out, math.nan))
+        else:
+            target[...] = math.nan
         call()
-        found = result.cpu().numpy()
-        if np.isnan(found).any() or not abs(found[..., rows, :] - reference).max() <= tolerance:
-            raise SystemExit(f"{name} is wrong for {shape} in {dtype}")
-    return calls
+        found = on_host(target)
+        return not np.isnan(found).any() and abs(found[..., rows, :] - reference).max() <= tolerance
+
+    return report.checked(f"{shape} in {dtype}", calls, is_right)
 
 
-def _triton() -> Callable[..., Any] | None:
-    try:
-        from benchmarks._triton_matmul import matmul
-    except ImportError:
-        return None
-    return matmul
+def _place_transposed(b: np.ndarray, device: str) -> Any:
+    """Numba copies only dense arrays to the GPU, and its `transpose` would move the data."""
+    if device == "cpu":
+        return b
+    from numba import cuda
+
+    dense = cuda.to_device(b.swapaxes(-1, -2))
+    interface = dense.__cuda_array_interface__ | {"shape": b.shape, "strides": b.strides}
+    return cuda.from_cuda_array_interface(interface, owner=dense)
 
 
 def _measure(
     report: Report, table: str, shapes: list[Shape], dtype: str, fused: bool = False
 ) -> Iterator[dict[str, float]]:
     """Adds a row for each shape, and yields how many times faster than each peer we are."""
-    for shape in shapes:
-        calls = _contenders(shape, dtype, fused, device_of(report.options))
-        timings: dict[str, Timing] = interleave(calls, report.options)
-        gains = {name: t / timings["kernels"] for name, t in timings.items() if name != "kernels"}
-        rates = {f"{name} GFLOP/s": t.giga_per_second(shape.flops) for name, t in timings.items()}
-        ratios = {f"vs {name}": gain for name, gain in gains.items()}
-        report.add(f"{table}, {dtype}", **{"m x k x n": str(shape)}, **timings, **rates, **ratios)
-        yield gains
+    for shape in report.mine([TINY] if report.options.tiny else shapes):
+        with report.attempt(f"{shape} in {dtype}"):
+            timings = interleave(_contenders(report, shape, dtype, fused), report.options)
+            gains = ratios(timings)
+            rates = {f"{n} GFLOP/s": t.giga_per_second(shape.flops) for n, t in timings.items()}
+            row = {"m x k x n": str(shape), **timings, **rates, **gains}
+            report.add(f"{table}, {dtype}", **row)
+            yield gains | ({f"vs {BETTER}": min(gains.values())} if gains else {})
 
 
 def _speed(report: Report, parts: list[str]) -> None:
-    import torch
-
-    torch.set_num_threads(threads())
-    torch.backends.cuda.matmul.allow_tf32 = False
     on_cpu = device_of(report.options) == "cpu"
-
-    def target(name: str, gains: list[dict[str, float]], peer: str | None, least: float) -> None:
-        ratios = [g[peer] if peer else min(g.values()) for g in gains if not peer or peer in g]
-        if ratios:
-            against = peer or "the better peer for each shape"
-            report.target(f"{name} against {against}", geometric_mean(ratios), at_least=least)
-
     for dtype in ["float32"] if on_cpu else ["float32", "float16"]:
         groups = [name for name in GROUPS if name in parts]
         gains = [gain for name in groups for gain in _measure(report, name, GROUPS[name], dtype)]
         if on_cpu:
-            target(dtype, gains, "NumPy", 1.1)
-            target(dtype, gains, None, 0.9)
+            report.mean_target(dtype, gains, "NumPy", 1.1)
+            report.mean_target(dtype, gains, BETTER, 0.9)
         elif dtype == "float32":
-            target(dtype, gains, "cuBLAS", 0.95)
+            report.mean_target(dtype, gains, "cuBLAS", 0.95)
         else:
-            target(f"{dtype} (a target before Hopper)", gains, "Triton", 1)
+            report.mean_target(f"{dtype} (a target before Hopper)", gains, "Triton", 1)
         if "fused" in parts:
             gains = list(_measure(report, "bias and ReLU", FUSED, dtype, fused=True))
-            target(f"{dtype} with bias and ReLU", gains, None, 1)
+            report.mean_target(f"{dtype} with bias and ReLU", gains, BETTER, 1)
 
 
 _FIRST_CALL = """
-import sys, numpy as np, kernels
+import sys, numpy as np
+from nbtune import kernels
 a, b = np.ones(({m}, {k}), "f4"), np.ones(({k}, {n}), "f4")
 assert kernels.matmul(a, b, device=sys.argv[1])[-1, -1] == {k}
 """
@@ -212,16 +219,19 @@ def main() -> None:
     options = _options()
     parts, report = options.parts or list(PARTS), Report("Matmul", options)
     if set(parts) - {"start", "code"}:
-        from threadpoolctl import threadpool_limits
+        with report.attempt("the same threads for NumPy", optional=True):
+            from threadpoolctl import threadpool_limits
 
-        with threadpool_limits(threads(), "blas"):
-            _speed(report, parts)
+            threadpool_limits(threads(), "blas")
+        _speed(report, parts)
     if "start" in parts:
-        _start(report)
+        with report.attempt("start"):
+            _start(report)
     if "code" in parts:
-        from benchmarks._matmul_code import add_to
+        with report.attempt("code", optional=True):  # It needs the tests' packages.
+            from benchmarks._matmul_code import add_to
 
-        add_to(report)
+            add_to(report)
     report.finish()
 
 

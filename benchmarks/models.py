@@ -1,7 +1,7 @@
 """Whole forward passes at batch 1, on `kernels`, eager PyTorch and ONNX Runtime.
 
 The first run downloads all-MiniLM-L6-v2 and its ONNX export from Hugging Face, 180 MB in all.
-Every contender goes from host arrays to host arrays, and is checked against PyTorch first.
+Every contender goes from host arrays to host arrays, and is checked against PyTorch's CPU first.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ import numpy as np
 
 import nbtune
 from benchmarks import _minilm, _mobilenet
-from benchmarks._harness import Report, device_of, interleave, parser, threads
+from benchmarks._harness import Report, device_of, interleave, parser, place, ratios, threads
+
+Calls = dict[str, Callable[[], Any]]
 
 TOLERANCE = 1e-4  # as a share of the largest output
 
@@ -31,78 +33,81 @@ SENTENCES = (
 )
 
 
-def _session(model: str | bytes, device: str) -> Any:
-    """An ONNX Runtime session, or None if this build of it cannot run on `device`."""
+def _session(model: Callable[[], str | bytes], device: str) -> Any:
     import onnxruntime
 
     provider = f"{device.upper()}ExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
-        return None
+        raise RuntimeError(f"this build has no {provider}")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads()
-    return onnxruntime.InferenceSession(model, options, providers=[provider])
+    return onnxruntime.InferenceSession(model(), options, providers=[provider])
 
 
-def _placer(device: str) -> Callable[[np.ndarray], Any]:
-    if device == "cpu":
-        return np.asarray
-    from numba import cuda
-
-    return cuda.to_device
-
-
-def _compare(report: Report, problem: str, calls: dict[str, Callable[[], Any]]) -> None:
+def _compare(report: Report, problem: str, calls: Calls, reference: Callable[[], Any]) -> None:
     """Check, time and report one input. PyTorch may enter several ways, and its best counts."""
-    torch_names = [name for name in calls if name.startswith("PyTorch")]
-    expected = calls[torch_names[0]]()
-    errors = {
-        name: float(np.abs(call() - expected).max() / np.abs(expected).max())
-        for name, call in calls.items()
-    }
-    for name, error in errors.items():
-        if not error <= TOLERANCE:
-            raise SystemExit(f"{problem}: {name} differs from PyTorch by {error:.1e}")
-    timings = interleave(calls, report.options)
-    ours = timings["kernels"]
-    torch = min((timings[name] for name in torch_names), key=lambda timing: timing.median)
-    ratios = {"against PyTorch": torch / ours}
-    if "ONNX Runtime" in timings:
-        ratios["against ONNX Runtime"] = timings["ONNX Runtime"] / ours
-    table = problem.partition(",")[0]
-    report.add(table, problem=problem, **timings, **ratios, error=f"{errors['kernels']:.1e}")
-    if device_of(report.options) == "cpu":
-        report.target(f"{problem}: speed against PyTorch", torch / ours, at_least=1)
+    errors, expected = {}, None
+    with report.attempt(f"the check of {problem} against PyTorch", optional=True):
+        expected = reference()
+
+    def is_right(name: str, call: Callable[[], Any]) -> bool:
+        result = call()
+        if expected is None:
+            return bool(np.isfinite(result).all())
+        errors[name] = float(np.abs(result - expected).max() / np.abs(expected).max())
+        return errors[name] <= TOLERANCE
+
+    timings = interleave(report.checked(problem, calls, is_right), report.options)
+    gains = ratios(timings)
+    if by_torch := [gains.pop(name) for name in list(gains) if name.startswith("vs PyTorch")]:
+        gains["vs PyTorch"] = min(by_torch)
+    row = {"problem": problem, **timings, **gains, "error": errors.get("kernels")}
+    report.add(problem.partition(",")[0], **row)
+    if by_torch and device_of(report.options) == "cpu":
+        report.target(f"{problem}: speed against PyTorch", min(by_torch), at_least=1)
 
 
 def minilm(report: Report, device: str) -> None:
-    model = _minilm.pretrained()
-    encoders = {
-        "kernels": _minilm.on_kernels(model, _placer(device)),
-        "PyTorch": _minilm.on_torch(model, device),
-    }
-    if session := _session(_minilm.download("onnx/model.onnx", _minilm.ONNX_REPOSITORY), device):
-        encoders["ONNX Runtime"] = _minilm.on_onnx(session)
-    for tokens in map(_minilm.tokenize, report.options.sentence or SENTENCES):
-        calls = {name: partial(encode, tokens) for name, encode in encoders.items()}
-        _compare(report, f"MiniLM, {len(tokens)} tokens", calls)  # type: ignore[arg-type]
+    sentences = report.options.sentence or SENTENCES[: 1 if report.options.tiny else None]
+    inputs = None
+    with report.attempt("MiniLM", optional=True):
+        model = _minilm.pretrained()
+        inputs = list(map(_minilm.tokenize, sentences))
+    if inputs is None:
+        return
+    encoders = {"kernels": _minilm.on_kernels(model, partial(place, device=device))}
+    if report.torch(device):
+        encoders["PyTorch"] = _minilm.on_torch(model, device)
+    with report.attempt("ONNX Runtime", optional=True):
+        exported = partial(_minilm.download, "onnx/model.onnx", _minilm.ONNX_REPOSITORY)
+        encoders["ONNX Runtime"] = _minilm.on_onnx(_session(exported, device))
+
+    def reference(tokens: np.ndarray) -> np.ndarray:
+        return _minilm.on_torch(model, "cpu")(tokens)
+
+    for tokens in inputs:
+        calls: Calls = {name: partial(encode, tokens) for name, encode in encoders.items()}
+        _compare(report, f"MiniLM, {len(tokens)} tokens", calls, partial(reference, tokens))
 
 
 def mobilenet(report: Report, device: str) -> None:
-    random = np.random.default_rng(0)
-    model = _mobilenet.seeded(random)
-    nhwc = random.standard_normal((1, 224, 224, 3), np.float32)
+    random, size = np.random.default_rng(0), 8 if report.options.tiny else 224
+    model = _mobilenet.seeded(random, 1 if report.options.tiny else None)
+    nhwc = random.standard_normal((1, size, size, 3), np.float32)
     nchw = np.ascontiguousarray(nhwc.transpose(0, 3, 1, 2))
-    calls: dict[str, Callable[[], Any]] = {
-        "kernels": partial(_mobilenet.on_kernels(model, _placer(device)), nhwc),
-        "PyTorch NCHW": partial(_mobilenet.on_torch(model, device, False), nchw),
-        "PyTorch channels_last": partial(_mobilenet.on_torch(model, device, True), nhwc),
-    }
-    if session := _session(_mobilenet.as_onnx(model, nchw.shape), device):
+    ours = _mobilenet.on_kernels(model, partial(place, device=device))
+    calls: Calls = {"kernels": partial(ours, nhwc)}
+    if report.torch(device):
+        calls["PyTorch NCHW"] = partial(_mobilenet.on_torch(model, device, False), nchw)
+        calls["PyTorch channels_last"] = partial(_mobilenet.on_torch(model, device, True), nhwc)
+    with report.attempt("ONNX Runtime", optional=True):
+        session = _session(partial(_mobilenet.as_onnx, model, nchw.shape), device)
         calls["ONNX Runtime"] = lambda: session.run(None, {"images": nchw})[0]
-    _compare(report, "MobileNetV2, 224 x 224", calls)
+    problem = f"MobileNetV2, {size} x {size}"
+    _compare(report, problem, calls, lambda: _mobilenet.on_torch(model, "cpu", False)(nchw))
 
 
-MODELS = {"minilm": minilm, "mobilenet": mobilenet}
+MODELS = {"mobilenet": mobilenet, "minilm": minilm}
 
 
 def _options() -> argparse.Namespace:
@@ -114,14 +119,10 @@ def _options() -> argparse.Namespace:
 
 
 def main() -> None:
-    import torch
-
     options = _options()
-    device, report = device_of(options), Report("Models", options)
-    torch.set_num_threads(threads())
-    torch.backends.cudnn.allow_tf32 = False
-    with nbtune.settings(device=device):
-        for name in [options.model] if options.model else MODELS:
+    report, device = Report("Models", options), device_of(options)
+    for name in report.mine([options.model] if options.model else MODELS):
+        with report.attempt(name), nbtune.settings(device=device):
             MODELS[name](report, device)
     report.finish()
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from nbtune.kernels.reduction import _reference
 
-from benchmarks._harness import Report, device_of, geometric_mean, interleave, parser, threads
+from benchmarks._harness import Report, device_of, interleave, on_host, parser, place, ratios
 from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
@@ -26,6 +26,7 @@ OPERATIONS = (*REDUCTIONS, "softmax", "log_softmax", *NORMS)
 
 IN_CACHE, OUT_OF_CACHE = (1024, 1024), (8192, 4096)  # 4 MiB and 128 MiB
 SHORT_ROWS = [(2048, 384), (65536, 384)]
+TINY = (8, 64)
 ON_GPU = [(32768, 1024), (8192, 4096), (4096, 16384)]
 
 
@@ -79,59 +80,52 @@ def _pytorch(case: Case, x: Any, weight: Any, out: Any) -> Callable[[], Any]:
     return lambda: function(x, axis, out=out)
 
 
-def _host(result: Any) -> np.ndarray:
-    if hasattr(result, "copy_to_host"):
-        return result.copy_to_host()
-    return result.cpu().numpy() if hasattr(result, "cpu") else result
-
-
-def _contenders(case: Case, data: np.ndarray, device: str) -> Calls:
-    import torch
-
-    x = data[: math.prod(case.shape)].reshape(case.shape)
+def _contenders(report: Report, case: Case) -> Calls:
+    device = device_of(report.options)
+    x = np.random.default_rng(0).standard_normal(case.shape, np.float32)
     weight = np.linspace(0.5, 1.5, case.shape[1], dtype=np.float32)
     reference = _reference.reference(case.operation, x, **_arguments(case, weight))
     out = np.empty(reference.shape, np.intp if case.operation == "argmax" else np.float32)
-    arrays: list[Any] = [x, weight, out]
-    if device == "cuda":
-        from numba import cuda
-
-        arrays = [cuda.to_device(array) for array in arrays]
+    arrays = [place(array, device) for array in (x, weight, out)]
     calls: Calls = {"kernels": _ours(case, *arrays, device)}  # type: ignore[call-arg]
     if device == "cpu" and case.operation in REDUCTIONS:
         calls["NumPy"] = lambda: getattr(x, case.operation)(case.axis, out=out)
-    if device == "cpu" or torch.cuda.is_available():
+    if torch := report.torch(device):
         tensors = [torch.from_numpy(array).to(device) for array in (x, weight, out)]
         calls["PyTorch"] = _pytorch(case, *tensors)
 
     # The peers add in plain float32, so their long sums are only good to a few digits.
     spread = math.sqrt(x.size / out.size) if case.operation == "sum" else 1
-    for name, call in calls.items():
+
+    def is_right(name: str, call: Callable[[], Any]) -> bool:
         tolerance = 1e-5 if name == "kernels" else 2e-2
         least = 0 if case.operation in ("softmax", "max", "argmax") else tolerance * spread
         rtol = 0 if case.operation in ("max", "argmax") else tolerance
         out.fill(-1)
-        if not np.allclose(_host(call()).reshape(out.shape), reference, rtol, least):
-            raise SystemExit(f"{name} is wrong for {case.operation} of {case}")
+        return np.allclose(on_host(call()).reshape(out.shape), reference, rtol, least)
+
+    calls = report.checked(f"{case.operation} of {case}", calls, is_right)
     if device == "cuda":
+        from numba import cuda
+
         twin = cuda.device_array_like(arrays[0])
         calls["copy"] = lambda: twin.copy_to_device(arrays[0], cuda.default_stream())
     return calls
 
 
-def _measure(report: Report, operation: str, data: np.ndarray) -> Gains:
+def _measure(report: Report, operation: str) -> Gains:
     """Add a row for each case. Returns how many times each peer's rate ours is."""
-    device, gains = device_of(report.options), []
-    for case in _cases(operation, device):
-        timings = interleave(_contenders(case, data, device), report.options)
-        ours, sweeps = timings["kernels"], 1 if operation in REDUCTIONS else 2
-        gain = {name: timing / ours for name, timing in timings.items() if name != "kernels"}
-        if "copy" in gain:
-            gain["copy"] *= sweeps / 2  # A copy reads and writes.
-        rate = ours.giga_per_second(4 * math.prod(case.shape) * sweeps)
-        ratios = {f"vs {name}": ratio for name, ratio in gain.items()}
-        report.add(operation, case=str(case), **timings, **{"GB/s": rate}, **ratios)
-        gains.append(gain)
+    options, gains = report.options, []
+    cases = [Case(operation, TINY, 1)] if options.tiny else _cases(operation, device_of(options))
+    for case in report.mine(cases):
+        with report.attempt(f"{operation} of {case}"):
+            timings = interleave(_contenders(report, case), options)
+            gain, sweeps = ratios(timings), 1 if operation in REDUCTIONS else 2
+            if "vs copy" in gain:
+                gain["vs copy"] *= sweeps / 2  # A copy reads and writes.
+            rate = timings["kernels"].giga_per_second(4 * math.prod(case.shape) * sweeps)
+            report.add(operation, case=str(case), **timings, **{"GB/s": rate}, **gain)
+            gains.append(gain)
     return gains
 
 
@@ -154,19 +148,12 @@ def _options() -> argparse.Namespace:
 
 
 def main() -> None:
-    import torch
-
-    torch.set_num_threads(threads())
     options = _options()
-    report, device = Report("Reductions", options), device_of(options)
-    operations = options.operations or OPERATIONS
-    size = max(math.prod(case.shape) for name in operations for case in _cases(name, device))
-    data = np.random.default_rng(0).standard_normal(size, np.float32)
-    for operation in operations:
-        gains = _measure(report, operation, data)
-        for peer, least in _targets(operation, device).items():
-            mean = geometric_mean(gain[peer] for gain in gains)
-            report.target(f"{operation} against {peer}", mean, at_least=least)
+    report = Report("Reductions", options)
+    for operation in options.operations or OPERATIONS:
+        gains = _measure(report, operation)
+        for peer, least in _targets(operation, device_of(options)).items():
+            report.mean_target(operation, gains, peer, least)
     report.finish()
 
 
