@@ -433,5 +433,8 @@ cuda = SimpleNamespace(
     synchronize=_synchronize,
 )
 _C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: _current.on(index).handle)
-autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))
+autograd = SimpleNamespace(
+    graph=SimpleNamespace(increment_version=_increment_version),
+    forward_ad=SimpleNamespace(_current_level=-1),
+)
 compiler = SimpleNamespace(is_compiling=lambda: False)

@@ -97,6 +97,7 @@ def test_an_event_stands_for_what_came_before_its_last_record(kernels, watched):
     call("cuStreamWaitEvent", second, event, 0)
     launch(kernels["store"], stream=first, pointer=watched.ctypes.data + 1)
     call("cuEventRecord", event, first)
+    assert error_of("cuEventQuery", event) == "NOT_READY" and not watched.any()
     call("cuStreamSynchronize", second)
     assert watched[:2].tolist() == [7, 0]
     call("cuEventSynchronize", event)

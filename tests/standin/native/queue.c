@@ -7,6 +7,7 @@
  * and the host's at its submission. The host's advances by the cost of a launch and by waiting. */
 #include "standin.h"
 
+#define SHORTEST_TASK_NS 1000
 #define QUEUE_DEPTH 1024 /* a real driver too makes the host wait when its queue is full */
 
 static f64 host_ns;
@@ -116,6 +117,7 @@ void enqueue(Stream *stream, const Work *work, char *staged) {
     if (work->kind == KERNEL) task->work.launch.parameters = copied_parameters(&work->launch);
     add_order(&task->order, &stream->order);
     add_place(&stream->order, task->place);
+    if (work->kind <= FILL) stream->earliest_ns = host_ns + SHORTEST_TASK_NS;
     if (stream->first) stream->last->next = task;
     else stream->first = task, *APPEND(busy) = stream;
     stream->last = task;
@@ -173,9 +175,21 @@ static Result poll(f64 done_ns) {
     return NOT_READY;
 }
 
-Result poll_stream(Stream *stream) { return poll(finish(stream)); }
+/* Work that cannot have ended yet need not run for a query to be answered. */
+static Result poll_without_running(const Order *order) {
+    for (size_t i = 0; i < order->count; i++)
+        if (!has_run(order->items[i])) TRY(poll(order->items[i].stream->earliest_ns));
+    return SUCCESS;
+}
+
+Result poll_stream(Stream *stream) {
+    if (stream->legacy) add_implicit_order(stream);
+    TRY(poll_without_running(&stream->order));
+    return poll(finish(stream));
+}
 
 Result poll_event(Event *event) {
+    TRY(poll_without_running(&event->order));
     run_to(event->place);
     return poll(event->time_ns);
 }

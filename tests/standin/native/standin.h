@@ -206,7 +206,7 @@ struct Stream {
     int priority;
     bool legacy;
     u64 id, done;
-    f64 done_ns;
+    f64 done_ns, earliest_ns; /* when its last task to run ended, and a bound on when its queue can */
     char name[48];
     Order order; /* of its next task */
     Task *first, *last;
