@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import _numba_cuda
-from ._gpu import LEGACY_STREAM, device_holding, numba_cuda, on_device, stream_handle
+from ._gpu import LEGACY_STREAM, Loan, device_holding, numba_cuda, on_device, stream_handle
 
 Shape = tuple[int, ...]
 
@@ -338,7 +338,7 @@ def _from_dlpack(value: Any) -> View:
     view = StridedMemoryView.from_dlpack(value, stream_ptr=1)
     dtype, steps = view.dtype, view.strides
     strides = [step * dtype.itemsize for step in steps] if steps else None
-    owner = view, value
+    owner = Loan((view, value), int(device))
     return DeviceView(
         view.ptr, view.shape, strides, dtype, owner, view.readonly, LEGACY_STREAM, int(device)
     )

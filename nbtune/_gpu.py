@@ -5,6 +5,7 @@ A stream is the driver's handle, as an integer, and a device is its ordinal.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -184,3 +185,51 @@ def ordered(device: int, stream: int, others: Iterable[int]) -> Iterator[None]:
         finally:
             for other in others:
                 wait_for(stream, other)
+
+
+@contextlib.contextmanager
+def despite_capture() -> Iterator[None]:
+    """Let this thread allocate, free, copy and query while a CUDA graph is being captured."""
+    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    earlier = call_driver("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call_driver("cuThreadExchangeStreamCaptureMode", earlier)
+
+
+_in_use: collections.deque[tuple[object, object]] = collections.deque()  # Events and lenders.
+
+
+class Loan:
+    """Holds another library's memory until the legacy stream has finished with it.
+
+    DLPack cannot tell a library such as JAX about our kernels, so it would reuse the memory of an
+    array that is dropped while they run. Memory that is in use when its loan ends is kept, and is
+    let go when a later loan ends.
+    """
+
+    __slots__ = ("_device", "_lender")
+
+    def __init__(self, lender: object, device: int) -> None:
+        self._lender, self._device = lender, device
+
+    def __del__(self) -> None:
+        # This fails after a fault, in a forked child and at exit, where no kernel is left.
+        with contextlib.suppress(Exception), on_device(self._device), despite_capture():
+            call_driver("cuStreamIsCapturing", LEGACY_STREAM)  # Raises if that may not be used now.
+            if bindings().cuStreamQuery(LEGACY_STREAM)[0]:
+                flags = bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING
+                call_driver(
+                    "cuEventRecord", event := call_driver("cuEventCreate", flags), LEGACY_STREAM
+                )
+                _in_use.append((event, self._lender))
+            while _in_use:
+                oldest = _in_use.popleft()
+                if (
+                    bindings().cuEventQuery(oldest[0])[0]
+                    == bindings().CUresult.CUDA_ERROR_NOT_READY
+                ):
+                    _in_use.appendleft(oldest)
+                    break
+                bindings().cuEventDestroy(oldest[0])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import _numba_cuda
-from .._arrays import DeviceView, View, address, extent
+from .._arrays import DeviceView, View, address, extent, order_name
 from .._call import leaves, mapped
 from .._gpu import bindings, call_driver
 
@@ -151,6 +151,20 @@ def assign(view: View, values: Any) -> None:
         twin = RegionCopy(region, on_gpu=False).load()
         twin.view(view)[...] = values  # type: ignore[index]
         twin.store()
+
+
+def clear(view: View) -> None:
+    """`view[...] = 0`. A GPU does that itself, unless there are gaps between the elements."""
+    axes = sorted(zip(map(abs, view.strides), view.shape, strict=True), reverse=True)
+    strides, shape = tuple(stride for stride, _ in axes), tuple(size for _, size in axes)
+    itemsize = view.dtype.itemsize
+    if isinstance(view, np.ndarray) or order_name(shape, strides, itemsize) != "C":
+        assign(view, np.zeros((), view.dtype))
+        return
+    for region in regions([view]):
+        call_driver("cuCtxSynchronize")
+        call_driver("cuMemsetD8", region.start, 0, region.size)
+        call_driver("cuCtxSynchronize")
 
 
 def _copy(to: int, to_gpu: bool, source: int, from_gpu: bool, size: int) -> None:

@@ -15,7 +15,7 @@ from .._backends.regions import (
     Region,
     RegionCopy,
     View,
-    assign,
+    clear,
     fetch,
     is_readonly,
     regions,
@@ -218,7 +218,7 @@ class Scratch:
     def zero(self, names: Collection[str]) -> None:
         for slot in self.slots:
             if slot.argument in names and slot.writable:
-                assign(slot.view, np.zeros((), slot.view.dtype))
+                clear(slot.view)
 
 
 def _put_back(twin: RegionCopy) -> None:
