@@ -14,6 +14,7 @@ if __name__ == "kernels":  # In a checkout this folder hides `kernels.py`, and s
 from ._tracing import traceable
 
 if TYPE_CHECKING:
+    from ._operands import release_memory
     from .conv import depthwise
     from .fusion import Plan, fuse
     from .gemm import matmul
@@ -47,6 +48,7 @@ __all__ = [
     "min",
     "prod",
     "reduce",
+    "release_memory",
     "rms_norm",
     "softmax",
     "sum",
@@ -56,13 +58,15 @@ __all__ = [
 # Each package is imported when one of its functions is first used.
 _PACKAGES = dict.fromkeys(__all__, "reduction")
 _PACKAGES.update(depthwise="conv", matmul="gemm", fuse="fusion", Plan="fusion")
+_PACKAGES.update(release_memory="_operands")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = getattr(import_module(f".{_PACKAGES[name]}", __name__), name)
-    return globals().setdefault(name, found if _PACKAGES[name] == "fusion" else traceable(found))
+    is_operation = _PACKAGES[name] in ("conv", "gemm", "reduction")
+    return globals().setdefault(name, traceable(found) if is_operation else found)
 
 
 def __dir__() -> list[str]:

@@ -48,6 +48,10 @@ def _is_ours(frame: FrameType) -> bool:
     return is_generated or is_tuner(frame.f_globals.get("__name__") or "")
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def is_tuner(module: str) -> bool:
     """Whether a module is part of the tuner. To the tuner, `nbtune.kernels` is a user's code."""
     package, _, rest = module.partition(".")
@@ -57,6 +61,6 @@ def is_tuner(module: str) -> bool:
 def warn(message: str, category: type[Warning] = TuningWarning) -> None:
     """Issue a warning that points at the nearest caller outside nbtune."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and _is_ours(frame):
+    while frame.f_back and (_is_ours(frame) or _package(frame) == "nbtune"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -1,43 +1,63 @@
-"""The front door of every public function: which back end, which stream, and where results go.
+"""The way from a public function's arguments to its kernels' launches, and back to its result.
 
-    call = Call(out, stream, device, x=x, w=w)
-    x, w = call.inputs                      # NumPy arrays, or Numba's if call.cuda
-    y = call.output(shape, dtype)
-    ...                                     # launch on flat(x), flat(w), flat(y) and call.stream
-    return call.finish()
+An operation is a function `bind(layouts, options)`, which checks and plans and gives a `Bound`.
+An `Operation` stands before it: it takes in any kind of array, and keeps what was bound.
 
-The view functions take both kinds of array, and never copy.
+    def bind(layouts: Layouts, options: tuple) -> Bound:
+        (x,) = layouts.inputs
+        y = layouts.output(x.shape, x.dtype)
+        return Bound([y], [x], tuned, lambda outputs, inputs: (flat(*inputs), flat(*outputs)))
+
+    negate = Operation(bind, ["x"]).call        # negate((), out, stream, device, x)
+
+The view functions take NumPy arrays and `DeviceView`s alike, and never copy.
 """
 
-from .call import Call
-from .memory import empty, workspace
+from .allocators import has_memory, take
+from .bound import Bound, Input, Layouts, Operand, temporary
+from .copies import copy
+from .operation import Operation, release_memory, to_host
 from .views import (
-    address,
+    Array,
+    Shape,
+    View,
     alignment,
     bits,
-    broadcast_to,
+    components,
+    dense,
+    dense_unless,
+    element_strides,
     flat,
-    is_contiguous,
-    memory_order,
+    order_of,
     overlaps,
-    reshape,
-    transpose,
+    reshaped_strides,
     view,
 )
 
 __all__ = [
-    "Call",
-    "address",
+    "Array",
+    "Bound",
+    "Input",
+    "Layouts",
+    "Operand",
+    "Operation",
+    "Shape",
+    "View",
     "alignment",
     "bits",
-    "broadcast_to",
-    "empty",
+    "components",
+    "copy",
+    "dense",
+    "dense_unless",
+    "element_strides",
     "flat",
-    "is_contiguous",
-    "memory_order",
+    "has_memory",
+    "order_of",
     "overlaps",
-    "reshape",
-    "transpose",
+    "release_memory",
+    "reshaped_strides",
+    "take",
+    "temporary",
+    "to_host",
     "view",
-    "workspace",
 ]

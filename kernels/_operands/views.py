@@ -1,208 +1,123 @@
-"""Views of NumPy arrays and Numba device arrays alike. Strides and offsets count elements."""
+"""Layouts and views, on the host and on a GPU alike. Strides and offsets count elements."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from ctypes import addressof, c_char
+from collections.abc import Sequence
 from functools import lru_cache
-from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-Array = Any
+from nbtune.library import DeviceView, Layout, address, dense_strides, extent
+
+Array = Any  # of whichever library the caller uses
+View = np.ndarray | DeviceView
 Shape = tuple[int, ...]
 
-_UINT16 = np.dtype(np.uint16)
-_PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 _OVERLAP_EFFORT = 10_000  # candidate solutions that NumPy's exact test may try
 
-# A Numba array takes about 10 us to make, and as long again to type at its first launch.
-_flat_views: WeakKeyDictionary[Array, tuple[Array, Shape]] = WeakKeyDictionary()
+
+def dense(
+    shape: Shape, dtype: np.dtype, device: int | None, order: Sequence[int] | None = None
+) -> Layout:
+    """The layout of fresh memory whose axes run from slowest to fastest as in `order`, or C's."""
+    strides = dense_strides(shape, None if order is None else tuple(order), dtype.itemsize)
+    return Layout(shape, strides, dtype, device)
 
 
-def address(array: Array) -> int:
-    """Where the first element lies."""
-    if not isinstance(array, np.ndarray):
-        return array.device_ctypes_pointer.value or 0
-    try:  # This takes a fifth of the time of array.ctypes.data.
-        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError, BufferError):
-        return array.ctypes.data
+def dense_unless(fits: bool, layout: Layout, order: Sequence[int] | None = None) -> Layout:
+    """`layout` if it `fits` a kernel or is dense in `order` anyway, else that of such a copy."""
+    copy = dense(layout.shape, layout.dtype, layout.device, order)
+    return layout if fits or same_places(layout, copy) else copy
 
 
-def alignment(array: Array) -> int:
-    """The largest power of two, up to 256, that divides the first element's address."""
-    where = address(array) | 256
-    return where & -where
+def same_places(a: Layout, b: Layout) -> bool:
+    """Whether two layouts of one shape and element size put each element in the same place."""
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    return not a.size or all(size == 1 or ours == theirs for size, ours, theirs in axes)
 
 
-@lru_cache(maxsize=1024)
-def dense_strides(shape: Shape, order: Shape | None = None, itemsize: int = 1) -> Shape:
-    """The strides of a dense array whose axes run from slowest to fastest as in `order`."""
-    strides = [0] * len(shape)
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = itemsize
-        itemsize *= max(shape[axis], 1)
-    return tuple(strides)
+def is_readable(layout: Layout) -> bool:
+    """Whether kernels can index it: native, aligned, and with no negative stride."""
+    itemsize = layout.dtype.itemsize
+    steps_fit = all(stride >= 0 and not stride % itemsize for stride in layout.strides)
+    return layout.dtype.isnative and steps_fit and layout.is_aligned
 
 
-def is_contiguous(array: Array, order: Sequence[int] | None = None) -> bool:
-    """Whether the array is dense, with its axes from slowest to fastest as in `order`, or C's."""
-    if order is None and isinstance(array, np.ndarray):
-        return array.flags.c_contiguous
-    dense = dense_strides(array.shape, order and tuple(order), array.dtype.itemsize)
-    if array.strides == dense or not array.size:
-        return True
-    return all(n == 1 or a == b for n, a, b in zip(array.shape, array.strides, dense, strict=True))
+def alignment(layout: Layout) -> int:
+    """The largest power of two, up to 16, that divides the address of an array on a GPU."""
+    return math.gcd(layout.misalignment, 16)
 
 
-def memory_order(array: Array) -> Shape:
-    """The axes from slowest to fastest. Axes of one element, or broadcast, keep their places."""
-    return order_of(array.shape, array.strides)
-
-
-@lru_cache(maxsize=1024)
 def order_of(shape: Shape, strides: Shape) -> Shape:
-    """`memory_order`, of a layout."""
+    """The axes from slowest to fastest. Axes of one element, or broadcast, keep their places."""
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
 
 
-def element_strides(array: Array) -> Shape:
-    """The strides in elements."""
-    return _layout(array.shape, array.strides, array.dtype.itemsize)[1]
+def element_strides(array: View | Layout) -> Shape:
+    return tuple([stride // array.dtype.itemsize for stride in array.strides])
 
 
-@lru_cache(maxsize=1024)
-def _layout(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, Shape]:
-    """How many elements lie from the first to the last, and the strides in elements."""
-    steps = tuple(stride // itemsize for stride in strides)
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-    return span if math.prod(shape) else 0, steps
+def byte_view(array: View, shape: Shape, strides: Shape, dtype: np.dtype, offset: int = 0) -> View:
+    """Any layout over the array's memory, with `strides` and `offset` in bytes. Not checked."""
+    if isinstance(array, DeviceView):
+        device = array.layout.device
+        return DeviceView(array.ptr + offset, shape, strides, dtype, array.owner, device=device)
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    data = address(array) + offset, not array.flags.writeable
+    return _at(data, shape, strides, dtype.itemsize, array).view(dtype)
 
 
-def device_view(array: Array, shape: Shape, strides: Shape, dtype: Any, offset: int = 0) -> Array:
-    """A device array over `array`'s memory, with `strides` and `offset` in bytes."""
-    from numba.cuda.cudadrv import devicearray, driver
-
-    memory = array.gpu_data
-    if offset:
-        pointer = driver.binding.CUdeviceptr(address(array) + offset)
-        size = driver.memory_size_from_info(shape, strides, np.dtype(dtype).itemsize)
-        memory = driver.MemoryPointer(memory.context, pointer, size, owner=(memory,))
-    return devicearray.DeviceNDArray(shape, strides, dtype, gpu_data=memory)
+def _at(
+    data: tuple[int, bool], shape: Shape, strides: Shape, itemsize: int, owner: object
+) -> np.ndarray:
+    """Raw elements at an address. The array interface knows no bfloat16."""
+    interface = {"shape": shape, "strides": strides, "data": data, "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
 
 
-def view(array: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
+def host_view(place: int, layout: Layout) -> np.ndarray:
+    """The array at an address."""
+    data, itemsize = (place, layout.readonly), layout.dtype.itemsize
+    return _at(data, layout.shape, layout.strides, itemsize, None).view(layout.dtype)
+
+
+def view(array: View, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
     """Any layout over the array's memory, from `offset` past its first element. Not checked."""
     itemsize = array.dtype.itemsize
-    shape, steps = tuple(shape), tuple([stride * itemsize for stride in strides])
-    if not isinstance(array, np.ndarray):
-        return device_view(array, shape, steps, array.dtype, offset * itemsize)
-    if not math.prod(shape):
-        return np.empty(shape, array.dtype)
-    if array.flags.forc:
-        return np.ndarray(shape, array.dtype, array, offset * itemsize, steps)
-    if type(base := array.base) is np.ndarray and base.flags.forc:  # 10 us less than as_strided
-        start = array.ctypes.data - address(base) + offset * itemsize
-        result = np.ndarray(shape, array.dtype, base, start, steps)
-        result.flags.writeable &= array.flags.writeable
-        return result
-    # as_strided forgets dtypes that NumPy does not define, such as bfloat16.
-    first = as_strided(array.view(f"V{itemsize}"), (2,), (offset * itemsize,))[1:]
-    return as_strided(first, shape, steps).view(array.dtype)
+    steps = tuple([stride * itemsize for stride in strides])
+    return byte_view(array, tuple(shape), steps, array.dtype, offset * itemsize)
 
 
-def flat(array: Array) -> tuple[Array, Shape]:
-    """What kernels read: a 1-D array from the first element to the last, and the strides in it."""
-    span, strides = _layout(array.shape, array.strides, array.dtype.itemsize)
-    if isinstance(array, np.ndarray):
-        whole = array.ravel() if array.flags.c_contiguous else view(array, (span,), (1,))
-        return whole, strides
-    if strides == (1,):
-        return array, strides
-    if (found := _flat_views.get(array)) is None:
-        found = _flat_views[array] = view(array, (span,), (1,)), strides
-    return found
+def flat(array: View) -> View:
+    """What kernels take: a 1-D array from the first element to the last."""
+    if isinstance(array, np.ndarray) and array.flags.forc:
+        return array.ravel("K")
+    itemsize = array.dtype.itemsize
+    return view(array, (extent(array.shape, array.strides, itemsize)[1] // itemsize,), (1,))
 
 
-def bits(array: Array) -> Array:
+def bits(array: View) -> View:
     """A float16 or bfloat16 array viewed as uint16; any other array itself."""
-    dtype = array.dtype
-    return array.view(_UINT16) if dtype.itemsize == 2 and dtype.kind not in "iu" else array
+    if array.dtype.itemsize != 2 or array.dtype.kind in "iu":
+        return array
+    return byte_view(array, array.shape, array.strides, np.dtype(np.uint16))
 
 
-def flattener(
-    cuda: bool, dtype: np.dtype, shape: Shape, strides: Shape
-) -> Callable[[Array], Array]:
-    """The quickest function that gives `bits(flat(array)[0])` for arrays of one layout."""
-    is_half = dtype.itemsize == 2 and dtype.kind not in "iu"
-    dense = dense_strides(shape, order_of(shape, strides), dtype.itemsize)
-    if (
-        is_half
-        or cuda
-        or any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
-    ):
-        return lambda array: bits(flat(array)[0])
-    return methodcaller("ravel", "K")
-
-
-def components(array: Array) -> list[Array]:
+def components(array: View) -> list[View]:
     """The real and the imaginary parts of a complex array; any other array alone."""
     if array.dtype.kind != "c":
         return [array]
-    if isinstance(array, np.ndarray):
-        return [array.real, array.imag]
     part = np.finfo(array.dtype).dtype
-    return [device_view(array, array.shape, array.strides, part, at) for at in (0, part.itemsize)]
+    return [byte_view(array, array.shape, array.strides, part, at) for at in (0, part.itemsize)]
 
 
-def transpose(array: Array, axes: Sequence[int]) -> Array:
-    """`np.transpose`."""
-    if isinstance(array, np.ndarray):
-        return array.transpose(axes)
-    strides = element_strides(array)
-    return view(array, [array.shape[axis] for axis in axes], [strides[axis] for axis in axes])
-
-
-def _phantom(array: Array) -> np.ndarray:
-    """A NumPy array with a device array's layout and address, for questions that read no data."""
-    if isinstance(array, np.ndarray):
-        return array
-    layout = {"shape": array.shape, "strides": array.strides, "data": (address(array) or 1, True)}
-    interface = {**layout, "typestr": f"|V{array.dtype.itemsize}", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def broadcast_to(array: Array, shape: Sequence[int]) -> Array:
-    """`np.broadcast_to`."""
-    if array.shape == tuple(shape):
-        return array
-    result = np.broadcast_to(_phantom(array), shape)
-    return result if isinstance(array, np.ndarray) else view(array, shape, element_strides(result))
-
-
-def reshape(array: Array, shape: Sequence[int]) -> Array | None:
-    """`np.reshape` in C order, or None where that would copy."""
-    shape = tuple(shape)
-    if -1 in shape:
-        missing = array.size // max(-math.prod(shape), 1)
-        shape = tuple(missing if size == -1 else size for size in shape)
-    if math.prod(shape) != array.size:
-        raise ValueError(f"cannot reshape {array.shape} to {shape}")
-    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
-        return array.reshape(shape)
-    strides = reshaped_strides(array.shape, element_strides(array), shape)
-    return None if strides is None else view(array, shape, strides)
-
-
-@lru_cache(maxsize=1024)
 def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     """The strides that give a layout the shape `target`, in C order; None if none do."""
     if 0 in shape:
@@ -220,19 +135,19 @@ def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | Non
     return tuple(reversed(result))
 
 
-def overlaps(a: Array, b: Array) -> bool:
+def _phantom(array: View) -> np.ndarray:
+    """A NumPy array with a device array's layout and address, for questions that read no data."""
+    if isinstance(array, np.ndarray):
+        return array
+    return _at((array.ptr or 1, True), array.shape, array.strides, array.dtype.itemsize, None)
+
+
+def overlaps(a: View, b: View) -> bool:
     """Whether two arrays share a byte. True too where that is very hard to decide."""
     if isinstance(a, np.ndarray) != isinstance(b, np.ndarray):
         return False
-    if not isinstance(a, np.ndarray):
-        low, high = sorted((a, b), key=address)
-        if min(low.strides + high.strides, default=0) >= 0 and (
-            address(low) + low.alloc_size <= address(high)
-        ):
-            return False
-        a, b = _phantom(a), _phantom(b)
     try:
-        return np.shares_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(_phantom(a), _phantom(b), _OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -250,36 +165,3 @@ def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
             return True
         part = part[0, ...]
     return False
-
-
-def is_readable(array: Array) -> bool:
-    """Whether kernels can index the array: native, aligned, and with no negative stride."""
-    dtype = array.dtype
-    if not _has_plain_layout(array.strides, dtype):
-        return False
-    if isinstance(array, np.ndarray):
-        return array.flags.aligned
-    return not address(array) % dtype.itemsize
-
-
-def is_plain(array: np.ndarray) -> bool:
-    """A quick test for the usual NumPy array, which `is_readable` and holds numbers."""
-    flags = array.flags
-    return (
-        array.dtype in _PLAIN_DTYPES
-        and flags.aligned
-        and flags.num >= 0
-        and (flags.forc or _has_plain_layout(array.strides, array.dtype))
-    )
-
-
-def silenced(array: Array) -> Array:
-    """A read-only view of what `np.broadcast_arrays` made, which warns when asked if it is one."""
-    if isinstance(array, np.ndarray) and array.flags.num < 0:  # NumPy marks it in the sign bit.
-        (array := array.view()).flags.writeable = False
-    return array
-
-
-@lru_cache(maxsize=1024)
-def _has_plain_layout(strides: Shape, dtype: np.dtype) -> bool:
-    return dtype.isnative and all(s >= 0 and not s % dtype.itemsize for s in strides)

@@ -1,6 +1,6 @@
 """Depthwise convolution. See docs/depthwise.md."""
 
-from ._depthwise import depthwise
+from ._depthwise import ConvOptions, bind, depthwise
 from ._problem import ConvProblem, check_dtypes, describe, pair
 
-__all__ = ["ConvProblem", "check_dtypes", "depthwise", "describe", "pair"]
+__all__ = ["ConvOptions", "ConvProblem", "bind", "check_dtypes", "depthwise", "describe", "pair"]

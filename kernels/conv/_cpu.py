@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from nbtune import OperationSet
+from nbtune.library import Layout
 
-from .._operands import Call, flat
-from .._operands.views import flattener
+from .._operands import Bound, dense_unless, element_strides, flat
 from .._simd import CACHE_LINE, as_storage, lanes_of, team
 from ._cpu_channels import channel_vectors
-from ._cpu_common import Array
 from ._cpu_rows import row_vectors
-from ._problem import ConvProblem, Shape
+from ._problem import ConvProblem
 from ._spec import ConvSpec, FilterSteps, flops, nbytes, shapes
 
 tuned = OperationSet(
@@ -51,61 +47,22 @@ def _spec(problem: ConvProblem) -> ConvSpec:
     return replace(spec, vector=line, source_vector=source)
 
 
-class _Layout(NamedTuple):
-    """What all calls with one problem and one set of strides and flags share."""
-
-    flatten_x: Callable[[Array], Array]
-    flatten_out: Callable[[Array], Array]
-    constants: tuple[Any, ...]
-    shortcut: Callable[..., None]
-
-
-def _flatten_half(array: Array) -> Array:
-    return as_storage(flat(array)[0])
-
-
-@lru_cache(maxsize=1024)
-def _layout(
-    problem: ConvProblem,
-    taps_last: bool,
-    strides: tuple[Shape, Shape],
-    dtype: np.dtype,
-    biased: bool,
-    *_: Any,
-) -> _Layout:
-    """The last arguments are what else a shortcut must not be shared across."""
-    spec, steps, flatteners = _spec(problem), [], []
-    for shape, given in zip((problem.x_shape, problem.out_shape), strides, strict=True):
-        steps.append(problem.steps([stride // dtype.itemsize for stride in given]))
-        in_bytes = tuple(step * dtype.itemsize for step in steps[-1])
-        flatten = flattener(cuda=False, dtype=dtype, shape=tuple(shape), strides=in_bytes)
-        flatteners.append(_flatten_half if dtype.itemsize == 2 else flatten)
+def bind_problem(
+    problem: ConvProblem, taps_last: bool, out: Layout, x: Layout, w: Layout, bias: Layout | None
+) -> Bound:
+    """`taps_last` says whether each channel's weights lie together."""
+    spec = _spec(problem)
+    is_scattered = x.strides[problem.inner_axis] != x.dtype.itemsize
+    has_lanes = spec.channels_last and problem.x_shape.channels > 1
+    x = dense_unless(not (is_scattered and has_lanes), x, problem.order)
     size, channels = spec.columns.size, problem.out_shape.channels
     w_steps = FilterSteps(*((size, 1, spec.taps) if taps_last else (size * channels, channels, 1)))
-    constants = problem.sizes(biased), steps[0], w_steps, steps[1], spec
-    return _Layout(flatteners[0], flatteners[1], constants, tuned.shortcut())
+    x_steps, out_steps = (problem.steps(element_strides(each)) for each in (x, out))
+    constants = problem.sizes(bias is not None), x_steps, w_steps, out_steps, spec
 
+    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        x, w, bias = inputs
+        arrays = x, w, w if bias is None else bias, *outputs
+        return team(), *(as_storage(flat(array)) for array in arrays), *constants
 
-def launch_of(
-    call: Call, problem: ConvProblem, layout: str, x: Array, w: Array, bias: Array, out: Array
-) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The quickest way to call `tuned`, and its arguments."""
-    scattered = x.strides[problem.inner_axis] != x.itemsize
-    if scattered and problem.spec.channels_last and problem.x_shape.channels > 1:
-        x = call.copy(x, order=problem.order)
-    threads, w, biased = team(), w.ravel(), bias is not None
-    bias = bias if biased else w
-    if x.itemsize == 2:
-        w, bias = as_storage(w), as_storage(bias)
-    flatten_x, flatten_out, constants, shortcut = _layout(
-        problem,
-        layout == "NCHW",
-        (x.strides, out.strides),
-        x.dtype,
-        biased,
-        len(threads),
-        x.flags.writeable,
-        w.flags.writeable,
-        bias.flags.writeable,
-    )
-    return shortcut, (threads, flatten_x(x), w, bias, flatten_out(out), *constants)
+    return Bound([out], [x, w, bias], tuned, arguments)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import gcd
 from typing import Any
 
 from nbtune import OperationSet, cdiv
+from nbtune.library import Layout
 
-from .._operands import Call, alignment, flat
-from ._cuda_common import Array
+from .._operands import Bound, alignment, element_strides, flat
 from ._cuda_registers import NARROW, channel_tiles, one_output, row_tiles
 from ._cuda_shared import shared_tiles
 from ._problem import ConvProblem, Shape
@@ -35,30 +35,26 @@ def _widest(itemsize: int, aligned: int, size: int, steps: Shape, inner: int) ->
     return gcd(VECTOR_BYTES // itemsize, aligned // itemsize, size, *others)
 
 
-@lru_cache(maxsize=1024)
-def _geometry(
-    problem: ConvProblem,
-    itemsize: int,
-    strides: tuple[Shape, Shape],
-    aligned: Shape,
-    biased: bool,
-    taps_last: bool,
-) -> tuple[Any, ...]:
+def bind_problem(
+    problem: ConvProblem, taps_last: bool, out: Layout, x: Layout, w: Layout, bias: Layout | None
+) -> Bound:
+    """`taps_last` says whether each channel's weights lie together."""
+    itemsize = x.dtype.itemsize
     spec, x_shape, out_shape = problem.spec, problem.x_shape, problem.out_shape
     x_steps, out_steps = (
-        _steps(problem, x_shape, strides[0]),
-        _steps(problem, out_shape, strides[1]),
+        _steps(problem, x_shape, element_strides(x)),
+        _steps(problem, out_shape, element_strides(out)),
     )
     inner = 3 if spec.channels_last else 2
-    source = _widest(itemsize, aligned[0], x_shape[inner], x_steps, inner)
-    vector = _widest(itemsize, aligned[2], out_shape[inner], out_steps, inner)
+    source = _widest(itemsize, alignment(x), x_shape[inner], x_steps, inner)
+    vector = _widest(itemsize, alignment(out), out_shape[inner], out_steps, inner)
     phase = 0
     if spec.channels_last:
         # A vector of outputs must come from one input channel, or from a whole vector of them.
         multiplier = spec.multiplier
         vector = gcd(
             vector,
-            aligned[1] // itemsize,
+            alignment(w) // itemsize,
             multiplier * source if multiplier in (1, 2, 4) else multiplier,
         )
         source = cdiv(vector, multiplier)
@@ -79,24 +75,13 @@ def _geometry(
     spec = replace(
         spec, vector=vector, source_vector=source, phase=phase, taps_last=taps_last, wide=wide
     )
-    return problem.sizes(biased), x_steps, out_steps, spec
+    constants = problem.sizes(bias is not None), x_steps, out_steps, spec
 
+    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        x, w, bias = inputs
+        return *map(flat, (x, w, w if bias is None else bias, *outputs)), *constants
 
-def launch_of(
-    call: Call, problem: ConvProblem, layout: str, x: Array, w: Array, bias: Array, out: Array
-) -> tuple[Any, tuple[Any, ...]]:
-    """The quickest way to call `tuned`, and its arguments."""
-    aligned = tuple([min(alignment(array), VECTOR_BYTES) for array in (x, w, out)])
-    (x_flat, x_steps), (w_flat, _), (out_flat, out_steps) = flat(x), flat(w), flat(out)
-    geometry = _geometry(
-        problem,
-        x.dtype.itemsize,
-        (x_steps, out_steps),
-        aligned,
-        bias is not None,
-        layout == "NCHW",
-    )
-    return tuned, (x_flat, w_flat, w_flat if bias is None else bias, out_flat, *geometry)
+    return Bound([out], [x, w, bias], tuned, arguments)
 
 
 def _steps(problem: ConvProblem, shape: Dims, strides: Shape) -> Dims:

@@ -1,86 +1,63 @@
-"""The public function."""
+"""`kernels.depthwise`."""
 
 from __future__ import annotations
 
-from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from nbtune import replayable
 
 from .. import _expr
-from .._operands import Call
+from .._operands import Array, Bound, Layouts, Operation, dense_unless
 from ._problem import check_dtypes, describe, pair
 
-Array = Any
 Option = int | tuple[int, int] | list[int]
 
 
-class Prepared(NamedTuple):
-    """A checked call: `tuned(*arguments, **keywords)` fills what `call.finish()` returns.
+class ConvOptions(NamedTuple):
+    """As `depthwise` takes them. `activation` may also be a program from a sum to a result."""
 
-    `tuned` is None if the result is empty.
-    """
-
-    call: Call
-    tuned: Any
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
+    stride: Option = 1
+    padding: Option | str = 0
+    dilation: Option = 1
+    layout: str = "NCHW"
+    activation: str | _expr.Program | None = None
 
 
-@cache
-def back_end(cuda: bool) -> Any:
-    """The module that has `tuned` and `launch_of`."""
-    return import_module("._cuda" if cuda else "._cpu", __package__)
-
-
-def prepare(
-    x: Array,
-    w: Array,
-    stride: Option = 1,
-    padding: Option | str = 0,
-    dilation: Option = 1,
-    bias: Array | None = None,
-    *,
-    layout: str = "NCHW",
-    activation: str | _expr.Program | None = None,
-    out: Array | None = None,
-    stream: Any = None,
-    device: str | None = None,
-    quick: bool = False,
-) -> Prepared:
-    """Everything that `depthwise` does before it launches.
-
-    `activation` may also be a program from one sum to one result of its dtype. With `quick`,
-    `tuned` is a shortcut that can only be called.
-    """
+def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
+    """The inputs are x, w and the bias or None, and the options are `ConvOptions`."""
+    stride, padding, dilation, layout, activation = options
     if not isinstance(layout, str) or layout not in ("NCHW", "NHWC"):
         raise ValueError(f"layout must be 'NCHW' or 'NHWC', not {layout!r}")
-    options = (
-        pair("stride", stride, 1),
-        padding if isinstance(padding, str) else pair("padding", padding, 0),
-        pair("dilation", dilation, 1),
-    )
-    call = Call(out, stream, device, x=x, w=w, bias=bias)
-    x, w, bias = call.inputs
-    check_dtypes(x, w, bias, call.cuda)
-    bias_shape = None if bias is None else bias.shape
+    if not isinstance(activation, str | _expr.Program | None):
+        names = _expr.ACTIVATIONS
+        raise TypeError(f"activation must be None or one of {names}, not {activation!r}")
+    stride, dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    padding = padding if isinstance(padding, str) else pair("padding", padding, 0)
+    (x, w, bias), on_gpu = layouts.inputs, layouts.device is not None
+    check_dtypes(x, w, bias, on_gpu)
+    shapes = w.shape, bias and bias.shape
     problem = describe(
-        x.shape, x.strides, x.dtype, w.shape, bias_shape, *options, layout, activation
+        x.shape, x.strides, x.dtype, *shapes, stride, padding, dilation, layout, activation
     )
 
-    shape, order, inner = problem.result_shape, problem.order, problem.inner_axis
-    result = call.output(shape, x.dtype, order, strided=True)
-    if not problem.out_shape.images:
-        return Prepared(call, None, (), {})
-    if shape[inner] > 1 and result.strides[inner] != x.dtype.itemsize:
-        result = call.output(shape, x.dtype, order)
-    bias = None if bias is None else call.contiguous(bias)
-    module = back_end(call.cuda)
-    w = call.contiguous(w)
-    shortcut, arguments = module.launch_of(call, problem, layout, x, w, bias, result)
-    keywords = {"stream": call.stream} if call.cuda else {}
-    return Prepared(call, shortcut if quick else module.tuned, arguments, keywords)
+    shape, inner, itemsize = problem.result_shape, problem.inner_axis, x.dtype.itemsize
+    out = layouts.output(
+        shape,
+        x.dtype,
+        problem.order,
+        lambda out: shape[inner] == 1 or out.strides[inner] == itemsize,
+    )
+    w, bias = dense_unless(False, w), bias and dense_unless(False, bias)
+    if not out.size:
+        return Bound([out], [x, w, bias])
+    if on_gpu:
+        from ._cuda import bind_problem
+    else:
+        from ._cpu import bind_problem
+    return bind_problem(problem, layout == "NCHW", out, x, w, bias)
+
+
+_call = Operation(bind, ["x", "w", "bias"], in_place=False).call
 
 
 @replayable
@@ -118,24 +95,4 @@ def depthwise(
     Returns:
         `out`, or a new array of the same kind as `x`.
     """
-    if activation is not None and not isinstance(activation, str):
-        raise TypeError(
-            f"activation must be None or one of {_expr.ACTIVATIONS}, not {activation!r}"
-        )
-    call, tuned, arguments, keywords = prepare(
-        x,
-        w,
-        stride,
-        padding,
-        dilation,
-        bias,
-        layout=layout,
-        activation=activation,
-        out=out,
-        stream=stream,
-        device=device,
-        quick=True,
-    )
-    if tuned is not None:
-        tuned(*arguments, **keywords)
-    return call.finish()
+    return _call((stride, padding, dilation, layout, activation), out, stream, device, x, w, bias)

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from .._operands import frameworks
+from .._operands import has_memory, take
 from ._graph import is_number
 
 Form = tuple[Any, ...]
@@ -62,13 +62,13 @@ def _keys(keys: Iterable[Any], kinds: Any) -> _Keys:
 
 
 def is_array(value: Any) -> bool:
-    return not isinstance(value, np.generic | type) and frameworks.is_array(value)
+    return not isinstance(value, np.generic | type) and has_memory(value)
 
 
 def check_meaning(name: str, array: object) -> None:
     """Refuse a subclass of `ndarray` that may compute otherwise, as `np.matrix` does for `*`."""
     if isinstance(array, np.ndarray) and _adds_behaviour(type(array)):
-        frameworks.take(name, array)  # It has a better hint for some.
+        take(name, array)  # It has a better hint for some.
         raise TypeError(
             f"{name} is a {type(array).__name__}, whose operations may differ from those of a "
             f"plain array; pass it through np.asarray first"
@@ -130,7 +130,7 @@ class Arguments:
         if is_array(value):
             check_meaning(name, value)
             self.arrays[name] = value
-            array = frameworks.take(name, value)
+            array = take(name, value)
             return "array", array.shape, array.dtype
         is_function = callable(value) and isinstance(value, Hashable)
         if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | Label):
@@ -176,16 +176,34 @@ class Parameters:
         self.names = tuple(signature.parameters)
         kinds = [parameter.kind for parameter in signature.parameters.values()]
         is_plain = all(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-        self._count = len(kinds) if is_plain else None
+        self.count = len(kinds) if is_plain else None  # of arguments, if all go by position
+        self._has_options = not set(OPTIONS).isdisjoint(self.names)
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, list[Any]]:
-        """A call's arguments, and its OPTIONS."""
-        options = [None if name in self.names else kwargs.pop(name, None) for name in OPTIONS]
-        if kwargs or len(args) != self._count:  # Binding takes 3 us.
+    def options(self, kwargs: dict[str, Any]) -> Sequence[Any]:
+        """Take the OPTIONS out of a call's keywords."""
+        if self._has_options:
+            return [None if name in self.names else kwargs.pop(name, None) for name in OPTIONS]
+        return kwargs.pop("out", None), kwargs.pop("stream", None), kwargs.pop("device", None)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if kwargs or len(args) != self.count:  # Binding takes 3 us.
             bound = self.signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
-        return Arguments(self.names, args), options
+        return Arguments(self.names, args)
+
+
+def outline_of(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A quick key that decides the form of arrays, numbers and None. None for other arguments."""
+    try:
+        return tuple(
+            [(type(x), x.shape, x.dtype) if type(x) not in _BARE else type(x) for x in args]
+        )
+    except AttributeError:
+        return None
+
+
+_BARE = frozenset({int, float, type(None)})
 
 
 def portable(form: Form) -> Form:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._expr import Expr, Program, dtype_of, name_of, variable
-from .._operands import frameworks
+from .._operands import has_memory, take
 from .._tracing import TRACE
 from ..reduction import Rows
 from . import _graph
@@ -159,8 +159,8 @@ def array(value: Any) -> Node:
         return value
     if any(isinstance(leaf, Node) for leaf in leaves(value)):
         raise untraceable("a list of traced arrays as one array", "work on each of them in turn")
-    if not frameworks.is_array(value):
-        value = frameworks.take("an operand", concrete(value))
+    if not has_memory(value):
+        value = take("an operand", concrete(value))
     return TRACE.get().capture(value)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from nbtune import Snapshot
 
-from .._operands import frameworks, overlaps
+from .._operands import overlaps, take
 from ._arguments import Arguments, is_array, leaves, mapped
 from ._graph import BINARY_OPERATORS, COMPARISON_OPERATORS, UNARY_OPERATORS, Graph, Node, make
 from ._tracer import Trace, Traced
@@ -99,7 +99,7 @@ class Watched:
 
 
 def _taken(array: Any) -> Any:
-    return frameworks.take("a captured array", getattr(array, "detach", lambda: array)())
+    return take("a captured array", getattr(array, "detach", lambda: array)())
 
 
 def _method(name: str) -> Callable[..., Any]:

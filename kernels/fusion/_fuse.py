@@ -8,20 +8,22 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._tracing import TRACE
-from ._arguments import OPTIONS, Arguments, Form, Parameters
+from ._arguments import OPTIONS, Arguments, Form, Parameters, outline_of
 from ._captured import trace
 from ._graph import Node
 from ._plan import Plan
 
 _MOST_FORMS = 256
 _MOST_VARIANTS = 16  # of one form, which differ in the values of numbers that the function looks at
+_NO_OPTIONS = None, None, None
+_NO_NUMBERS: dict[str, Any] = {}
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
@@ -43,6 +45,23 @@ def fuse(function: Callable[..., Any]) -> Fused:
     return function if isinstance(function, Fused) else Fused(function)
 
 
+class _FlatCall(NamedTuple):
+    """The plans for one outline, and where its arrays and numbers are among the arguments."""
+
+    plans: list[Plan]
+    names: tuple[str, ...]
+    arrays: list[int] | None  # None if every argument is one.
+    numbers: list[tuple[str, int]]
+
+
+def _serving(plans: Sequence[Plan], numbers: dict[str, Any]) -> tuple[Plan, Any] | None:
+    """The first plan that is up to date and holds for these numbers, with its scalars."""
+    for plan in plans:
+        if not plan._has_changed() and type(scalars := plan._calculate(numbers)) is not Node:
+            return plan, scalars
+    return None
+
+
 class Fused:
     """A function and its plans."""
 
@@ -52,35 +71,57 @@ class Fused:
         self._parameters = Parameters(_signature(function))
         self._plans: dict[Form, list[Plan]] = {}
         self._by_value = False  # whether kernels get the function's constants as arguments
+        self._flat: dict[Hashable, _FlatCall] = {}  # By `outline_of` the arguments.
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACE.get() is not None:  # One fused function calls another, and becomes part of it.
             return self._function(*args, **kwargs)
-        given, options = self._parameters.bind(args, kwargs)
+        out, stream, device = self._parameters.options(kwargs) if kwargs else _NO_OPTIONS
+        outline = None if kwargs else outline_of(args)
+        if (flat := self._flat.get(outline)) is not None:  # 2 us sooner than by `Arguments`.
+            numbers = {name: args[at] for name, at in flat.numbers} if flat.numbers else _NO_NUMBERS
+            if found := _serving(flat.plans, numbers):
+                arrays = args if flat.arrays is None else tuple([args[at] for at in flat.arrays])
+                return found[0]._run(flat.names, arrays, found[1], out, stream, device)
+        given = self._parameters.bind(args, kwargs)
         if (found := self._find(given)) is None:
             given, found = self._trace(args, kwargs)
-        return found[0]._run(given, found[1], *options)
+        elif outline is not None:
+            self._note_flat(outline, given)
+        names, arrays = tuple(given.arrays), tuple(given.arrays.values())
+        return found[0]._run(names, arrays, found[1], out, stream, device)
+
+    def _note_flat(self, outline: Hashable, given: Arguments) -> None:
+        """Keep a short way for calls that pass every parameter an array, a number or None."""
+        positions = {name: at for at, name in enumerate(self._parameters.names)}
+        is_plain = all(
+            form[0] in ("array", "number") or form == ("value", None) for form in given.form
+        )
+        if is_plain and self._parameters.count == len(given.form) == len(outline):  # type: ignore[arg-type]
+            arrays = [positions[name] for name in given.arrays]
+            numbers = [(name, positions[name]) for name in given.numbers]
+            with self._lock:
+                plans, every = self._plans.get(given.form, []), len(arrays) == len(positions)
+                self._flat[outline] = _FlatCall(
+                    plans, tuple(given.arrays), None if every else arrays, numbers
+                )
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a call with these arguments runs. Nothing is compiled or launched."""
-        given, _ = self._parameters.bind(args, kwargs)
+        self._parameters.options(kwargs)
+        given = self._parameters.bind(args, kwargs)
         return (self._find(given) or self._trace(args, kwargs)[1])[0]
 
     def _find(self, given: Arguments) -> tuple[Plan, Any] | None:
-        for plan in self._plans.get(given.form, ()):
-            if plan._has_changed():
-                continue
-            if not isinstance(scalars := plan._calculate(given.numbers), Node):
-                return plan, scalars
-        return None
+        return _serving(self._plans.get(given.form, ()), given.numbers)
 
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, tuple[Plan, Any]]:
         """Run the function for a call that no plan serves. A plan with the same graph is kept."""
         self._parameters = parameters = Parameters(_signature(self._function))  # Defaults change.
-        given, _ = parameters.bind(args, kwargs)
+        given = parameters.bind(args, kwargs)
         graph, snapshot = trace(self._function, parameters.signature, given, self._by_value)
         older = self._plans.get(given.form, ())
         # A global that changes once may change again, and should not compile every time.
@@ -104,6 +145,7 @@ class Fused:
             plan._has_changed, plan._doubt = snapshot.has_changed, snapshot.doubt
             kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
             self._plans = dict(list(kept.items())[-_MOST_FORMS:])
+            self._flat = {}
         return given, (plan, plan._calculate(given.numbers))
 
     def __get__(self, instance: Any, owner: Any = None) -> Fused:

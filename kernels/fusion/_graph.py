@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtune.library import dense_strides
+
 from .._expr import ARITY, Program, dtype_of, name_of
-from .._operands import frameworks
-from .._operands.views import Shape, dense_strides
+from .._operands import Shape, take
 from ..conv import ConvProblem, check_dtypes, describe
 from ..gemm import result_shape
 from ..reduction import ReducedAxes, rows_of
@@ -181,7 +182,7 @@ def _argument(*, index: int, shape: Shape, dtype: np.dtype) -> Signature:
 
 
 def _constant(*, array: Any) -> Signature:
-    array = frameworks.take("a captured array", array)
+    array = take("a captured array", array)
     return array.shape, dtype_of(name_of(array.dtype))
 
 
@@ -343,6 +344,8 @@ class Calculator:
 
     def __call__(self, numbers: dict[str, Any]) -> dict[Node, Any] | Node:
         """Each node's value, or else the first guard that does not hold."""
+        if not self._changing:
+            return self.fixed
         values = self.fixed.copy()
         for node in self._changing:
             if node.kind == "number":

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from nbtune.library import warn
+
 from .._expr import COMBINERS, Expr, Program, is_float, operate, reduce, variable
-from .._operands.caller import warn
 from .._tracing import TRACE
 from ..conv import pair
 from ..gemm import PRECISIONS, epilogue_for

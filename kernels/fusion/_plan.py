@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import nbtune
 
-from .._operands import Call, frameworks, overlaps
+from .._operands import Operation
 from . import _state
-from ._arguments import Arguments, Form, Parameters, is_array, leaves, mapped, serves, spelled
+from ._arguments import Form, Parameters, leaves, mapped, serves, spelled
 from ._graph import ON_HOST, Calculator, Graph, Node, ancestors
-from ._launch import check_for_cpu, launcher
 from ._schedule import Schedule
 from ._steps import Step, steps_of
 
-_MOST_SCHEDULES = 32
+# A launch cannot take these scalars as they are: Numba has no such floats, and a binding could not
+# tell one `True` from another.
+_PASSED_AS = {"float16": np.float32, "bfloat16": np.float32, "bool": np.uint8}
 
 
 class Plan:
@@ -43,19 +44,19 @@ class Plan:
         returned = [leaf for leaf in leaves(graph.result) if isinstance(leaf, Node)]
         self._results = [node for node in returned if node.kind not in ON_HOST]
         self.steps: tuple[Step, ...] = steps_of(graph.nodes, self._results)
-        self._kernels = [(step._kernel, launcher(step._kernel)) for step in self.steps]
         self._arguments = {n.options["index"]: n for n in graph.nodes if n.kind == "argument"}
         self._scalars = [node for node in graph.nodes if node.kind == "scalar"]
         self._constants = [node for node in graph.nodes if node.kind == "constant"]
-        self._captured = {
-            f"captured array {number}": node.options["array"]
-            for number, node in enumerate(self._constants)
-        }
-        self._schedules: dict[Any, Schedule] = {}
+        self._captured = tuple(node.options["array"] for node in self._constants)
+        self._casts = [_PASSED_AS.get(node.dtype.name) for node in self._scalars]
+        self._needs_casts = any(self._casts)
+        self._no_outs = (None,) * len(self._results)
+        self._is_one_array = type(graph.result) is Node and len(self._results) == 1
+        self._call: Callable[..., Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the steps. Takes the function's arguments, and `out=`, `stream=` and `device=`."""
-        given, options = self._parameters.bind(args, kwargs)
+        options, given = self._parameters.options(kwargs), self._parameters.bind(args, kwargs)
         if given.form != self._form:
             self._check_form(given.form)
         scalars = self._calculate(given.numbers)
@@ -65,7 +66,7 @@ class Plan:
                 f"the plan of {self._name} depends on the value of {' and '.join(names)}, which "
                 f"was different when it was traced; make a plan for these arguments"
             )
-        return self._run(given, scalars, *options)
+        return self._run(tuple(given.arrays), tuple(given.arrays.values()), scalars, *options)
 
     def _check_form(self, form: Form) -> None:
         for name, ours, theirs in zip(self._parameters.names, self._form, form, strict=True):
@@ -76,17 +77,18 @@ class Plan:
                 )
 
     def _run(
-        self, given: Arguments, scalars: dict[Node, Any], out: Any, stream: Any, device: Any
+        self,
+        names: tuple[str, ...],
+        given: tuple[Any, ...],
+        scalars: dict[Node, Any],
+        out: Any,
+        stream: Any,
+        device: Any,
     ) -> Any:
-        arrays = self._launch(
-            tuple(given.arrays),
-            tuple(given.arrays.values()),
-            tuple([scalars[node] for node in self._scalars]),
-            self._outs(out),
-            stream=stream,
-            device=device,
-        )
-        if type(self._graph.result) is Node and arrays:
+        values = tuple([scalars[node] for node in self._scalars]) if self._scalars else ()
+        outs = self._no_outs if out is None else self._outs(out)
+        arrays = self._launch(names, given, values, outs, stream=stream, device=device)
+        if self._is_one_array:
             return arrays[0]
         remaining = iter(arrays)
 
@@ -106,45 +108,33 @@ class Plan:
         outs: tuple[Any, ...],
         stream: Any = None,
         device: Any = None,
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
+        """Saved workloads name this method, and call it with these arguments."""
         if not outs:
-            return []
-        # One `out` on the GPU takes the whole call there.
-        lead = outs[0] if len(outs) == 1 else next(filter(_is_on_gpu, outs), outs[0])
-        named = dict(zip(names, arrays, strict=True))
-        call = Call(lead, stream, device, **named, **self._captured)
-        key = call.cuda, *[array.strides for array in call.inputs]
-        schedule = self._schedules.get(key) or self._schedule(key, call)
-        calls = [call if out is lead and not i else call.sibling(out) for i, out in enumerate(outs)]
-        return schedule.run(calls, scalars)
+            return ()
+        call = self._call or self._operation(names)
+        if self._needs_casts:
+            pairs = zip(self._casts, scalars, strict=True)
+            scalars = tuple([cast(scalar) if cast else scalar for cast, scalar in pairs])
+        if len(outs) > 1:
+            return call((), outs, stream, device, *arrays, *self._captured, *scalars)
+        return (call((), outs[0], stream, device, *arrays, *self._captured, *scalars),)
+
+    def _operation(self, names: tuple[str, ...]) -> Callable[..., Any]:
+        given = [*map(self._arguments.get, range(len(names))), *self._constants, *self._scalars]
+        bind = partial(Schedule, [step._kernel for step in self.steps], given, self._results)
+        captured = [f"captured array {number}" for number in range(len(self._captured))]
+        self._call = Operation(bind, [*names, *captured], len(self._results)).call
+        return self._call
 
     def _outs(self, out: Any) -> tuple[Any, ...]:
-        count = len(self._results)
-        if out is None:
-            return (None,) * count
-        outs = out if isinstance(out, tuple) else (out,)
+        outs, count = out if isinstance(out, tuple) else (out,), len(self._results)
         if len(outs) != count:
             raise ValueError(
                 f"{self._name} returns {_counted(count, 'array')}, so out must hold as many, "
                 f"not {len(outs)}"
             )
-        if count > 1:
-            _check_apart(outs)
         return outs
-
-    def _schedule(self, key: Any, call: Call) -> Schedule:
-        inputs = call.inputs
-        for kernel, _ in () if call.cuda else self._kernels:
-            check_for_cpu(kernel)
-        if len(self._schedules) >= _MOST_SCHEDULES:
-            self._schedules.clear()
-        arguments = map(self._arguments.get, range(len(inputs) - len(self._constants)))
-        given = [*arguments, *self._constants]
-        used = zip(self._constants, inputs[len(inputs) - len(self._constants) :], strict=True)
-        steady = {node for node, array in used if array is node.options["array"]}
-        steady.update(self._calculate.fixed)
-        schedule = Schedule(self._kernels, given, inputs, self._scalars, self._results, steady)
-        return self._schedules.setdefault(key, schedule)
 
     @property
     def source(self) -> str:
@@ -197,17 +187,6 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.from_state, (self.to_state(),)
-
-
-def _check_apart(outs: Sequence[Any]) -> None:
-    arrays = [(i, frameworks.take("out", out)) for i, out in enumerate(outs) if is_array(out)]
-    for (i, first), (j, second) in combinations(arrays, 2):
-        if overlaps(first, second):
-            raise ValueError(f"out[{i}] overlaps out[{j}]; pass separate memory")
-
-
-def _is_on_gpu(out: Any) -> bool:
-    return is_array(out) and not isinstance(frameworks.take("out", out), np.ndarray)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,37 +1,40 @@
-"""A plan's steps laid out in memory, for inputs of known strides, and ready to run."""
+"""A plan's steps laid out in memory, and bound for inputs of known layouts."""
 
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._operands import Call, view
-from .._operands.views import (
+from nbtune.library import Layout, dense_strides
+
+from .._operands import (
+    Bound,
+    Layouts,
     Shape,
-    dense_strides,
+    View,
+    copy,
+    dense,
     element_strides,
     order_of,
     reshaped_strides,
+    temporary,
+    view,
 )
-from .._simd import team
-from . import _memory
+from ._binding import bind_kernel
 from ._graph import VIEWS, Node
-from ._launch import Arrays, Launch, Repeat
 from ._steps import Kernel, Operand
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that tasks `first` to `last` use. `slot` numbers it among the inputs and results."""
+    """Memory that no task after `last` uses. `slot` numbers it among the results and inputs."""
 
     size: int
     dtype: np.dtype
-    first: int = 0
     last: int = 0
     slot: int | None = None
 
@@ -60,24 +63,14 @@ class Place(NamedTuple):
         return is_dense and not self.offset and math.prod(self.shape) == self.buffer.size > 0
 
 
-def _copy(inputs: Arrays, outputs: Arrays, stream: Any) -> None:
-    if isinstance(outputs[0], np.ndarray):
-        np.copyto(outputs[0], inputs[0])
-    else:
-        from .._operands.device import copy
-
-        copy(inputs[0], outputs[0], stream)
-
-
-class _Layout:
+class _Placer:
     """Gives each value a place. Views cost nothing, unless no kernel could read them."""
 
     def __init__(self, given: dict[Node, Place]) -> None:
         self.places = given
-        self.tasks: list[tuple[Launch, list[Place | Node], list[Place]]] = []
-        self.buffers: list[Buffer] = []
+        self.tasks: list[tuple[Kernel | None, list[Any], list[Place]]] = []  # None is a copy.
 
-    def add(self, kernel: Kernel, launch: Launch) -> None:
+    def add(self, kernel: Kernel) -> None:
         inputs = [
             each.node if each.node.kind == "scalar" else self.place(each.node).seen_as(each)
             for each in kernel.inputs
@@ -88,7 +81,7 @@ class _Layout:
             own = [next(moving) if axis in axes else axis for axis in range(node.ndim)]
             self.places[node] = self._fresh(node.shape, node.dtype, tuple(own))  # type: ignore[arg-type]
         self._task(
-            launch, inputs, [self.places[each.node].seen_as(each) for each in kernel.outputs]
+            kernel, inputs, [self.places[each.node].seen_as(each) for each in kernel.outputs]
         )
 
     def result(self, node: Node, slot: int) -> Place:
@@ -129,19 +122,18 @@ class _Layout:
         return self._copied(place) if min(strides, default=0) < 0 else place
 
     def _fresh(self, shape: Shape, dtype: np.dtype, order: Shape | None) -> Place:
-        self.buffers.append(Buffer(math.prod(shape), dtype, len(self.tasks)))
-        return Place(self.buffers[-1], shape, dense_strides(shape, order))
+        return Place(Buffer(math.prod(shape), dtype), shape, dense_strides(shape, order))
 
     def _copied(self, place: Place, order: Shape | None = None) -> Place:
         target = self._fresh(place.shape, place.buffer.dtype, order)
-        self._task(_copy, [place], [target])
+        self._task(None, [place], [target])
         return target
 
-    def _task(self, launch: Launch, inputs: list[Place | Node], outputs: list[Place]) -> None:
+    def _task(self, kernel: Kernel | None, inputs: list[Any], outputs: list[Place]) -> None:
         for each in (*inputs, *outputs):
             if isinstance(each, Place):
                 each.buffer.last = len(self.tasks)
-        self.tasks.append((launch, inputs, outputs))
+        self.tasks.append((kernel, inputs, outputs))
 
 
 def _order_for(kernel: Kernel, inputs: list[Place]) -> Shape:
@@ -156,109 +148,80 @@ def _order_for(kernel: Kernel, inputs: list[Place]) -> Shape:
     return (inputs[0] if product else max(inputs, key=moved)).order
 
 
-class _Kept(NamedTuple):
-    """What one thread keeps from call to call, for as long as its block and its team last."""
-
-    memory: Any
-    team: Any
-    values: list[Any]  # the list of operands, with those that pass between steps in place
-    repeats: dict[int, Repeat]  # by task
-
-
-class Schedule:
-    """`given` are the nodes of `inputs`, or None for an input that nothing reads.
-
-    `steady` are those of them, and of `scalars`, that every call brings as the same object.
-    """
+class Schedule(Bound):
+    """A whole plan. `given` has the node of each input, or None for one that nothing reads."""
 
     def __init__(
         self,
-        kernels: Sequence[tuple[Kernel, Launch]],
+        kernels: Sequence[Kernel],
         given: Sequence[Node | None],
-        inputs: Arrays,
-        scalars: Sequence[Node],
         results: Sequence[Node],
-        steady: set[Node],
+        layouts: Layouts,
+        options: tuple[()] = (),
     ) -> None:
-        whole = [
-            Place(Buffer(0, array.dtype, slot=slot), array.shape, element_strides(array))
-            for slot, array in enumerate(inputs)
+        places, self._scalars = {}, {}
+        for slot, (node, layout) in enumerate(
+            zip(given, layouts.inputs, strict=True), len(results)
+        ):
+            if node and node.kind == "scalar":
+                self._scalars[node] = slot
+            elif node:
+                _check_unchanged(node, layout)
+                buffer = Buffer(0, layout.dtype, slot=slot)
+                places[node] = Place(buffer, layout.shape, element_strides(layout))
+        placer = _Placer(places)
+        for kernel in kernels:
+            placer.add(kernel)
+        ends = [placer.result(node, slot) for slot, node in enumerate(results)]
+        outputs = [
+            layouts.output(end.shape, end.buffer.dtype, end.order, lambda out: False, slot)
+            for slot, end in enumerate(ends)
         ]
-        layout = _Layout({node: place for node, place in zip(given, whole, strict=True) if node})
-        for kernel, launch in kernels:
-            layout.add(kernel, launch)
-        ends = [layout.result(node, slot) for slot, node in enumerate(results, len(inputs))]
-        self._results = [(each.shape, each.buffer.dtype, _unless_c(each.order)) for each in ends]
+        super().__init__(outputs, layouts.inputs)
+        self._tasks = []
+        for kernel, reads, writes in placer.tasks:
+            sides = [*map(self._layout, writes)], [*map(self._layout, reads)]
+            self._tasks.append((kernel and bind_kernel(kernel, *sides), reads, writes))
 
-        # Tasks find their operands by number in one list, which starts with what a call brings.
-        brought: list[Place | Node] = [*whole, *ends, *scalars]
-        numbers = {each: i for i, each in enumerate(brought)}
-
-        def numbered(operands: Sequence[Place | Node]) -> list[int]:
-            return [numbers.setdefault(each, len(numbers)) for each in operands]
-
-        self._tasks = [(run, numbered(ins), numbered(outs)) for run, ins, outs in layout.tasks]
-        self._count = len(numbers)
-        places = [(i, p) for p, i in numbers.items() if isinstance(p, Place) and i >= len(brought)]
-        self._views = [(i, p.buffer.slot, p[1:]) for i, p in places if p.buffer.slot is not None]
-
-        passing = [buffer for buffer in layout.buffers if buffer.slot is None]
-        lifetimes = [(b.size * b.dtype.itemsize, b.first, b.last) for b in passing]
-        offsets, self._nbytes = _memory.pack(lifetimes)
-        starts = dict(zip(passing, offsets, strict=True))
-        self._passing = [
-            (i, (starts[buffer] + offset * buffer.dtype.itemsize, shape, strides, buffer.dtype))
-            for i, (buffer, shape, strides, offset) in places
-            if buffer.slot is None
-        ]
-        self._local = threading.local()
-
-        # Tasks whose operands never move need not look at them again, which saves 10 to 30 us.
-        still: set[Buffer | Node] = {*steady, *passing}
-        still.update(
-            place.buffer for node, place in zip(given, whole, strict=True) if node in steady
+    def _layout(self, place: Place | Node) -> Any:
+        given: list[Any] = [*self.outputs, *self.inputs]
+        if isinstance(place, Node):
+            return given[self._scalars[place]]
+        buffer, itemsize = place.buffer, place.buffer.dtype.itemsize
+        start = place.offset * itemsize + (
+            0 if buffer.slot is None else given[buffer.slot].misalignment
         )
-        self._steady = {
-            number
-            for number, (_, ins, outs) in enumerate(layout.tasks)
-            if still.issuperset(x.buffer if isinstance(x, Place) else x for x in (*ins, *outs))
-        }
+        strides = tuple(step * itemsize for step in place.strides)
+        misalignment = 0 if self.device is None else start % 16
+        return Layout(place.shape, strides, buffer.dtype, self.device, False, misalignment)
 
-    def _kept(self, call: Call) -> _Kept:
-        if not self._passing:
-            return _Kept(None, None, [None] * self._count, {})
-        memory = _memory.block(call.cuda, call.stream, self._nbytes, "fusion")
-        threads, kept = None if call.cuda else team(), getattr(self._local, "kept", None)
-        if kept is None or kept.memory is not memory or kept.team is not threads:
-            kept = _Kept(memory, threads, [None] * self._count, {})
-            for number, layout in self._passing:
-                kept.values[number] = _memory.carved(memory, *layout)
-            if self._nbytes <= _memory.LARGEST_KEPT or call.cuda:
-                self._local.kept = kept
-        return kept
+    def launch(self, outputs: Sequence[View], inputs: Sequence[Any], stream: int) -> None:
+        given = [*outputs, *inputs]
+        passing: dict[Buffer, View] = {}
 
-    def run(self, calls: Sequence[Call], scalars: Sequence[Any]) -> list[Any]:
-        """The results. Each has one of `calls`, which are siblings."""
-        call = calls[0]
-        results = [
-            each.output(*layout, may_overlap=True)
-            for each, layout in zip(calls, self._results, strict=True)
-        ]
-        kept = self._kept(call)
-        values, repeats = kept.values.copy(), kept.repeats
-        brought = *call.inputs, *results, *scalars
-        values[: len(brought)] = brought
-        for number, slot, layout in self._views:
-            values[number] = view(values[slot], *layout)
-        for number, (launch, inputs, outputs) in enumerate(self._tasks):
-            if repeat := repeats.get(number):
-                repeat()
-                continue
-            repeat = launch([values[i] for i in inputs], [values[i] for i in outputs], call.stream)
-            if number in self._steady and not call.cuda:
-                repeats[number] = repeat
-        return [each.finish() for each in calls]
+        def operand(place: Place | Node) -> Any:
+            if isinstance(place, Node):
+                return given[self._scalars[place]]
+            if (buffer := place.buffer).slot is not None:
+                return view(given[buffer.slot], *place[1:])
+            if buffer not in passing:
+                layout = dense((buffer.size,), buffer.dtype, self.device)
+                passing[buffer] = temporary(layout, stream)
+            return view(passing[buffer], *place[1:])
+
+        for number, (bound, reads, writes) in enumerate(self._tasks):
+            if bound is None:
+                copy(operand(reads[0]), operand(writes[0]), stream)
+            else:
+                absent = [None] * (len(bound.inputs) - len(reads))
+                bound.run([*map(operand, writes)], [*map(operand, reads), *absent], stream)
+            for buffer in [buffer for buffer in passing if buffer.last <= number]:
+                del passing[buffer]
 
 
-def _unless_c(order: Shape) -> Shape | None:
-    return None if order == tuple(range(len(order))) else order
+def _check_unchanged(node: Node, layout: Layout) -> None:
+    if (layout.shape, layout.dtype) != (node.shape, node.dtype):
+        raise ValueError(
+            f"an array that the plan captured was {node.dtype}{list(node.shape)} and is now "
+            f"{layout.dtype}{list(layout.shape)}; make the plan again"
+        )

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._expr import DTYPES, Program, dtype_of, is_float
-from .._operands import Call, frameworks
+from .._operands import take, to_host
 from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, leaves, portable
 from ._graph import RULES, Graph, Node, is_number, make
 
@@ -34,16 +34,6 @@ _KINDS = {
     )
 }
 _FIELDS = ("format", "version", "name", "parameters", "nodes", "result", "checksum")
-
-
-def _on_host(array: Any) -> np.ndarray:
-    array = frameworks.take("a captured array", array)
-    if isinstance(array, np.ndarray):
-        return array
-    from .._operands.device import download
-
-    call = Call(None, None, None, array=array)
-    return download(call.contiguous(call.inputs[0]), call.stream)
 
 
 def _encode(value: Any, numbers: dict[Node, int], apart: list[Any] | None) -> Any:
@@ -71,7 +61,7 @@ def _encode(value: Any, numbers: dict[Node, int], apart: list[Any] | None) -> An
     if apart is not None and not hasattr(value, "__name__") and not isinstance(value, enum.Enum):
         value = type(value)  # Its text, as that of a `partial`, may spell out an array.
     if is_array(value):
-        array = _on_host(value)
+        array = to_host(take("a captured array", value))
         data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
         return {"array": [array.dtype.name, list(array.shape), base64.b64encode(data).decode()]}
     return {"label": Label.of(value).text}

@@ -15,7 +15,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from .._expr import REDUCTIONS, Expr, Program, activate, variable
-from .._operands.views import Shape
+from .._operands import Shape
 from ..reduction import COSTLY
 from ._graph import PRODUCTS, ROWS, Node, convolution
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._expr import dtype_of
-from .._operands import frameworks
+from .._operands import take
 from .._tracing import TRACE
 from ..reduction import dtype_name
 from . import _library, _numpy
@@ -338,7 +338,7 @@ class Trace:
         """The graph of `function` for arguments like those `given`."""
         nodes = []
         for index, (name, value) in enumerate(given.arrays.items()):
-            array = frameworks.take(name, value)
+            array = take(name, value)
             dtype = dtype_of(dtype_name(name, array.dtype))
             nodes.append(make("argument", name=name, index=index, shape=array.shape, dtype=dtype))
         numbers = [Number(self, make("number", name=n), x) for n, x in given.numbers.items()]

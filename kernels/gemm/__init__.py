@@ -1,6 +1,6 @@
 """Matrix products, with an elementwise epilogue fused in."""
 
-from ._matmul import PRECISIONS, epilogue_for, matmul
+from ._matmul import PRECISIONS, bind, bind_product, epilogue_for, matmul
 from ._plan import result_shape
 
-__all__ = ["PRECISIONS", "epilogue_for", "matmul", "result_shape"]
+__all__ = ["PRECISIONS", "bind", "bind_product", "epilogue_for", "matmul", "result_shape"]

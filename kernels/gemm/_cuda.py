@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-from nbtune import Config, OperationSet, autotune, bucket, cdiv, constexpr, specialize
+from nbtune import Config, OperationSet, Tuned, autotune, bucket, cdiv, constexpr, specialize
 
 from .._expr import conversion
-from .._operands import flat, workspace
+from .._operands import dense, temporary
 from ._cuda_common import RUN, Array, Ints, Meta, blocks, device_limits
 from ._cuda_fma import TILED, add_parts, matrix_vector, tiled, vector_tile
 from ._cuda_tensor import TENSOR, tensor
-from ._plan import GemmProblem, by_value
+from ._plan import GemmProblem
 from ._spec import GemmSpec, spec_of, tolerance
 
 LARGEST_SIZE = 2**31 - 2**20  # kernels count rows, columns, depth and blocks in 32 bits
@@ -89,32 +88,21 @@ def split_k(
     """Gives each of PARTS shares of k its own blocks, then adds the parts in a fixed order."""
     family, tile = _split_tile({"sizes": sizes, "SPEC": SPEC})
     shape = (*sizes[:-2], cdiv(sizes[-2], RUN) * RUN)
-    dense, size = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), math.prod(shape)
-    [parts] = workspace(stream, (PARTS * size, SPEC.accumulator))
+    steps, size = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), math.prod(shape)
+    parts = temporary(dense((PARTS * size,), SPEC.accumulator, out.layout.device), stream)
     launch = _PARTIAL[family][
         (blocks(sizes, tile), PARTS), tile["block"], stream, tile.get("sharedmem", 0)
     ]
-    launch(a, b, parts, (), sizes, (*strides[:2], dense), _without_epilogue(SPEC), **tile.kwargs)
+    launch(a, b, parts, (), sizes, (*strides[:2], steps), _without_epilogue(SPEC), **tile.kwargs)
     launch = add_parts[cdiv(size, RUN * ADD_THREADS), ADD_THREADS, stream]
     launch(parts, out, operands, sizes, strides, PARTS, SPEC)
 
 
-class Product:
-    """Launches a problem on device arrays."""
-
-    def __init__(self, problem: GemmProblem) -> None:
-        if max(*problem.sizes, blocks(problem.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
-            raise ValueError(
-                f"(*batch, m, n, k) = {problem.sizes} is too large for CUDA; multiply in parts"
-            )
-        self._problem, self.tuned, self.launch = problem, products, products
-
-    def arguments(self, *arrays: Any) -> tuple[Any, ...]:
-        """For A, B, the output and the operands."""
-        problem = self._problem
-        a, b, out, *rest = [
-            by_value(x) if isinstance(x, np.generic) else flat(x)[0] for x in arrays
-        ]
-        if problem.swapped:
-            a, b = b, a
-        return a, b, out, tuple(rest), problem.sizes, problem.strides, problem.spec
+def prepare(problem: GemmProblem) -> tuple[Tuned, Callable[..., tuple[Any, ...]]]:
+    """The operation set, and what gives its arguments from flat A, B, output and operands."""
+    if max(*problem.sizes, blocks(problem.sizes, {"BM": 32, "BN": 32})) > LARGEST_SIZE:
+        raise ValueError(
+            f"(*batch, m, n, k) = {problem.sizes} is too large for CUDA; multiply in parts"
+        )
+    constants = problem.sizes, problem.strides, problem.spec
+    return products, lambda a, b, out, *operands: (a, b, out, operands, *constants)

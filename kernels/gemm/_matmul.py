@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from nbtune import replayable
+from nbtune.library import Layout
 
 from .. import _expr
-from .._operands import Call, repeats
-from ._plan import Ints, computed_in, result_shape
-from ._product import Launch, bind_product
+from .._operands import Bound, Layouts, Operation, flat
+from ._plan import Ints, computed_in, problem_of, result_shape
 
 PRECISIONS = ("ieee", "tf32")
 
@@ -45,58 +46,82 @@ def matmul(
     Returns:
         `out`, or a new array of the same kind as `a`.
     """
-    signature = repeats.signature(matmul, (activation, precision), stream, device, out, a, b, bias)
-    if (result := repeats.run(signature, out, a, b, bias)) is not None:
-        return result
-    call, launch = prepare(a, b, bias, activation, precision, out, stream, device)
-    launch.run(call.stream)
-    if launch.product and not call.cuda:
-        used = launch.result, *call.inputs
-        repeats.remember(signature, (out, a, b, bias), used, launch.product.repeat)
-    return call.finish()
+    if bias is None or type(bias) not in (bool, int, float):
+        return _call((activation, precision, None), out, stream, device, a, b, bias)
+    return _call((activation, precision, bias), out, stream, device, a, b, None)
 
 
-def prepare(
-    a: Any,
-    b: Any,
-    bias: Any = None,
-    activation: str | None = None,
-    precision: str = "ieee",
-    out: Any = None,
-    stream: Any = None,
-    device: str | None = None,
-) -> tuple[Call, Launch]:
-    """Checks the arguments of `matmul`, and does everything short of launching."""
+def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
+    """The inputs are a, b and the bias or None.
+
+    The options are the activation, the precision, and a bias that is a Python number or None.
+    """
+    (a, b, bias), (activation, precision, number) = layouts.inputs, options
     if type(precision) is not str or precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
     if activation is not None and type(activation) is not str:
         _expr.epilogue(np.float32, activation=activation)  # raises, listing the names
     if b is None:
         raise TypeError("b must be an array, not None")
-
-    operands: tuple[Any, ...] = ()
-    if bias is None or type(bias) in (bool, int, float):
-        call = Call(out, stream, device, a=a, b=b)
-        a, b = call.inputs
-        kind: Any = None if bias is None else type(bias)
-        epilogue, dtype = epilogue_for(call.cuda, a.dtype, b.dtype, kind, activation)
-        if bias is not None:
-            operands = (dtype.type(bias),)
-    else:
-        call = Call(out, stream, device, a=a, b=b, bias=bias)
-        a, b, bias = call.inputs
+    if bias is not None:
         _check_bias(a.shape, b.shape, bias.shape)
-        epilogue, dtype = epilogue_for(call.cuda, a.dtype, b.dtype, bias.dtype, activation)
-        operands = (bias,)
-
+    kind = bias.dtype if bias else None if number is None else type(number)
+    epilogue, dtype = epilogue_for(layouts.device is not None, a.dtype, b.dtype, kind, activation)
     shape = result_shape(a.shape, b.shape)
-    out = call.output(shape, dtype, strided=True, may_overlap=True)
-    if out.size and shape and shape[-1] > 1 and out.strides[-1] != dtype.itemsize:
-        out = call.output(shape, dtype, may_overlap=True)
-    return call, bind_product(a, b, out, epilogue, operands, precision == "tf32", is_smooth=True)
+    out = layouts.output(
+        shape, dtype, None, lambda out: shape[-1] == 1 or out.strides[-1] == dtype.itemsize
+    )
+    scalars = [] if number is None else [dtype.type(number).astype(computed_in(dtype))]
+    operands = [bias] if bias else [scalar.dtype for scalar in scalars]
+    product = bind_product(out, [a, b, *operands], epilogue, precision == "tf32", is_smooth=True)
+
+    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return product.arguments(outputs, inputs if bias else [*inputs[:2], *scalars])
+
+    return Bound([out], [a, b, bias], product.tuned, arguments)
 
 
-@lru_cache(maxsize=1024)
+_call = Operation(bind, ["a", "b", "bias"]).call
+
+
+def bind_product(
+    out: Layout,
+    inputs: Sequence[Any],
+    epilogue: _expr.Program,
+    tf32: bool = False,
+    is_smooth: bool = False,
+) -> Bound:
+    """`out[...] = epilogue(a @ b, *operands)`, for the inputs a, b and the operands. Not checked.
+
+    `out` has the product's shape and dense rows. Operands broadcast to it, or are scalars of more
+    than 16 bits, and each is cast to the dtype of its input of the epilogue. The product of 16-bit
+    floats is not rounded to them unless that input is. A race compares the configs' results only
+    if the epilogue `is_smooth`, as a bias and an activation are.
+    """
+    if not out.size:
+        return Bound([out], inputs)
+    a, b, *operands = inputs
+    layouts = tuple(
+        (each.shape, each.strides, each.dtype) if isinstance(each, Layout) else ((), (), each)
+        for each in (a, b, out, *operands)
+    )
+    if on_gpu := out.device is not None:
+        from ._cuda import prepare
+    else:
+        from ._cpu import prepare
+    aligned = on_gpu and not a.misalignment, on_gpu and not b.misalignment
+    problem = problem_of(layouts, aligned, epilogue, tf32 and on_gpu, is_smooth)
+    tuned, completed = prepare(problem)
+
+    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        out, a, b, *rest = (
+            x if isinstance(x, np.generic) else flat(x) for x in (*outputs, *inputs)
+        )
+        return completed(b, a, out, *rest) if problem.swapped else completed(a, b, out, *rest)
+
+    return Bound([out], inputs, tuned, arguments)
+
+
 def _check_bias(a: Ints, b: Ints, bias: Ints) -> None:
     shape = result_shape(a, b)
     sizes = zip(reversed(bias), reversed(shape), strict=False)

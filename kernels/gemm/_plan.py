@@ -6,7 +6,7 @@ Everything here depends only on shapes, strides and dtypes.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 
@@ -29,7 +29,6 @@ class GemmProblem:
     spec: GemmSpec
 
 
-@lru_cache(maxsize=1024)
 def result_shape(a: Ints, b: Ints) -> Ints:
     """The shape of a product, as `np.matmul` has it."""
     problem = f"matmul cannot multiply shapes {a} and {b}"
@@ -49,11 +48,6 @@ def computed_in(dtype: np.dtype | str) -> str:
     """The dtype that kernels hold an array's elements in."""
     name = dtype if isinstance(dtype, str) else dtype.name
     return "float32" if name in HALVES else name
-
-
-def by_value(scalar: np.generic) -> np.generic:
-    """A scalar operand as the kernels take it."""
-    return scalar.astype(computed_in(scalar.dtype))
 
 
 def _accumulator(product: np.dtype) -> np.dtype:

@@ -8,6 +8,7 @@ from . import _programs as programs
 from ._functions import (
     argmax,
     argmin,
+    bind,
     layer_norm,
     log_softmax,
     max,
@@ -21,7 +22,8 @@ from ._functions import (
     var,
 )
 from ._operators import program_for
-from ._problem import COSTLY
+from ._problem import COSTLY, power_of_two
+from ._rows import bind_rows
 from ._rules import RULES, Recipe, ReducedAxes, Rows, dtype_name, rows_of, working_type
 
 __all__ = [
@@ -32,12 +34,15 @@ __all__ = [
     "Rows",
     "argmax",
     "argmin",
+    "bind",
+    "bind_rows",
     "dtype_name",
     "layer_norm",
     "log_softmax",
     "max",
     "mean",
     "min",
+    "power_of_two",
     "prod",
     "program_for",
     "programs",

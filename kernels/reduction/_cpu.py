@@ -11,6 +11,7 @@ import numpy as np
 from nbtune import OperationSet, autotune, cdiv, space
 
 from .._expr import register_dtype
+from .._operands import bits, dense, temporary
 from .._simd import VECTOR_BYTES
 from ._cpu_kernel import CpuTiling, kernel
 from ._problem import RowProblem, power_of_two
@@ -81,7 +82,9 @@ def _launch(task: Subproblem, strip: int, threads: int) -> RowLaunch:
         units = units // columns * cdiv(columns, width)
     tasks = min(problem.nbytes // _TASK_BYTES, threads * _TASKS_PER_THREAD)
     shares = max(1, min(units, tasks // parts))
-    return RowLaunch(spec, task.operands, np.array([units, shares, parts, width, *numbers, span]))
+    table = np.array([units, shares, parts, width, *numbers, span])
+    table.flags.writeable = False
+    return RowLaunch(spec, task.operands, table)
 
 
 @lru_cache(maxsize=4096)
@@ -99,21 +102,20 @@ def _parts(problem: RowProblem, tasks: int) -> int:
 @lru_cache(maxsize=4096)
 def _schedule(
     problem: RowProblem, strip: int, parts: int, threads: int
-) -> tuple[list[Any], ScratchSizes]:
-    """Each launch after its own shortcut to the kernel. With no `strip`, lanes run along rows."""
+) -> tuple[list[RowLaunch], ScratchSizes]:
+    """With no `strip`, lanes run along rows."""
     tasks, scratch = split(problem, parts, strip > 0)
-    return [(kernel.shortcut(), *_launch(task, strip, threads)) for task in tasks], scratch
+    return [_launch(task, strip, threads) for task in tasks], scratch
 
 
 def _run(
     problem: RowProblem, operands: tuple[Array, ...], team: Array, strip: int = 0, parts: int = 1
 ) -> None:
     launches, scratch = _schedule(problem, strip, parts, len(team))
-    if scratch:
-        operands += tuple([np.empty(*request) for request in scratch])
-    for launch, spec, chosen, numbers, _ in launches:
+    operands += tuple([bits(temporary(dense((n,), dtype, None), 0)) for n, dtype in scratch])
+    for spec, chosen, numbers, _ in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
-        launch(team, used, numbers, spec)
+        kernel(team, used, numbers, spec)
 
 
 def _idles_threads(problem: RowProblem, units: int, threads: int) -> bool:

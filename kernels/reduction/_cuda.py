@@ -11,7 +11,7 @@ from numba import cuda
 
 from nbtune import OperationSet, autotune, cdiv, space
 
-from .._operands import workspace
+from .._operands import bits, dense, temporary
 from ._cuda_kernel import LARGEST_BLOCK, WARP, WIDEST_ACCESS, CudaTiling, kernel
 from ._problem import JointAxis, RowProblem, power_of_two
 from ._schedule import RowLaunch, ScratchSizes, Subproblem, spec_for, split
@@ -154,8 +154,8 @@ def _run(
     problem: RowProblem, operands: tuple[Array, ...], stream: Any, size: int, parts: int = 1
 ) -> None:
     launches, scratch = _schedule(problem, size, parts)
-    if scratch:
-        operands += tuple(workspace(stream, *scratch))
+    device = operands[-1].layout.device
+    operands += tuple([bits(temporary(dense((n,), dtype, device), stream)) for n, dtype in scratch])
     for spec, chosen, numbers, grid in launches:
         used = tuple([operands[number] for number in chosen]) if scratch else operands
         kernel[grid, spec.tiling.block, stream](used, numbers, spec)

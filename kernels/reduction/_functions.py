@@ -2,48 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from nbtune import replayable
+from nbtune.library import Layout
 
 from .._expr import dtype_of
-from .._operands import Call, repeats
-from .._operands.caller import warn
-from .._operands.views import components
-from . import _rows
-from ._operators import program_for
+from .._operands import Array, Bound, Layouts, Operation, components
+from ._operators import frozen_operator, program_for
+from ._rows import bind_rows
 from ._rules import RULES, Axes, dtype_name, rows_of
 
-Array = Any
+_OPTIONS = {
+    **dict.fromkeys(RULES, ("axis", "keepdims")),
+    "var": ("axis", "keepdims", "ddof"),
+    **dict.fromkeys(("softmax", "log_softmax"), ("axis",)),
+    **dict.fromkeys(("layer_norm", "rms_norm"), ("eps",)),
+}
 
 
-def _run(
-    name: str, inputs: tuple[Array, ...], out: Array, stream: Any, device: Any, **options: Any
-) -> Array:
-    """`inputs` are x and, for a norm, its weight and bias."""
-    signature = repeats.signature(name, tuple(options.values()), stream, device, out, *inputs)
-    if (result := repeats.run(signature, out, *inputs)) is not None:
-        return result
-    call = Call(out, stream, device, **dict(zip(("x", "weight", "bias"), inputs, strict=False)))
-    recipe, (x, *parameters) = RULES[name](*call.inputs, **options), call.inputs
-    if recipe.warning:
-        warn(recipe.warning, RuntimeWarning)
-    dtypes = [None if array is None else array.dtype for array in parameters]
-    rows, (program, dtype, scalars) = recipe.rows, recipe.program(x.dtype, *dtypes)
+def _parts(layout: Layout) -> list[Layout]:
+    """The layouts of an array's `components`."""
+    if layout.dtype.kind != "c":
+        return [layout]
+    part, on_gpu = np.finfo(layout.dtype).dtype, layout.device is not None
+    starts = [(layout.misalignment + at) % 16 * on_gpu for at in (0, part.itemsize)]
+    return [Layout(layout.shape, layout.strides, part, layout.device, False, at) for at in starts]
 
-    def after_x(*parameters: Array) -> list[Any]:
-        return [*scalars, *[array for array in parameters if array is not None]]
 
-    def repeat(y: Array, x: Array, *parameters: Array) -> None:
-        bound([x, *after_x(*parameters)], (y,))
+def bind(name: str, layouts: Layouts, options: tuple[Any, ...]) -> Bound:
+    """One of `RULES`. The inputs are x and, for a norm, its weight and bias or None."""
+    x, *parameters = layouts.inputs
+    recipe = RULES[name](x, *parameters, **dict(zip(_OPTIONS[name], options, strict=True)))
+    program, dtype, scalars = recipe.program(x.dtype, *(each and each.dtype for each in parameters))
+    out = layouts.output(recipe.rows.shape, dtype, recipe.rows.order)
+    reads = [*_parts(x), *(scalar.dtype for scalar in scalars), *filter(None, parameters)]
+    rows = bind_rows(_parts(out), reads, program, recipe.rows.axes)
 
-    y = call.output(rows.shape, dtype, rows.order, strided=True, may_overlap=True)
-    operands = components(x) + after_x(*parameters)
-    bound = _rows.run(program, operands, components(y), rows.axes, call.stream)
-    if x.dtype.kind != "c" and not recipe.warning:
-        repeats.remember(signature, (out, *inputs), (y, *call.inputs), repeat, rows.order)
-    return call.finish()
+    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        given = [array for array in inputs[1:] if array is not None]
+        return rows.arguments(components(*outputs), [*components(inputs[0]), *scalars, *given])
+
+    return Bound([out], layouts.inputs, rows.tuned, arguments, recipe.warning)
+
+
+def bind_reduce(op: Callable[..., Any], layouts: Layouts, options: tuple[Any, ...]) -> Bound:
+    """`op` is a `frozen_operator`. The options are the identity, the axis and `keepdims`."""
+    (x,), (identity, axis, keepdims) = layouts.inputs, options
+    rows = rows_of(x, axis, "kept" if keepdims else "dropped")
+    program, operator = program_for(op, identity, dtype_name("x", x.dtype))
+    out = layouts.output(rows.shape, dtype_of(program.output_dtypes[0]), rows.order)
+    return bind_rows([out], [x], program, rows.axes, operator)
+
+
+_ARRAYS = {"layer_norm": ["x", "weight", "bias"], "rms_norm": ["x", "weight"]}
+_CALLS = {name: Operation(partial(bind, name), _ARRAYS.get(name, ["x"])).call for name in RULES}
+
+
+@lru_cache(maxsize=256)
+def _reduce_call(op: Callable[..., Any]) -> Callable[..., Array]:
+    return Operation(partial(bind_reduce, op), ["x"]).call
 
 
 @replayable
@@ -61,7 +83,7 @@ def sum(
     Integers and booleans are added in 64 bits, and half precision in float32. The rounding error
     does not grow with the number of elements.
     """
-    return _run("sum", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["sum"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -75,7 +97,7 @@ def prod(
     device: str | None = None,
 ) -> Array:
     """The product over the given axes, as `np.prod`."""
-    return _run("prod", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["prod"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -89,7 +111,7 @@ def mean(
     device: str | None = None,
 ) -> Array:
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
-    return _run("mean", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["mean"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -104,7 +126,7 @@ def var(
     device: str | None = None,
 ) -> Array:
     """The sum of squared deviations from the mean, divided by `count - ddof`, as `np.var`."""
-    return _run("var", (x,), out, stream, device, axis=axis, keepdims=keepdims, ddof=ddof)
+    return _CALLS["var"]((axis, keepdims, ddof), out, stream, device, x)
 
 
 @replayable
@@ -118,7 +140,7 @@ def max(
     device: str | None = None,
 ) -> Array:
     """The largest value over the given axes, as `np.max`: NaN if there is one."""
-    return _run("max", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["max"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -132,7 +154,7 @@ def min(
     device: str | None = None,
 ) -> Array:
     """The smallest value over the given axes, as `np.min`: NaN if there is one."""
-    return _run("min", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["min"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -149,7 +171,7 @@ def argmax(
 
     Over several axes it is the index among them, flattened in C order.
     """
-    return _run("argmax", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["argmax"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -163,7 +185,7 @@ def argmin(
     device: str | None = None,
 ) -> Array:
     """The index of the first smallest value, or of the first NaN. See `argmax`."""
-    return _run("argmin", (x,), out, stream, device, axis=axis, keepdims=keepdims)
+    return _CALLS["argmin"]((axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -184,14 +206,7 @@ def reduce(
     commutative. `identity` is the value that `op` ignores, and the result for no elements. The
     result has the dtype of `x`, or for a ufunc that of its own `reduce`.
     """
-    call = Call(out, stream, device, x=x)
-    rows = rows_of(call.inputs[0], axis, "kept" if keepdims else "dropped")
-    program, operator = program_for(op, identity, dtype_name("x", call.inputs[0].dtype))
-    y = call.output(
-        rows.shape, dtype_of(program.output_dtypes[0]), rows.order, strided=True, may_overlap=True
-    )
-    _rows.run(program, call.inputs, [y], rows.axes, call.stream, operator)
-    return call.finish()
+    return _reduce_call(frozen_operator(op))((identity, axis, keepdims), out, stream, device, x)
 
 
 @replayable
@@ -202,7 +217,7 @@ def softmax(
 
     Elements masked with -inf give 0, and a row of nothing else gives NaN. Integers give float64.
     """
-    return _run("softmax", (x,), out, stream, device, axis=axis)
+    return _CALLS["softmax"]((axis,), out, stream, device, x)
 
 
 @replayable
@@ -210,7 +225,7 @@ def log_softmax(
     x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
 ) -> Array:
     """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
-    return _run("log_softmax", (x,), out, stream, device, axis=axis)
+    return _CALLS["log_softmax"]((axis,), out, stream, device, x)
 
 
 @replayable
@@ -228,7 +243,7 @@ def layer_norm(
 
     If `weight` or `bias` has several axes, over that many. The result has the dtype of `x`.
     """
-    return _run("layer_norm", (x, weight, bias), out, stream, device, eps=eps)
+    return _CALLS["layer_norm"]((eps,), out, stream, device, x, weight, bias)
 
 
 @replayable
@@ -242,4 +257,4 @@ def rms_norm(
     device: str | None = None,
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
-    return _run("rms_norm", (x, weight), out, stream, device, eps=eps)
+    return _CALLS["rms_norm"]((eps,), out, stream, device, x, weight)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import deepcopy
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,28 @@ _SYNONYMS: dict[Any, str] = {
 }
 
 _MOST_REMEMBERED = 256
+
+
+_frozen: dict[Hashable, tuple[Snapshot, Any]] = {}
+
+
+def frozen_operator(op: Any) -> Any:
+    """`op` in a form that never changes. It is the same object until what `op` reads changes."""
+    if not callable(op):
+        raise TypeError(f"op must be a function of two values, or a ufunc, not {op!r}")
+    if type(function := getattr(op, "py_func", op)) is not FunctionType:
+        return op if isinstance(op, np.ufunc | BuiltinFunctionType) else _jit(op)
+    # A lambda that is written in the call is a new object each time.
+    has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    key = function if has_state else (function.__code__, id(function.__globals__))
+    if (known := _frozen.get(key)) is None or known[0].has_changed():
+        if len(_frozen) >= _MOST_REMEMBERED:
+            _frozen.clear()
+        known = _frozen[key] = (
+            (snapshot := Snapshot(function)),
+            _jitted(snapshot, function.__code__),
+        )
+    return known[1]
 
 
 def _jit(op: Callable[..., Any]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from .._expr import DTYPES, Program, dtype_of, variable
-from .._operands.views import order_of
+from .._operands import order_of
 from . import _programs as programs
 
 Shape = tuple[int, ...]
@@ -62,7 +62,6 @@ def rows_of(x: Shaped, axis: Any, result: ReducedAxes) -> Rows:
     return _rows(x.shape, x.strides, axis, result)
 
 
-@lru_cache(maxsize=4096)
 def _rows(shape: Shape, strides: Shape, axis: Any, result: ReducedAxes) -> Rows:
     rank = len(shape)
     if axis is None or (not rank and axis in (0, -1)):
@@ -82,7 +81,6 @@ def _rows(shape: Shape, strides: Shape, axis: Any, result: ReducedAxes) -> Rows:
     return Rows(axes, length, sizes, None if order == tuple(range(len(left))) else order, result)
 
 
-@lru_cache(maxsize=256)
 def dtype_name(name: str, dtype: np.dtype) -> str:
     """An argument's dtype as programs name it."""
     if dtype.name not in DTYPES:
@@ -93,7 +91,6 @@ def dtype_name(name: str, dtype: np.dtype) -> str:
     return dtype.name
 
 
-@lru_cache(maxsize=256)
 def working_type(dtype: np.dtype) -> type[np.floating[Any]]:
     """The type of the scalars, such as `eps`, that go with data of `dtype`."""
     return dtype_of(programs.working_dtype(dtype_name("x", dtype))).type

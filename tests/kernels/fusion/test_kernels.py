@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from kernels.gemm._product import bind_product
 from numba.core import event
 
 import kernels
@@ -12,7 +13,6 @@ import nbtune
 from kernels.conv._reference import depthwise as convolve
 from kernels.fusion import _launch
 from kernels.fusion._steps import MOST_ARRAYS
-from kernels.gemm._product import bind_product
 from kernels.reduction import _rows
 from tests import standin
 from tests.kernels.helpers import assert_close, both_devices, fetch, launched_kernels, place, poison

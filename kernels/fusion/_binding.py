@@ -1,0 +1,162 @@
+"""Binds one step to the library's kernels, in a race with its unfused form if that could win."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtune import OperationSet
+from nbtune.library import Layout
+
+from .. import conv
+from .._expr import REDUCTIONS, Program, dtype_of, variable
+from .._operands import Bound, Layouts, Shape, dense, temporary
+from .._simd import team
+from ..gemm import bind_product
+from ..reduction import COSTLY, bind_rows, power_of_two
+from ._steps import Kernel
+
+LEAST_RACED = 1 << 14  # elements; on fewer, one more launch costs more than it could save
+
+
+class Part(NamedTuple):
+    """What fills one temporary array from some of a step's inputs."""
+
+    bound: Bound
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Alternatives:
+    """A step as one launch, and as `parts` followed by `rest`, which takes them after `kept`."""
+
+    key: str
+    whole: Bound
+    parts: tuple[Part, ...]
+    kept: tuple[int, ...]
+    rest: Bound
+
+
+def _key(meta: Any) -> str:
+    threads = f" threads={len(team())}" if isinstance(meta["outputs"][0], np.ndarray) else ""
+    return meta["step"].key + threads
+
+
+# Each side's kernels are checked in their own races. The two may add in different orders, which a
+# comparison or a floor in the user's code turns into different, equally right answers.
+race = OperationSet("fusion", key=[_key], outputs=["outputs"], check=False)
+
+
+@race.candidate
+def fused(step: Alternatives, inputs: Any, outputs: Any, stream: int = 0) -> None:
+    step.whole.launch(outputs, inputs, stream)
+
+
+@race.candidate
+def unfused(step: Alternatives, inputs: Any, outputs: Any, stream: int = 0) -> None:
+    made = [temporary(part.bound.outputs[0], stream) for part in step.parts]
+    for part, array in zip(step.parts, made, strict=True):
+        part.bound.launch([array], [inputs[number] for number in part.inputs], stream)
+    step.rest.launch(outputs, [*(inputs[number] for number in step.kept), *made], stream)
+
+
+def _name(kernel: Kernel) -> str:
+    axes = kernel.axes
+    shapes = ["x".join(str(power_of_two(n)) for n in each.shape) or "1" for each in kernel.inputs]
+    work = f"matmul tf32={kernel.product.options['tf32']}" if kernel.product else f"axes={axes}"
+    return f"{work} #{kernel.program.digest[:8]} {','.join(shapes)}"
+
+
+def _without_epilogue(kernel: Kernel, whole: Bound, tf32: bool) -> Alternatives | None:
+    """A costly epilogue takes registers from the product, and runs on its narrow tiles."""
+    if not any(step.op in COSTLY for step in kernel.program.steps):
+        return None
+    total, *operands = map(variable, kernel.program.inputs)
+    rest = Program.of([*operands, total], kernel.program(total, *operands))
+    sums = dense(kernel.shape, dtype_of(total.dtype), whole.device)
+    bare = bind_product(sums, whole.inputs[:2], Program.of([total], [total]), tf32)
+    return Alternatives(
+        _name(kernel),
+        whole,
+        (Part(bare, (0, 1)),),
+        tuple(range(2, len(kernel.inputs))),
+        bind_rows(whole.outputs, [*whole.inputs[2:], sums], rest, None),
+    )
+
+
+def _without_repeats(kernel: Kernel, whole: Bound) -> Alternatives | None:
+    """Fusing repeats the work on an operand for every element that it is broadcast to."""
+    program = kernel.program
+    inputs = list(map(variable, program.inputs))
+    values = program.values(*inputs)
+    # For each value, the inputs that it depends on; None if it needs a whole row.
+    sources: list[frozenset[int] | None] = [frozenset([i]) for i in range(len(inputs))]
+    is_costly = [False] * len(inputs)
+    for step in program.steps:
+        needs = [sources[number] for number in step.args]
+        needs_row = step.op in (*REDUCTIONS, "position") or None in needs
+        sources.append(None if needs_row else frozenset().union(*filter(None, needs)))
+        is_costly.append(step.op in COSTLY or any(is_costly[number] for number in step.args))
+
+    def shape(number: int) -> Shape:
+        if (numbers := sources[number]) is None:
+            return kernel.shape
+        return np.broadcast_shapes(*(kernel.inputs[i].shape for i in numbers))
+
+    def is_repeated(number: int) -> bool:
+        return is_costly[number] and 1 < math.prod(shape(number)) < math.prod(kernel.shape)
+
+    users = enumerate(program.steps, len(inputs))
+    cuts = {arg for at, step in users if not is_repeated(at) for arg in step.args}
+    cuts = set(filter(is_repeated, cuts))
+    parts = []
+    for cut in sorted(cuts):
+        used = tuple(sorted(sources[cut] or ()))
+        part = Program.of([inputs[i] for i in used], [values[cut]])
+        out = dense(shape(cut), dtype_of(values[cut].dtype), whole.device)
+        parts.append(Part(bind_rows([out], [whole.inputs[i] for i in used], part, None), used))
+    if not parts:
+        return None
+    given = [*inputs, *(values[cut] for cut in sorted(cuts))]
+    rest = bind_rows(
+        whole.outputs,
+        [*whole.inputs, *(part.bound.outputs[0] for part in parts)],
+        Program.of(given, [values[i] for i in program.outputs]),
+        kernel.axes,
+        kernel.operator,
+    )
+    return Alternatives(_name(kernel), whole, tuple(parts), tuple(range(len(inputs))), rest)
+
+
+def _check_for_cpu(kernel: Kernel) -> None:
+    """Raise unless the CPU's kernels can run this one."""
+    arrays = [node for node, _ in (*kernel.inputs, *kernel.outputs) if node.kind != "scalar"]
+    if kernel.product and any(node.dtype.name == "bfloat16" for node in arrays):
+        raise TypeError(
+            f"a {kernel.product.kind} reads or writes bfloat16, which needs CUDA; "
+            f"on the CPU, use float32"
+        )
+
+
+def bind_kernel(kernel: Kernel, outputs: Sequence[Layout], inputs: Sequence[Any]) -> Bound:
+    """A step, for operands of these layouts. A convolution takes None where it has no bias."""
+    product, is_large = kernel.product, math.prod(kernel.shape) >= LEAST_RACED
+    if (device := outputs[0].device) is None:
+        _check_for_cpu(kernel)
+    if product is None:
+        whole = bind_rows(outputs, inputs, kernel.program, kernel.axes, kernel.operator)
+        step = _without_repeats(kernel, whole) if is_large else None
+    elif product.kind == "matmul":
+        tf32 = product.options["tf32"]
+        whole = bind_product(outputs[0], inputs, kernel.program, tf32)
+        step = _without_epilogue(kernel, whole, tf32) if is_large else None
+    else:  # Bound by memory, a convolution has time to spare for any activation.
+        options = conv.ConvOptions(**product.options | {"activation": kernel.program})
+        return conv.bind(Layouts([*inputs, None][:3], outputs, device), options)
+    if step is None:
+        return whole
+    return Bound(outputs, inputs, race, lambda writes, reads: (step, tuple(reads), tuple(writes)))
