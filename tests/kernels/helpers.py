@@ -14,8 +14,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from kernels._operands import address, flat
-from kernels._operands.views import device_view
+import nbtune
+from kernels._operands import flat
+from kernels._operands.views import byte_view
+from nbtune.library import address, view_of
 
 ARCHITECTURES = ((7, 5), (8, 0), (8, 9), (9, 0), (12, 0))
 
@@ -24,9 +26,14 @@ both_devices = pytest.mark.parametrize("device", ["cpu", "cuda"])
 _ALIGNMENT = 256  # of a device allocation
 
 
+def device_view(array, shape, strides, dtype, offset=0):
+    """A Numba array over a device array's memory, with `strides` and `offset` in bytes."""
+    return nbtune.as_array(byte_view(view_of(array), shape, strides, np.dtype(dtype), offset))
+
+
 def _bytes(array):
     """The memory from an array's first element to its last."""
-    span = flat(array)[0]
+    span = flat(view_of(array))
     if isinstance(span, np.ndarray):
         return span.view(np.uint8)
     return device_view(span, (span.size * span.dtype.itemsize,), (1,), np.uint8)
