@@ -4,10 +4,10 @@ Each public name is imported when it is first used, which keeps `import nbtune` 
 """
 
 import importlib
-import time
 from typing import TYPE_CHECKING, Any
 
 from . import _numpy_compat
+from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._arrays import as_array, stream_of
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from ._workloads.tuning import tune
     from ._workloads.workload import Workload, record
 
-__version__ = "0.1.0"
-_IMPORTED_AT = time.time()
 __all__ = [
     "Batch",
     "Builder",

@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING, Any
 
 import numba
 
-from .. import __version__, _numba
+from .. import _numba
 from .._config import constant_key
 from .._errors import TuningError
 from .._source.folding import fold
 from .._source.inputs import Inputs
 from .._store import code
+from .._version import __version__
 from .base import Compiled, Target
 
 if TYPE_CHECKING:

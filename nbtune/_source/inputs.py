@@ -31,8 +31,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _IMPORTED_AT, _numba
+from .. import _numba
 from .._numba import Built, Registration
+from .._version import IMPORTED_AT
 from .checksum import is_opaque, read
 from .extensions import LIBRARY, Extensions, Origin, home, origin
 from .folding import closure_of
@@ -233,6 +234,8 @@ class Inputs:
             return value
         if kind is tuple:
             return tuple([self._describe(item, node) for item in value])
+        if isinstance(value, np.dtype) and value.fields is value.metadata is None:
+            return ["dtype", str(value)]  # One that was unpickled is not the same object.
         if id(value) in node.seen:
             return ["again", node.seen[id(value)][0]]
         node.seen[id(value)] = len(node.seen), value
@@ -441,7 +444,7 @@ def _library_digest() -> str:
     """Stands for the kernel library, whose constants depend only on the processor."""
     files = sorted(Path(sys.modules[LIBRARY].__path__[0]).rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    if any(_IMPORTED_AT < path.stat().st_mtime <= time.time() for path in files):
+    if any(IMPORTED_AT < path.stat().st_mtime <= time.time() for path in files):
         raise _Unknown("the kernel library's files have changed since they were imported")
     return digest
 

@@ -77,6 +77,8 @@ class MachineExecutor:
     def open(self) -> None:
         """Learn each task's address on this machine's devices, and resume from the store."""
         tuning, weights = self._tuning, collections.Counter[str]()
+        if type(tuning.runner) is Runner:
+            self._lanes["run"].submit(self._start_measuring_process)
         for recorded in tuning.recorded:
             try:
                 blank, device = self._call(recorded, "build", _introduce)
@@ -131,16 +133,26 @@ class MachineExecutor:
             recorded, task, record, {winner.id: best} if winner and best is not None else {}
         )
 
-    def _call(
-        self, recorded: RecordedTask, lane: str, step: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        tuning, settings = self._tuning, self._tuning.settings
+    def _request(self, recorded: RecordedTask, step: Callable[..., Any], *args: Any) -> Request:
         if (job := recorded.job) is None:
             raise RuntimeError(recorded.problem)
         # A worker that imports a kernel may not see the globals that this process has set.
         is_ours = self._machine.is_local and job.replay.geometry is not None
         checksum = job.replay.function()[1] if is_ours else None
-        request = Request(step, job, arguments, settings.cache_dir, settings.device, checksum)
+        settings = self._tuning.settings
+        return Request(step, job, args, settings.cache_dir, settings.device, checksum)
+
+    def _start_measuring_process(self) -> None:
+        """Importing and loading take seconds, which can pass while the other process does so."""
+        tuning = self._tuning
+        with contextlib.suppress(Exception):  # The same request in `open` reports any error.
+            request = _pickled(self._request(tuning.recorded[0], _introduce))
+            self._machine.call("run", request, tuning.timeout, tuning.deadline - time.monotonic())
+
+    def _call(
+        self, recorded: RecordedTask, lane: str, step: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        tuning, request = self._tuning, self._request(recorded, step, *arguments)
         seconds = tuning.deadline - time.monotonic()
         if recorded not in tuning.unportable:
             try:

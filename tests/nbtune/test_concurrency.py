@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,22 @@ def test_a_config_that_hangs_is_named_skipped_and_in_the_end_left_alone(tmp_path
     out, err = run(STALLING, folder=tmp_path, env=env)
     assert out == "2\n" and err.count("stalled") == 1  # In a process of its own.
     assert run(STALLING, folder=tmp_path, env=env) == ("2\n", "")
+
+
+@pytest.mark.sweep
+def test_a_second_chance_imports_a_kernel_whose_globals_cannot_be_pickled(tmp_path):
+    module = textwrap.dedent(STALLING).replace("if A == 1", "if not lock.locked() and A == 1")
+    module = module.replace("print(kernel())", "import threading; lock = threading.Lock()")
+    (tmp_path / "stalling.py").write_text(module)
+    source, env = (
+        "import stalling; print(stalling.kernel())",
+        standin.environment() | {"STALL": "1"},
+    )
+    process = start(source, folder=tmp_path, env=env)
+    assert process.stdout.readline() == "stalled\n"
+    process.kill()
+    finish(process, status=-9)
+    assert [run(source, folder=tmp_path, env=env)[0] for _ in range(2)] == ["2\n"] * 2
 
 
 def test_one_outside_kill_does_not_condemn_a_config(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import threading
 import time
 
@@ -15,7 +16,16 @@ from nbtune._processes import outlines
 from nbtune._store.records import FormatError
 from nbtune._workloads import file
 from tests import standin
-from tests.nbtune.helpers import by_return_value, costed, make_saxpy, ramp, records, run, saxpy_grid
+from tests.nbtune.helpers import (
+    by_return_value,
+    costed,
+    make_saxpy,
+    no_warnings,
+    ramp,
+    records,
+    run,
+    saxpy_grid,
+)
 
 bowl_log = []
 
@@ -41,6 +51,32 @@ def gather_with_inputs(x, indices, A):
 @nbtune.replayable
 def library_function(x, scale=1):
     return bowl(np.repeat(x, scale))
+
+
+@autotune(space(SLIP=[1, 1.0001, 2]), ["x"], rtol=0.01, do_bench=lambda call: 1)
+def scaled(x, out, SLIP):
+    out[:] = x * SLIP
+
+
+@nbtune.replayable
+def deep_model(x):
+    bowl(x)
+    scaled(x * np.inf, np.empty_like(x))
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def to_state(self):
+        return self.state
+
+    from_state = classmethod(lambda cls, state: cls(state))
+
+
+@autotune(space(A=[1]))
+def holding(holder, A):
+    pass
 
 
 def recorded(*sizes):
@@ -219,6 +255,84 @@ def test_a_file_has_shapes_but_no_data_and_says_what_needs_real_data(tmp_path):
         library_function(x, scale=2)
 
 
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        (Holder({"shape": [2, 3], "steps": [{"at": n} for n in range(40)]}), ""),
+        (Holder({"layers": [{"w": np.ones((20, 4)).tolist()}]}), "list of data"),
+        (Holder({"w": np.ones(2)}), "cannot hold the state"),
+        (np.ones((20, 4), int).tolist(), "list of data"),
+    ],
+)
+def test_data_in_lists_and_states_stays_out_of_a_file(tmp_path, value, problem):
+    with nbtune.record() as workload:
+        holding(value)
+    with pytest.warns(nbtune.TuningWarning, match=problem) if problem else no_warnings():
+        workload.save(path := tmp_path / "workload.json")
+    assert ("args" in json.loads(path.read_text())["tasks"][0]) == (not problem)
+
+
+def test_values_that_overflow_on_the_way_do_not_blind_the_check():
+    with nbtune.record() as workload:
+        deep_model(np.ones(9))
+    with pytest.warns(nbtune.CheckWarning, match="SLIP=2"):
+        nbtune.tune(workload, max_trials_per_task=3)
+
+
+def test_code_is_shared_between_equal_dtypes_as_a_worker_unpickles_them(cache_dir):
+    def code_files(first, second):
+        @nbtune.specialize
+        @njit
+        def typed():
+            return np.ones(1, first)[0] + np.ones(1, second)[0]
+
+        typed()
+        return sorted(cache_dir.glob("nbtune-code/**/*"))
+
+    dtype = np.dtype("f4")
+    assert (stored := code_files(dtype, dtype))
+    assert code_files(dtype, pickle.loads(pickle.dumps(dtype))) == stored
+
+
+@pytest.mark.standin
+def test_workers_tune_on_the_gpu_where_the_call_was(tmp_path):
+    source = """
+        import numpy as np, nbtune
+        from numba import cuda
+
+        @nbtune.autotune(nbtune.space(block=[32, 64]), ["x"])
+        @cuda.jit
+        def double(x):
+            i = cuda.grid(1)
+            if i < x.size:
+                x[i] *= 2
+
+        @nbtune.replayable
+        def function(x):
+            double.forall(x.size)(x)
+
+        def program():
+            with cuda.gpus[1]:
+                far, further = cuda.to_device(np.ones(9)), cuda.to_device(np.ones(10))
+                double.forall(11)(np.ones(11))
+            double.forall(9)(far)
+            function(further)
+            function(cuda.to_device(np.ones(10)))
+
+        if __name__ == "__main__":
+            with nbtune.record() as workload:
+                program()
+            workload.save("workload.json")
+            report = nbtune.tune("workload.json")
+            print(report.errors, *(task.device.split()[-1] for task in report.tasks))
+            with nbtune.settings(mode="strict"):
+                program()
+    """
+    env = standin.environment(devices="H100,T4")
+    out, _ = run(source, folder=tmp_path, env=env, cwd=tmp_path)
+    assert out == "0 (sm_75) (sm_75) (sm_75) (sm_90)\n"
+
+
 def test_made_up_arrays_lie_as_the_real_ones_did():
     memory = np.zeros(100, "f4")
     frozen = np.ones((2, 3), [("a", "f2"), ("b", "i8")]).T
@@ -239,6 +353,7 @@ def test_made_up_arrays_lie_as_the_real_ones_did():
     [
         ('"version": 2', '"version": 3', "upgrade nbtune"),
         ('"calls": 1', '"calls": "many"', r"tasks\[0\].calls must be a whole number"),
+        ('"calls": 1', '"calls": 1, "same_call_as": 0', "number of an earlier call"),
         ('"float64"', '"float65"', r"tasks\[0\].args\[0\] is not a valid argument"),
         ('"shape": [2]', '"shape": [2, 2]', "shape and strides"),
     ],
