@@ -15,6 +15,7 @@ from ._gpu import (
     choose_stream,
     common_device,
     current_device,
+    despite_capture,
     on_device,
     ordered,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "common_device",
     "current_device",
     "dense_strides",
+    "despite_capture",
     "extent",
     "on_device",
     "ordered",

@@ -11,7 +11,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numba import cuda
@@ -24,6 +24,7 @@ from nbtune.library import (
     Layout,
     call_driver,
     capture_of,
+    despite_capture,
     extent,
     on_device,
 )
@@ -57,17 +58,6 @@ class Lease(cuda.MemoryPointer):
 
     def __del__(self) -> None:
         self.block.pool.give_back(self.block)
-
-
-@contextlib.contextmanager
-def _despite_capture() -> Iterator[None]:
-    """Let this thread allocate, free and copy while a CUDA graph is being captured."""
-    relaxed = binding.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    earlier = call_driver("cuThreadExchangeStreamCaptureMode", relaxed)
-    try:
-        yield
-    finally:
-        call_driver("cuThreadExchangeStreamCaptureMode", earlier)
 
 
 class Pool:
@@ -106,7 +96,7 @@ class Pool:
 
     def trim(self, most: float) -> None:
         """Free idle blocks, those of the sizes that came first, until at most so many bytes are."""
-        with on_device(self.device), _despite_capture():
+        with on_device(self.device), despite_capture():
             for shelf, blocks in list(self._idle.items()):
                 with contextlib.suppress(IndexError):
                     while shelf[2] is None and self._idle_bytes > most:
@@ -123,7 +113,7 @@ class Pool:
 
     def _allocate(self, shelf: Shelf) -> Block:
         self.streams.add(shelf[1])
-        with on_device(self.device), _despite_capture():
+        with on_device(self.device), despite_capture():
             try:
                 block = Block(self, shelf)
             except CudaAPIError as error:
@@ -138,7 +128,7 @@ class Pool:
     def constant(self, size: int, fill: Callable[[int, int], object], stream: int) -> Block:
         """A block that `fill(address, stream)` writes now, for the graph that `stream` captures."""
         block = self._allocate((size, stream, capture_of(stream, self.device), 0))
-        with on_device(self.device), _despite_capture():
+        with on_device(self.device), despite_capture():
             aside = call_driver("cuStreamCreate", binding.CUstream_flags.CU_STREAM_NON_BLOCKING)
             fill(block.address, int(aside))
             call_driver("cuStreamSynchronize", aside)

@@ -417,6 +417,7 @@ cuda = SimpleNamespace(
     _sleep=lambda cycles: None,  # the stand-in holds all work back already
     current_device=_gpu.current_device,
     current_stream=_current_stream,
+    default_generators=(),
     default_stream=lambda device=None: _ExternalStream(0, device),
     device=_on_device,
     device_count=_gpu.device_count,
@@ -437,4 +438,5 @@ autograd = SimpleNamespace(
     graph=SimpleNamespace(increment_version=_increment_version),
     forward_ad=SimpleNamespace(_current_level=-1),
 )
+default_generator = SimpleNamespace()  # nothing draws from it
 compiler = SimpleNamespace(is_compiling=lambda: False)
