@@ -67,7 +67,7 @@ def is_array(value: Any) -> bool:
 
 def check_meaning(name: str, array: object) -> None:
     """Refuse a subclass of `ndarray` that may compute otherwise, as `np.matrix` does for `*`."""
-    if isinstance(array, np.ndarray) and _adds_behaviour(type(array)):
+    if isinstance(array, np.ndarray) and _adds_behaviour(type(array).__mro__):
         take(name, array)  # It has a better hint for some.
         raise TypeError(
             f"{name} is a {type(array).__name__}, whose operations may differ from those of a "
@@ -76,8 +76,8 @@ def check_meaning(name: str, array: object) -> None:
 
 
 @cache
-def _adds_behaviour(kind: type) -> bool:
-    own = [base for base in kind.__mro__ if base not in np.memmap.__mro__]
+def _adds_behaviour(bases: tuple[type, ...]) -> bool:
+    own = [base for base in bases if base not in np.memmap.__mro__]
     return any(
         hasattr(type(member), "__get__") and name not in _HARMLESS
         for base in own

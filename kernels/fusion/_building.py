@@ -10,18 +10,27 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._expr import Expr, Program, dtype_of, name_of, variable
 from .._operands import has_memory, take
 from .._tracing import TRACE
 from ..reduction import Rows
-from . import _graph
 from ._arguments import leaves, mapped
-from ._graph import ARITHMETIC, Node, is_number, make
+from ._graph import (
+    ARITHMETIC,
+    BINARY_OPERATORS,
+    COMPARISON_OPERATORS,
+    UNARY_OPERATORS,
+    Node,
+    is_number,
+    make,
+)
 
+Given = Union[Node, "Number", ArrayLike]  # what a traced function may pass as an array
 Kind = Any  # a dtype's name, or `int` or `float` for a Python number, which widens nothing
 
 _NOT_THE_USERS = ("nbtune", "numpy")
@@ -70,7 +79,7 @@ class Number:
     def __bool__(self) -> bool:
         return calculate("truth", self).pinned()
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> np.ndarray:
         return np.array(self.escaped(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -136,10 +145,9 @@ def _forwarded(function: Callable[..., Any], read: Callable[[Number], Any]) -> C
 
 def _define_methods() -> None:
     methods = {
-        op: _operator(op)
-        for op in (*_graph.UNARY_OPERATORS, *_graph.BINARY_OPERATORS, *_graph.COMPARISON_OPERATORS)
+        op: _operator(op) for op in (*UNARY_OPERATORS, *BINARY_OPERATORS, *COMPARISON_OPERATORS)
     }
-    methods |= {f"r{op}": _operator(op, reflected=True) for op in _graph.BINARY_OPERATORS}
+    methods |= {f"r{op}": _operator(op, reflected=True) for op in BINARY_OPERATORS}
     methods["divmod"] = lambda a, b: (a // b, a % b)
     methods["rdivmod"] = lambda b, a: (a // b, a % b)
     exact: Sequence[Any] = (operator.index, hash, repr, str, format)
@@ -153,7 +161,7 @@ def _define_methods() -> None:
 _define_methods()
 
 
-def array(value: Any) -> Node:
+def array(value: Given) -> Node:
     """A node for anything that NumPy takes as an array."""
     if isinstance(value, Node):
         return value
@@ -177,13 +185,13 @@ def kind_of(value: Any) -> Kind:
     return "bool" if isinstance(value, bool) else int if isinstance(value, int) else float
 
 
-def scalar(number: Any, dtype: Any) -> Node:
+def scalar(number: Any, dtype: DTypeLike) -> Node:
     """A number that kernels receive by value, so that another one compiles nothing."""
     return make("scalar", node_of(number), dtype=dtype_of(name_of(dtype)))
 
 
 def _by_value(value: Any) -> bool:
-    # Once an argument has been through math.sqrt, any constant may depend on it.
+    # A constant may have changed before, or depend on an argument that went through math.sqrt.
     return type(value) is Number or (is_number(value) and TRACE.get().by_value)
 
 
@@ -209,7 +217,7 @@ def reduction(
     build: Callable[..., Expr],
     operands: Sequence[Node | None],
     rows: Rows,
-    operator: Any = None,
+    operator: Callable[..., Any] | None = None,
 ) -> Node:
     """The node `build(*operands)` over the rows of the first operand."""
     values = [None if node is None else variable(node.dtype) for node in operands]
@@ -219,6 +227,6 @@ def reduction(
     return make("reduction", *nodes, name=name, **options)
 
 
-def cast(x: Node, dtype: Any, name: str = "astype") -> Node:
+def cast(x: Node, dtype: DTypeLike, name: str = "astype") -> Node:
     """A copy of `x` in `dtype`."""
     return elementwise(name, lambda value: value.astype(dtype), [x])

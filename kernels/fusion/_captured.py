@@ -58,6 +58,8 @@ class Watched:
         return copy.deepcopy(self._array)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "base":
+            raise NotImplementedError  # It leads to elements that are not watched.
         if name not in _OF_LAYOUT and name not in _VIEWING:
             return getattr(self._elements, name)
         if callable(getattr(self._array, name)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -129,7 +129,7 @@ class Graph(NamedTuple):
         return outline
 
 
-def _work_of(node: Node) -> Hashable:
+def _work_of(node: Node) -> tuple[object, ...]:
     """All that a node does, apart from its arguments and any captured array."""
     options = [
         id(value) if name == "operator" else (type(value), repr(value))
@@ -157,7 +157,7 @@ def make(kind: str, *args: Node, name: str = "", **options: Any) -> Node:
     return Node(kind, name or kind, args, options, *RULES[kind](*args, **options))
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Whether `value` is one of Python's or NumPy's real scalars."""
     kind = type(value)
     return issubclass(kind, int | float | np.bool_ | np.integer | np.floating) or (
@@ -190,12 +190,12 @@ def _number() -> Signature:
     return _NO_ARRAY
 
 
-def _literal(*, value: Any) -> Signature:
+def _literal(*, value: object) -> Signature:
     _require(is_number(value), f"{value!r} is not a number")
     return _NO_ARRAY
 
 
-def _guard(number: Node, *, value: Any) -> Signature:
+def _guard(number: Node, *, value: object) -> Signature:
     return _literal(value=value)
 
 
@@ -235,7 +235,7 @@ def _elementwise(*args: Node, program: Program) -> Signature:
 
 
 def _reduction(
-    x: Node, *others: Node, program: Program, axes: Shape, result: ReducedAxes, operator: Any
+    x: Node, *others: Node, program: Program, axes: Shape, result: ReducedAxes, operator: object
 ) -> Signature:
     _require(result in ("dropped", "kept", "whole"), f"unknown result {result!r}")
     dtype, rows = _result_of(program, (x, *others)), rows_of(x, _sizes(axes), result)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbtune.library import warn
 
@@ -16,25 +17,42 @@ from ..conv import pair
 from ..gemm import PRECISIONS, epilogue_for
 from ..reduction import RULES, Recipe, program_for, programs, working_type
 from . import _numpy
-from ._building import array, concrete, is_scalar, kind_of, operand, reduction, scalar, untraceable
+from ._building import (
+    Given,
+    array,
+    concrete,
+    is_scalar,
+    kind_of,
+    operand,
+    reduction,
+    scalar,
+    untraceable,
+)
 from ._graph import Node, make
 
+Axes = int | tuple[int, ...] | None
 Build = Callable[..., Expr]
 
 
-def _recipe(rule: str, x: Node, axis: Any, **options: Any) -> Recipe:
+def _recipe(rule: str, x: Node, axis: Axes, **options: Any) -> Recipe:
     return RULES[rule](x, concrete(axis), **options)
 
 
-def _node(name: str, recipe: Recipe, x: Node, *parameters: Node | None, dtype: Any = None) -> Node:
+def _node(
+    name: str, recipe: Recipe, x: Node, *parameters: Node | None, dtype: DTypeLike | None = None
+) -> Node:
     """`dtype` is NumPy's argument, which converts the elements and the result."""
     if recipe.warning:
         warn(recipe.warning, RuntimeWarning)
-    kind = working_type(x.dtype if dtype is None else np.dtype(dtype))
-    operands = [x, *(scalar(number, kind) for number in recipe.numbers), *parameters]
+    working = x.dtype if dtype is None else np.dtype(dtype)
+    operands = [
+        x,
+        *(scalar(number, working_type(working)) for number in recipe.numbers),
+        *parameters,
+    ]
 
     def converted(value: Expr, *others: Expr) -> Expr:
-        return recipe.build(value.astype(dtype), *others).astype(dtype)
+        return recipe.build(value.astype(working), *others).astype(working)
 
     return reduction(name, recipe.build if dtype is None else converted, operands, recipe.rows)
 
@@ -42,7 +60,7 @@ def _node(name: str, recipe: Recipe, x: Node, *parameters: Node | None, dtype: A
 def _plain(name: str, rule: str = "", build: Build | None = None) -> Callable[..., Node]:
     """NumPy's function `name`. One that the library lacks has another's `rule` and own `build`."""
 
-    def run(a: Node, axis: Any = None, *, keepdims: Any = False) -> Node:
+    def run(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         recipe = _recipe(rule or name, a, axis, keepdims=keepdims)
         return _node(name, recipe._replace(build=build or recipe.build), a)
 
@@ -50,7 +68,9 @@ def _plain(name: str, rule: str = "", build: Build | None = None) -> Callable[..
 
 
 def _accumulating(name: str) -> Callable[..., Node]:
-    def run(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Node:
+    def run(
+        a: Node, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> Node:
         return _node(name, _recipe(name, a, axis, keepdims=keepdims), a, dtype=dtype)
 
     return run
@@ -58,7 +78,12 @@ def _accumulating(name: str) -> Callable[..., Node]:
 
 def _spread(name: str, build: Build) -> Callable[..., Node]:
     def run(
-        a: Node, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False
+        a: Node,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
     ) -> Node:
         recipe = _recipe("var", a, axis, keepdims=keepdims, ddof=ddof)
         return _node(name, recipe._replace(build=build), a, dtype=dtype)
@@ -77,7 +102,9 @@ _NORMS: dict[float, Build] = {
 }
 
 
-def norm(x: Node, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Node:
+def norm(
+    x: Node, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> Node:
     rows = _recipe("sum", x, axis, keepdims=keepdims).rows
     ord = concrete(ord)
     is_euclidean = ord is None or (ord == "fro" and len(rows.axes) == 2)
@@ -87,7 +114,9 @@ def norm(x: Node, ord: Any = None, axis: Any = None, keepdims: Any = False) -> N
     return _node("norm", Recipe(rows, _NORMS[2 if is_euclidean else ord]), x, dtype=dtype)
 
 
-def reduce_with(x: Any, op: Any, identity: Any, axis: Any = None, *, keepdims: Any = False) -> Node:
+def reduce_with(
+    x: Given, op: Callable[..., Any], identity: float, axis: Axes = None, *, keepdims: bool = False
+) -> Node:
     """`kernels.reduce`."""
     x = array(x)
     program, operator = program_for(op, concrete(identity), x.dtype.name)
@@ -97,7 +126,7 @@ def reduce_with(x: Any, op: Any, identity: Any, axis: Any = None, *, keepdims: A
     return reduction("reduce", lambda value: program(value)[0], [x], rows, operator)
 
 
-def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Any = 0, **options: Any) -> Node:
+def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Axes = 0, **options: Any) -> Node:
     """`ufunc.reduce`."""
     same = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
     if ufunc in same:
@@ -113,33 +142,35 @@ def _like_numpys(function: Any) -> Callable[..., Node]:
 
 
 def _exponential(name: str) -> Callable[..., Node]:
-    def run(x: Any, axis: Any = -1) -> Node:
+    def run(x: Given, axis: Axes = -1) -> Node:
         return _node(name, _recipe(name, x := array(x), axis), x)
 
     return run
 
 
-def _norm(name: str, x: Any, eps: Any, *given: Any) -> Node:
+def _norm(name: str, x: Given, eps: float, *given: Given | None) -> Node:
     x, parameters = array(x), [None if each is None else array(each) for each in given]
     return _node(name, RULES[name](x, *parameters, eps=eps), x, *parameters)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Node:
+def layer_norm(
+    x: Given, weight: Given | None = None, bias: Given | None = None, eps: float = 1e-5
+) -> Node:
     return _norm("layer_norm", x, eps, weight, bias)
 
 
-def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Node:
+def rms_norm(x: Given, weight: Given | None = None, eps: float = 1e-6) -> Node:
     return _norm("rms_norm", x, eps, weight)
 
 
-def product(a: Any, b: Any) -> Node:
+def product(a: Given, b: Given) -> Node:
     """`a @ b`."""
     a, b = array(a), array(b)
     total = variable(epilogue_for(True, a.dtype, b.dtype, None, None)[1])
     return make("matmul", a, b, program=Program.of([total], [total]), tf32=False)
 
 
-def dot(a: Any, b: Any) -> Node:
+def dot(a: Given, b: Given) -> Node:
     a, b = array(a), array(b)
     if not a.ndim or not b.ndim:
         return _numpy.call(np.multiply, [a, b])
@@ -148,13 +179,18 @@ def dot(a: Any, b: Any) -> Node:
     return product(a, b)
 
 
-def outer(a: Any, b: Any) -> Node:
+def outer(a: Given, b: Given) -> Node:
     column, row = _numpy.reshape(array(a), (-1, 1)), _numpy.ravel(array(b))
     return _numpy.call(np.multiply, [column, row])
 
 
 def matmul(
-    a: Any, b: Any, *, bias: Any = None, activation: Any = None, precision: Any = "ieee"
+    a: Given,
+    b: Given,
+    *,
+    bias: Given | None = None,
+    activation: str | None = None,
+    precision: str = "ieee",
 ) -> Node:
     """`kernels.matmul`."""
     if precision not in PRECISIONS:
@@ -172,15 +208,15 @@ def matmul(
 
 
 def depthwise(
-    x: Any,
-    w: Any,
+    x: Given,
+    w: Given,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
-    bias: Any = None,
+    bias: Given | None = None,
     *,
-    layout: Any = "NCHW",
-    activation: Any = None,
+    layout: str = "NCHW",
+    activation: str | None = None,
 ) -> Node:
     """`kernels.depthwise`."""
     stride, padding, dilation = concrete((stride, padding, dilation))

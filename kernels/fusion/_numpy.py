@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from .._expr import (
     ARITY,
@@ -28,6 +29,7 @@ from .._expr import (
     where,
 )
 from ._building import (
+    Given,
     Kind,
     Number,
     array,
@@ -79,7 +81,7 @@ def _converting(build: Callable[..., Expr], dtypes: list[str]) -> Callable[..., 
     return lambda *values: build(*map(_typed, values, dtypes))
 
 
-def call(ufunc: np.ufunc, inputs: list[Any], dtype: Any = None) -> Any:
+def call(ufunc: np.ufunc, inputs: list[Any], dtype: DTypeLike | None = None) -> Any:
     """`ufunc(*inputs, dtype=dtype)`."""
     name, operands = ufunc.__name__, list(map(operand, inputs))
     if ufunc is np.divmod:
@@ -128,7 +130,7 @@ def _common(operands: list[Any]) -> str:
     return reduce(lambda a, b: resolve("add", [a, b])[-1], kinds, kinds[0])
 
 
-def choose(condition: Any, x: Any = None, y: Any = None, /) -> Node:
+def choose(condition: Given, x: Given | None = None, y: Given | None = None, /) -> Node:
     """`np.where`."""
     if x is None or y is None:
         raise untraceable(
@@ -164,7 +166,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return elementwise("clip", _converting(build, dtypes), operands, dtypes)
 
 
-def astype(x: Node, dtype: Any, /, *, copy: bool = True) -> Node:
+def astype(x: Node, dtype: DTypeLike, /, *, copy: bool = True) -> Node:
     return x if not copy and x.dtype == np.dtype(dtype) else cast(x, dtype)
 
 
@@ -188,7 +190,9 @@ def round_(a: Node, decimals: int = 0) -> Node:
     return elementwise("round", build, [a])
 
 
-def nan_to_num(x: Node, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Node:
+def nan_to_num(
+    x: Node, *, nan: Given = 0.0, posinf: Given | None = None, neginf: Given | None = None
+) -> Node:
     if x.dtype.kind != "f":
         return copy(x)
     limits = np.finfo(x.dtype)
@@ -202,7 +206,7 @@ def nan_to_num(x: Node, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     return elementwise("nan_to_num", _converting(build, dtypes), operands, dtypes)
 
 
-def full_like(a: Node, fill_value: Any, dtype: Any = None) -> Node:
+def full_like(a: Node, fill_value: Given, dtype: DTypeLike | None = None) -> Node:
     dtype = a.dtype if dtype is None else np.dtype(dtype)
     if not is_scalar(fill_value):
         return cast(make("broadcast", array(fill_value), shape=a.shape), dtype, "full_like")
@@ -253,7 +257,7 @@ def flatten(a: Node, order: str = "C") -> Node:
     return ravel(copy(a), order)
 
 
-def broadcast_to(array_: Any, shape: Any) -> Node:
+def broadcast_to(array_: Given, shape: Any) -> Node:
     x = array(array_)
     return make("broadcast", x, shape=np.broadcast_to(phantom(x), concrete(shape)).shape)
 

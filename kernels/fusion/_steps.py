@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import combinations
@@ -68,7 +68,7 @@ class NodeGroup:
 
     members: dict[Node, Loops]
     reduced: Loops | None = None
-    operator: Any = None
+    operator: Callable[..., Any] | None = None
     reads: list[tuple[Node, Loops]] = field(default_factory=list)
 
     @classmethod
@@ -122,7 +122,9 @@ def _matching(first: NodeGroup, second: NodeGroup) -> dict[Loop, Loop] | None:
     """
     matches: dict[Loop, Loop] = {}
 
-    def match(mine: Any, theirs: Any) -> bool:
+    def match(mine: Loops | None, theirs: Loops | None) -> bool:
+        if mine is None or theirs is None:  # Rows cannot conflict unless both groups reduce.
+            return True
         if len(mine) != len(theirs):
             return False
         for loop, target in zip(mine, theirs, strict=True):
@@ -140,7 +142,7 @@ def _matching(first: NodeGroup, second: NodeGroup) -> dict[Loop, Loop] | None:
             is_fed = True
             if node is not node.root or not match(loops, first.result(node)):
                 return None
-    if None not in (first.reduced, second.reduced) and not match(second.reduced, first.reduced):
+    if not match(second.reduced, first.reduced):
         return None
     for node, loops in second.reads:
         shared = [theirs for other, theirs in first.reads if other is node]
@@ -203,7 +205,7 @@ class Grouping:
         """The members whose values are needed outside a group."""
         return [node for node in group.members if self._escapes(node, group.members)]
 
-    def _escapes(self, node: Node, members: Any) -> bool:
+    def _escapes(self, node: Node, members: Container[Node]) -> bool:
         return node in self._results or any(user not in members for user in self._users[node])
 
     def _adopt(self, group: NodeGroup) -> None:
@@ -367,7 +369,7 @@ class Kernel:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     axes: Shape | None = None
-    operator: Any = None
+    operator: Callable[..., Any] | None = None
     product: Node | None = None
 
 
@@ -420,7 +422,7 @@ def _spelled(node: Node) -> str:
     return f"{node.root.name}: {node.dtype}{list(node.shape)}"
 
 
-def _nbytes(nodes: Any) -> int:
+def _nbytes(nodes: Iterable[Node]) -> int:
     arrays = [node for node in dict.fromkeys(nodes) if node.kind != "scalar"]
     return sum(min(node.size, node.root.size) * node.dtype.itemsize for node in arrays)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from .._expr import dtype_of
 from .._operands import take
@@ -64,7 +65,7 @@ class Traced(NDArrayOperatorsMixin):
     Without axes, `is_scalar` says whether NumPy would have a scalar here, or None if that depends.
     """
 
-    def __init__(self, trace: Any, node: Node, is_scalar: bool | None) -> None:
+    def __init__(self, trace: Trace, node: Node, is_scalar: bool | None) -> None:
         self.trace, self.node, self.is_scalar = trace, node, is_scalar
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -118,7 +119,7 @@ class Traced(NDArrayOperatorsMixin):
     def flatten(self, *args: Any, **options: Any) -> Any:
         return self.trace.call("flatten", _numpy.flatten, (self, *args), options)
 
-    def astype(self, dtype: Any, **options: Any) -> Any:
+    def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         return self.trace.call("astype", _numpy.astype, (self, dtype), options, self.is_scalar)
 
     def __pow__(self, exponent: Any) -> Any:
@@ -300,7 +301,7 @@ class Trace:
                 raise untraceable(f"{name} with {option}=", "pass that to the fused function")
         return self.call(name, _library.LIBRARY[function.__name__], args, kwargs, is_scalar=True)
 
-    def overwrite(self, target: Any, result: Traced) -> Traced:
+    def overwrite(self, target: object, result: Any) -> Traced:
         """Work in place, which is only a new name for `result` if nothing else could see it."""
         fix = "write `y = y + 1` for `y += 1`, and leave out out="
         if type(target) is not Traced:

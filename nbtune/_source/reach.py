@@ -41,6 +41,7 @@ from .reads import (
     IMPURE,
     REFLECTIVE,
     Path,
+    home_of,
     inner_code,
     is_native,
     is_pure,
@@ -60,7 +61,7 @@ ABSENT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, MappingProxyType)
 # Instances of these, and of subclasses written in Python, hold only attributes and items.
-PLAIN = (object, tuple, list, dict, collections.OrderedDict, SimpleNamespace, ModuleType)
+PLAIN = {object, tuple, list, dict, collections.OrderedDict, SimpleNamespace, ModuleType}
 _COLLECTIONS = (*MAPPINGS, list, set, collections.deque, tuple, frozenset)
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -197,7 +198,8 @@ class Reach:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if (value := getattr(function, name)) and self._is_new(id(function), name):
                 self._read(function, Fact(f"{{0}}.{name} is {{2}}", function, None, value))
-        pending, builtins = [function.__code__], function.__builtins__  # type: ignore[attr-defined]
+        builtins = function.__builtins__  # type: ignore[attr-defined]
+        pending = [function.__code__]
         while pending:
             if id(code := pending.pop()) in self.entered or self._compiled:
                 pending += inner_code(code)
@@ -307,8 +309,10 @@ class Reach:
         self._namespaces.append(owner)
         for path in list(self._named):
             self._read_named(owner, path)
-        if self._reflects or (is_trusted(type(owner).__module__) and not self._compiled):
-            self._read_all(owner)  # Trusted code is not read, so it may use any attribute.
+        # Code that is not read may use any attribute, as a namespace's `==` does.
+        has_unread_code = is_trusted(type(owner).__module__) or type(owner) is SimpleNamespace
+        if self._reflects or (has_unread_code and not self._compiled):
+            self._read_all(owner)
 
     def _read_all(self, owner: Any) -> None:
         is_librarys = isinstance(owner, type) and is_opaque(owner.__module__)
@@ -334,14 +338,7 @@ class Reach:
             if is_class or not self._read_stored(owner, path):
                 rest = path[1:] if is_class and not hasattr(member, "__get__") else ()
                 self._read(owner, Fact("{0}.__dict__[{1}] is {2}", owner, name, own[name]), rest)
-        elif not is_class and (
-            is_field
-            or (
-                name in ("grad", "requires_grad")
-                and member is not ABSENT
-                and id(owner) in self.arrays
-            )
-        ):
+        elif not is_class and (is_field or (id(owner) in self.arrays and _leads_on(owner, name))):
             if not _is_special(name) and not self._read_stored(owner, path):
                 self._read(
                     owner, Fact("field({1}, {0}) is {2}", owner, member, field(member, owner))
@@ -422,7 +419,7 @@ class Reach:
             self._follow(value, kind)
             if base is not tuple:
                 self._note(Fact("type({0}) is {2}", value, None, kind))
-        if kind is not base or base in (SimpleNamespace, ModuleType) or hasattr(kind, "grad"):
+        if kind is not base or base in (SimpleNamespace, ModuleType) or is_array:
             self._add_namespace(value)
 
     def _visit_items(self, value: Any, base: type) -> None:
@@ -476,15 +473,16 @@ class Reach:
         elif callable(value):
             if not is_pure(value):
                 self.give_up("calls", value)
+            if home_of(value) == "torch":  # Its functions make tensors of a dtype that can be set.
+                default = sys.modules["torch"].get_default_dtype
+                self._note(Fact("{0}() is {2}", default, None, default()))
             if getattr(value, "__name__", kind.__name__) in REFLECTIVE:
                 self._reflect()
             if not isinstance(owner := getattr(value, "__self__", None), ModuleType):
                 self._follow(value, owner)
         elif isinstance(value, np.void):  # It may be a view of an array.
             self._note(Fact("{0}.tobytes() == {2}", value, None, value.tobytes()))
-        elif kind.__name__ not in _INERT and (
-            kind.__hash__ in (None, object.__hash__) or kind is memoryview
-        ):
+        elif kind.__name__ not in _INERT and not _is_immutable(value, kind):
             self.give_up("uses", value)
 
 
@@ -495,7 +493,7 @@ def attributes(value: object) -> dict[str, Any]:
     """An object's `__dict__`, got without running any of its code."""
     try:
         getter = type if isinstance(value, type) else object
-        return getter.__getattribute__(value, "__dict__")  # type: ignore[arg-type]
+        return getter.__getattribute__(value, "__dict__")
     except AttributeError:
         return _NO_ATTRIBUTES
 
@@ -562,12 +560,28 @@ def _member(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
 
 
+def _leads_on(array: Any, name: str) -> bool:
+    """Whether an array's C attribute of this name holds more than its layout and contents."""
+    if name == "base":
+        return isinstance(getattr(array, name, None), np.ndarray)
+    return name in ("grad", "requires_grad") and hasattr(type(array), name)
+
+
 def _is_special(name: object) -> bool:
     return not isinstance(name, str) or name[:2] == name[-2:] == "__"
 
 
 def _is_trusted_module(value: object) -> bool:
     return isinstance(value, ModuleType) and is_trusted(value.__name__)
+
+
+def _is_immutable(value: object, base: type) -> bool:
+    """By Python's convention, an object that is hashed by its value cannot change."""
+    try:
+        hash(value)
+    except (TypeError, ValueError):
+        return False
+    return _member(base, "__eq__") is not object.__eq__ and base is not memoryview
 
 
 def _is_c_code(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import NamedTuple
@@ -37,6 +38,7 @@ IMPURE = frozenset(
     | {"load", "loadtxt", "genfromtxt", "fromfile", "from_file", "fromregex", "memmap"}
     | {"open_memmap", "datetime64", "geterr", "get_printoptions", "current_settings"}
 )
+_FIELD = re.compile(r"\{\w*\.\w")  # of a format, as in "{0.size}"
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _VARIABLES = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL")
@@ -81,8 +83,11 @@ def reads_of(code: CodeType) -> Reads:
             probes = True
         else:
             paths.append(path)
-    reflects = any(op.name == "MATCH_CLASS" for op in ops) or any(
-        kind == "attribute" and key in REFLECTIVE for path in paths for kind, key in path
+    names = {key for path in paths for kind, key in path if kind == "attribute"}
+    reflects = (
+        any(op.name == "MATCH_CLASS" for op in ops)
+        or bool(names & REFLECTIVE)
+        or any(type(text) is str and _FIELD.search(text) for text in code.co_consts)
     )
     return Reads(tuple(dict.fromkeys(filter(None, paths))), probes, reflects)
 
@@ -168,7 +173,6 @@ def is_native(kind: type) -> bool:
     return own_new or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-@functools.lru_cache(maxsize=256)
 def native_base(kind: type) -> type:
     return next(base for base in kind.__mro__ if is_native(base))
 

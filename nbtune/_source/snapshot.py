@@ -155,7 +155,8 @@ class Snapshot:
             children[owner].append(value)
         pending = [id(None)]  # the owner of imported modules, and of what unknown functions read
         pending += [key for key, value in reach.objects.items() if not self._is_copyable(value)]
-        pending += [child for key in reach.arrays for child in children[key]]
+        tensors = (key for key in reach.arrays if type(reach.objects[key]) is not np.ndarray)
+        pending += [child for key in tensors for child in children[key]]  # their attributes
         shared: set[int] = set()
         while pending:
             if (key := pending.pop()) not in shared:
@@ -192,7 +193,7 @@ class Snapshot:
         values = {id(value): value for _, *fields in facts for value in fields}
         names = {key: f"v{number}" for number, key in enumerate(values)}
         tests = [text.format(*(names[id(value)] for value in fields)) for text, *fields in facts]
-        scope = {names[key]: value for key, value in values.items()} | HELPERS
+        scope: dict[str, Any] = {names[key]: value for key, value in values.items()} | HELPERS
         exec(_compiled(" and ".join(tests) or "True"), scope)
         return scope.pop("has_changed")
 
@@ -261,7 +262,7 @@ def _default_generators() -> Iterator[object]:
         yield from (torch.default_generator, *torch.cuda.default_generators)
 
 
-def _token(value: Any, is_root: bool) -> Hashable:
+def _token(value: Any, is_root: bool) -> object:
     """What tells an object from others for Numba, apart from what was read of it."""
     kind = type(value)
     if kind in SCALARS:

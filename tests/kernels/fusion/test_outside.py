@@ -177,6 +177,9 @@ CHANGES = {
     "a function of arrays": "f = lambda x: x * np.concatenate([W[:1], M[0, 1:]]) --- M[0, 1] = 0",
     "an array's bytes": "f = lambda x: x * W * memoryview(W)[0] --- W[0] = 5",
     "an array of indices": "i = np.array([1]); f = lambda x: np.split(x, i) --- i[0] = 2",
+    "an array's base": "V = W[:2]; f = lambda x: x * V.base.sum() --- W[2] = 7",
+    "a whole namespace": "a, b = Space(g=2), Space(g=2); f = lambda x: x + (a == b) --- a.g = 3",
+    "a format": "o = Thing(); o.g = 2; f = lambda x: x * int('{0.g}'.format(o)) --- o.g = 3",
     "a class's array": "Thing.w = W; f = lambda x: x * (Thing.w + 1) --- W[0] = 5",
     "a method's global array": "Thing.h = lambda o: W + 1; o = Thing(); f = lambda x: x * o.h()"
     " --- W[0] = 5",
@@ -218,6 +221,7 @@ RESTLESS = {
     "a counter in a list": "c = [0]; h = lambda: sum(c)\ndef f(x): c[0] += 1; return x * h()",
     "a log": "log = []; h = lambda: len(log); f = lambda x: log.append(1) or x * h()",
     "a queue": "q = list(range(9)); f = lambda x: x * q.pop()",
+    "a C object": "import ctypes; c = ctypes.c_int()\ndef f(x): c.value += 1; return x * c.value",
     "an iterator": "c = itertools.count(); f = lambda x: x * next(c)",
     "a generator": "c = (n for n in range(9)); f = lambda x: x * next(c)",
     "an array": "def f(x): W[0] += 1; return x * W",
@@ -304,11 +308,13 @@ def test_a_file(interpreted, read, tmp_path):
         "sum(x * row for row in np.transpose(M))",
         "kernels.layer_norm(x, W, o.w)",
         "o.h(x)",
+        "x * o.base * V",
     ],
 )
 def test_arrays_that_only_kernels_read_may_change_without_another_trace(interpreted, use):
     scope = module_of(
-        "Thing.h = lambda o, x: x * o.w; o = Thing(); o.w = -W; o.other = 0; log = []\n"
+        "Thing.h = lambda o, x: x * o.w; o = Thing(); o.w = -W; o.other = o.base = 2; log = []\n"
+        "V = M[0]\n"
         f"def f(x): log.append(1); return {use}"
     )
     fused, x = kernels.fuse(scope["f"]), X.astype(float)
