@@ -25,14 +25,14 @@ _HARMLESS = ("__dict__", "__weakref__", "__new__", "__init__", "__repr__", "__st
 
 
 @dataclass(frozen=True)
-class Label:
+class ObjectName:
     """What a state keeps of an argument that is not data, such as a function."""
 
     text: str
 
     @classmethod
-    def of(cls, value: Any) -> Label:
-        if isinstance(value, Label):
+    def of(cls, value: Any) -> ObjectName:
+        if isinstance(value, ObjectName):
             return value
         if isinstance(value, enum.Enum):
             return cls(f"{type(value).__name__}.{value.name}")
@@ -133,7 +133,7 @@ class Arguments:
             array = take(name, value)
             return "array", array.shape, array.dtype
         is_function = callable(value) and isinstance(value, Hashable)
-        if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | Label):
+        if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | ObjectName):
             return "object", value, kind  # Members of two enums of integers may be equal.
         raise TypeError(
             f"{name} has type {kind.__name__}, but a fused function takes arrays, real numbers, "
@@ -212,7 +212,7 @@ def portable(form: Form) -> Form:
     if tag == "array":
         return tag, rest[0], rest[1] if isinstance(rest[1], str) else rest[1].name
     if tag == "object":
-        return tag, Label.of(rest[0])
+        return tag, ObjectName.of(rest[0])
     if tag in CONTAINERS:
         return tag, tuple(rest[0]), *map(portable, rest[1:])
     return form
@@ -223,7 +223,7 @@ def serves(ours: Form, theirs: Form) -> bool:
     if ours[0] in CONTAINERS:
         is_alike = ours[:2] == theirs[:2] and len(ours) == len(theirs)
         return is_alike and all(map(serves, ours[2:], theirs[2:]))
-    if ours[0] == "object" and not isinstance(ours[1], Label):
+    if ours[0] == "object" and not isinstance(ours[1], ObjectName):
         return ours == theirs
     return portable(ours) == portable(theirs)
 

@@ -18,7 +18,7 @@ from .._operands import Bound, Layouts, Shape, dense, temporary
 from .._simd import team
 from ..gemm import bind_product
 from ..reduction import COSTLY, bind_rows, power_of_two
-from ._steps import Kernel
+from ._steps import FusedKernel
 
 LEAST_RACED = 1 << 14  # elements; on fewer, one more launch costs more than it could save
 
@@ -64,14 +64,14 @@ def unfused(step: Alternatives, inputs: Any, outputs: Any, stream: int = 0) -> N
     step.rest.launch(outputs, [*(inputs[number] for number in step.kept), *made], stream)
 
 
-def _name(kernel: Kernel) -> str:
+def _name(kernel: FusedKernel) -> str:
     axes = kernel.axes
     shapes = ["x".join(str(power_of_two(n)) for n in each.shape) or "1" for each in kernel.inputs]
     work = f"matmul tf32={kernel.product.options['tf32']}" if kernel.product else f"axes={axes}"
     return f"{work} #{kernel.program.digest[:8]} {','.join(shapes)}"
 
 
-def _without_epilogue(kernel: Kernel, whole: Bound, tf32: bool) -> Alternatives | None:
+def _without_epilogue(kernel: FusedKernel, whole: Bound, tf32: bool) -> Alternatives | None:
     """A costly epilogue takes registers from the product, and runs on its narrow tiles."""
     if not any(step.op in COSTLY for step in kernel.program.steps):
         return None
@@ -88,7 +88,7 @@ def _without_epilogue(kernel: Kernel, whole: Bound, tf32: bool) -> Alternatives 
     )
 
 
-def _without_repeats(kernel: Kernel, whole: Bound) -> Alternatives | None:
+def _without_repeats(kernel: FusedKernel, whole: Bound) -> Alternatives | None:
     """Fusing repeats the work on an operand for every element that it is broadcast to."""
     program = kernel.program
     inputs = list(map(variable, program.inputs))
@@ -132,7 +132,7 @@ def _without_repeats(kernel: Kernel, whole: Bound) -> Alternatives | None:
     return Alternatives(_name(kernel), whole, tuple(parts), tuple(range(len(inputs))), rest)
 
 
-def _check_for_cpu(kernel: Kernel) -> None:
+def _check_for_cpu(kernel: FusedKernel) -> None:
     """Raise unless the CPU's kernels can run this one."""
     arrays = [node for node, _ in (*kernel.inputs, *kernel.outputs) if node.kind != "scalar"]
     if kernel.product and any(node.dtype.name == "bfloat16" for node in arrays):
@@ -142,7 +142,7 @@ def _check_for_cpu(kernel: Kernel) -> None:
         )
 
 
-def bind_kernel(kernel: Kernel, outputs: Sequence[Layout], inputs: Sequence[Any]) -> Bound:
+def bind_kernel(kernel: FusedKernel, outputs: Sequence[Layout], inputs: Sequence[Any]) -> Bound:
     """A step, for operands of these layouts. A convolution takes None where it has no bias."""
     product, is_large = kernel.product, math.prod(kernel.shape) >= LEAST_RACED
     if (device := outputs[0].device) is None:

@@ -128,23 +128,17 @@ class Fused:
         self._by_value |= any(p._has_changed() and graph.has_other_numbers(p._graph) for p in older)
         alike = (each for each in older if each._graph.is_same(graph))
         plan = next(alike, None) or Plan(self._name, parameters.signature, given.form, graph)
+
+        def is_kept(other: Plan) -> bool:
+            """One that is out of date would keep alive the arrays that it captured."""
+            may_serve = other._form != given.form if other._doubt else not other._has_changed()
+            return may_serve and other is not plan
+
         with self._lock:
-            # A plan that is out of date would keep alive the arrays that it captured.
-            kept = {
-                form: current
-                for form, plans in self._plans.items()
-                if (
-                    current := [
-                        p
-                        for p in plans
-                        if p is not plan
-                        and (not p._has_changed() or (p._doubt and form != given.form))
-                    ]
-                )
-            }
+            kept = {form: [*filter(is_kept, plans)] for form, plans in self._plans.items()}
             plan._has_changed, plan._doubt = snapshot.has_changed, snapshot.doubt
             kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
-            self._plans = dict(list(kept.items())[-_MOST_FORMS:])
+            self._plans = dict([item for item in kept.items() if item[1]][-_MOST_FORMS:])
             self._flat = {}
         return given, (plan, plan._calculate(given.numbers))
 

@@ -16,7 +16,7 @@ from . import _state
 from ._arguments import Form, Parameters, leaves, mapped, serves, spelled
 from ._graph import ON_HOST, Calculator, Graph, Node, ancestors
 from ._schedule import Schedule
-from ._steps import Step, steps_of
+from ._steps import FusedStep, steps_of
 
 # A launch cannot take these scalars as they are: Numba has no such floats, and a binding could not
 # tell one `True` from another.
@@ -43,7 +43,7 @@ class Plan:
         self._parameters, self._calculate = Parameters(signature), Calculator(graph.nodes)
         returned = [leaf for leaf in leaves(graph.result) if isinstance(leaf, Node)]
         self._results = [node for node in returned if node.kind not in ON_HOST]
-        self.steps: tuple[Step, ...] = steps_of(graph.nodes, self._results)
+        self.steps: tuple[FusedStep, ...] = steps_of(graph.nodes, self._results)
         self._arguments = {n.options["index"]: n for n in graph.nodes if n.kind == "argument"}
         self._scalars = [node for node in graph.nodes if node.kind == "scalar"]
         self._constants = [node for node in graph.nodes if node.kind == "constant"]

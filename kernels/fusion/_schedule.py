@@ -26,7 +26,7 @@ from .._operands import (
 )
 from ._binding import bind_kernel
 from ._graph import VIEWS, Node
-from ._steps import Kernel, Operand
+from ._steps import FusedKernel, Operand
 
 
 @dataclass(eq=False)
@@ -68,9 +68,9 @@ class _Placer:
 
     def __init__(self, given: dict[Node, Place]) -> None:
         self.places = given
-        self.tasks: list[tuple[Kernel | None, list[Any], list[Place]]] = []  # None is a copy.
+        self.tasks: list[tuple[FusedKernel | None, list[Any], list[Place]]] = []  # None is a copy.
 
-    def add(self, kernel: Kernel) -> None:
+    def add(self, kernel: FusedKernel) -> None:
         inputs = [
             each.node if each.node.kind == "scalar" else self.place(each.node).seen_as(each)
             for each in kernel.inputs
@@ -129,14 +129,14 @@ class _Placer:
         self._task(None, [place], [target])
         return target
 
-    def _task(self, kernel: Kernel | None, inputs: list[Any], outputs: list[Place]) -> None:
+    def _task(self, kernel: FusedKernel | None, inputs: list[Any], outputs: list[Place]) -> None:
         for each in (*inputs, *outputs):
             if isinstance(each, Place):
                 each.buffer.last = len(self.tasks)
         self.tasks.append((kernel, inputs, outputs))
 
 
-def _order_for(kernel: Kernel, inputs: list[Place]) -> Shape:
+def _order_for(kernel: FusedKernel, inputs: list[Place]) -> Shape:
     """The order in memory of a kernel's axes in its outputs: that of the input that leads it."""
     product = kernel.product
     if product and product.options.get("layout") != "NCHW":
@@ -153,7 +153,7 @@ class Schedule(Bound):
 
     def __init__(
         self,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[FusedKernel],
         given: Sequence[Node | None],
         results: Sequence[Node],
         layouts: Layouts,

@@ -18,7 +18,7 @@ import numpy as np
 
 from .._expr import DTYPES, Program, dtype_of, is_float
 from .._operands import take, to_host
-from ._arguments import CONTAINERS, Arguments, Form, Label, is_array, leaves, portable
+from ._arguments import CONTAINERS, Arguments, Form, ObjectName, is_array, leaves, portable
 from ._graph import RULES, Graph, Node, is_number, make
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def _encode(value: Any, numbers: dict[Node, int], apart: list[Any] | None) -> An
         array = to_host(take("a captured array", value))
         data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
         return {"array": [array.dtype.name, list(array.shape), base64.b64encode(data).decode()]}
-    return {"label": Label.of(value).text}
+    return {"label": ObjectName.of(value).text}
 
 
 def _dtype(name: Any) -> np.dtype:
@@ -100,7 +100,7 @@ def _decode(data: Any, nodes: list[Node], apart: Sequence[Any]) -> Any:
         "float": float,
         "array": lambda parts: _array(*parts),
         "apart": lambda number: apart[number],
-        "label": lambda text: Label(_text(text)),
+        "label": lambda text: ObjectName(_text(text)),
     }
     if type(data) is not dict or len(data) != 1 or not data.keys() <= readers.keys():
         raise ValueError(f"unexpected value {str(data)[:60]}")

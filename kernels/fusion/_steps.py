@@ -358,7 +358,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class FusedKernel:
     """`program` runs over `shape`, and reduces over `axes` with `operator`, if it reduces.
 
     After a `product`, it is the epilogue. The inputs then start with the product's own.
@@ -374,7 +374,7 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class FusedStep:
     """One kernel of a plan.
 
     Attributes:
@@ -389,7 +389,7 @@ class Step:
     operations: tuple[str, ...]
     nbytes: int
     nbytes_unfused: int
-    _kernel: Kernel = field(repr=False)
+    _kernel: FusedKernel = field(repr=False)
 
     @property
     def num_ops_fused(self) -> int:
@@ -427,7 +427,7 @@ def _nbytes(nodes: Iterable[Node]) -> int:
     return sum(min(node.size, node.root.size) * node.dtype.itemsize for node in arrays)
 
 
-def steps_of(nodes: list[Node], results: list[Node]) -> tuple[Step, ...]:
+def steps_of(nodes: list[Node], results: list[Node]) -> tuple[FusedStep, ...]:
     """The kernels that compute `results`, in an order in which they can run."""
     operations = [node for node in nodes if node.kind in (*ROWS, *PRODUCTS)]
     last_use = {arg.root: at for at, node in enumerate(operations) for arg in node.args}
@@ -463,13 +463,13 @@ def _end_of_run(operations: list[Node], start: int, last_use: dict[Node, int]) -
     return min(range(limit, (start + limit) // 2, -1), key=cost)
 
 
-def _step(group: NodeGroup, outputs: list[Node]) -> Step:
+def _step(group: NodeGroup, outputs: list[Node]) -> FusedStep:
     if group.product is None:
         kernel, kind = _rows(group, outputs), _kind_of_rows(group)
     else:
         build = _matmul if group.product.kind == "matmul" else _depthwise
         kernel, kind = build(group, *outputs), "matmul"
-    return Step(
+    return FusedStep(
         kind,
         tuple(node.name for node in group.members),
         _nbytes(operand.node for operand in (*kernel.inputs, *kernel.outputs)),
@@ -506,10 +506,10 @@ def _compose(group: NodeGroup, loops: Loops, values: dict[Node, Expr]) -> dict[O
     return inputs
 
 
-def _rows(group: NodeGroup, outputs: list[Node]) -> Kernel:
+def _rows(group: NodeGroup, outputs: list[Node]) -> FusedKernel:
     loops, values = group.loops, dict[Node, Expr]()
     inputs = _compose(group, loops, values)
-    return Kernel(
+    return FusedKernel(
         Program.of(list(inputs.values()), [values[node] for node in outputs]),
         tuple(map(size_of, loops)),
         tuple(inputs),
@@ -519,13 +519,13 @@ def _rows(group: NodeGroup, outputs: list[Node]) -> Kernel:
     )
 
 
-def _matmul(group: NodeGroup, output: Node) -> Kernel:
+def _matmul(group: NodeGroup, output: Node) -> FusedKernel:
     product = next(iter(group.members))
     a, b, *operands = product.args
     own = [variable(dtype) for dtype in product.options["program"].inputs]
     values = {product: product.options["program"](*own)[0]}
     inputs = _compose(group, group.members[product], values)
-    return Kernel(
+    return FusedKernel(
         Program.of([*own, *inputs.values()], [values[output]]),
         product.shape,
         (*map(Operand.whole, (a, b, *operands)), *inputs),
@@ -534,7 +534,7 @@ def _matmul(group: NodeGroup, output: Node) -> Kernel:
     )
 
 
-def _depthwise(group: NodeGroup, output: Node) -> Kernel:
+def _depthwise(group: NodeGroup, output: Node) -> FusedKernel:
     product, *epilogue = members = list(group.members)
     problem = convolution(*product.args, **product.options)
     total = variable(problem.spec.epilogue.inputs[0])
@@ -547,4 +547,6 @@ def _depthwise(group: NodeGroup, output: Node) -> Kernel:
         inputs.append(Operand.within(bias, own, (channels,)))
     _compose(group, group.members[product], values)
     program = Program.of([total], [values[output].astype(total.dtype)])
-    return Kernel(program, product.shape, tuple(inputs), (Operand.whole(output),), product=product)
+    return FusedKernel(
+        program, product.shape, tuple(inputs), (Operand.whole(output),), product=product
+    )
