@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 from benchmarks._depthwise_layers import CATALOGUE, Layer, Tiling, tilings
-from benchmarks._harness import Report
+from benchmarks._harness import Report, place
 
 Row = dict[str, Any]
 
@@ -29,18 +29,16 @@ def count(layer: Layer, layout: str, choose: Any = None) -> list[Row]:
 
     The default is the register tile that is ranked first for the layer's whole batch.
     """
-    from nbtune.kernels.conv._depthwise import prepare
-
     standin, helpers = map(importlib.import_module, ("tests.standin", "tests.kernels.helpers"))
     x, w = layer._replace(batch=1).operands(layout)
-    prepared = prepare(x, w, layout=layout, device="cuda", **layer.options)
-    legal: list[Tiling] = [tiling for tiling in tilings(prepared, layer.batch) if tiling.launch]
+    call = layer.bound(place(x, "cuda"), place(w, "cuda"), layout)
+    legal: list[Tiling] = [tiling for tiling in tilings(call, layer.batch) if tiling.launch]
     chosen = filter(choose, legal) if choose else [next(t for t in legal if t.rank == 0)]
     rows, is_right = [], layer.checker(x, w, layout)
     for tiling in chosen:
         with helpers.launched_kernels() as launched, standin.counters() as counters:
             tiling.launch()
-        if not is_right(result := prepared.call.finish()):
+        if not is_right(result := helpers.fetch(*call.outputs)):
             raise SystemExit(f"{tiling.name} is wrong for {layer} in {layout}")
         sass, (launch,) = _sass(launched[0]), counters.launch_log
         rows.append(

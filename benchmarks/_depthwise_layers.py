@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from nbtune.kernels.conv import ConvOptions, bind
 from nbtune.kernels.conv._reference import depthwise
 from nbtune.kernels.conv._spec import Meta
 
+from benchmarks._choices import BoundCall
 from nbtune import Config
 
 
@@ -55,6 +57,10 @@ class Layer(NamedTuple):
         x = np.resize(generator.standard_normal(1_000_003).astype(dtype), self.shape(layout))
         w = generator.standard_normal((self.channels, 1, *self.filter)).astype(dtype)
         return x, w if layout == "NCHW" else w[:, 0].transpose(1, 2, 0).copy()
+
+    def bound(self, x: Any, w: Any, layout: str, out: Any = None) -> BoundCall:
+        """The convolution of these arrays, where they are."""
+        return BoundCall(bind, ConvOptions(layout=layout, **self.options), [x, w, None], [out])
 
     def checker(self, x: np.ndarray, w: np.ndarray, layout: str) -> Callable[[np.ndarray], bool]:
         """Tests a result: for NaN everywhere, and against float64 in channels from every part."""
@@ -163,13 +169,14 @@ def strategies(cuda: bool) -> list[TilingRules]:
     ]
 
 
-def tilings(prepared: Any, batch: int | None = None) -> Iterator[Tiling]:
-    """Every tiling of a prepared call's back end, ranked for its batch size or for `batch`."""
-    call, tuned, arguments, _ = prepared
-    meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
-    launches = {name_of(c.candidate, c.config): c.launch for c in tuned.choices(*arguments)}
+def tilings(call: BoundCall, batch: int | None = None) -> Iterator[Tiling]:
+    """Every tiling of a call's back end, ranked for its batch size or for `batch`."""
+    meta, launches = (
+        call.arguments,
+        {name_of(c.candidate, c.config): c.launch for c in call.choices()},
+    )
     ranked = {**meta, "sizes": meta["sizes"]._replace(batch=batch)} if batch else meta
-    for strategy in strategies(call.cuda):
+    for strategy in strategies(call.device is not None):
         racing = strategy.contenders(ranked)
         for config in strategy.configs:
             name = name_of(strategy.name, config)

@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from nbtune.kernels.gemm import bind
 
-from benchmarks._harness import Report
+from benchmarks._choices import BoundCall
+from benchmarks._harness import Report, place
 
 Row = dict[str, Any]
 
@@ -23,14 +25,11 @@ KINDS = [("float32", "ieee"), ("float16", "ieee"), ("float32", "tf32")]
 
 
 def _rows(dtype: str, precision: str) -> Iterator[Row]:
-    from nbtune.kernels.gemm._matmul import prepare
-
     standin, helpers = map(importlib.import_module, ("tests.standin", "tests.kernels.helpers"))
 
     def choices(depth: int) -> list[Any]:
-        a, b = np.ones((128, depth), dtype), np.ones((depth, 256), dtype)
-        _, launch = prepare(a, b, precision=precision, device="cuda")
-        found = launch.tuned.choices(*launch.args)
+        a, b = (place(np.ones(shape, dtype), "cuda") for shape in [(128, depth), (depth, 256)])
+        found = BoundCall(bind, (None, precision, None), [a, b, None]).choices()
         return [c for c in found if c.config.get("BM", 0) * c.config.get("BN", 0) >= LARGE]
 
     for shallow, deep in zip(choices(64), choices(192), strict=True):

@@ -40,12 +40,6 @@ class Measured:
     tilings: dict[str, Timing | str]  # or why one cannot run
 
 
-def _prepare(x: Any, w: Any, layer: Layer, layout: str, device: str, out: Any = None) -> Any:
-    from nbtune.kernels.conv._depthwise import prepare
-
-    return prepare(x, w, layout=layout, out=out, device=device, **layer.options)
-
-
 def _is_wanted(tiling: Tiling, options: argparse.Namespace) -> bool:
     strategy, *values = tiling.name.split()
     return options.strategy in (None, strategy) and set(options.tiling or ()) <= set(values)
@@ -54,10 +48,11 @@ def _is_wanted(tiling: Tiling, options: argparse.Namespace) -> bool:
 def _chosen_tilings(layers: Sequence[Layer], layout: str, options: argparse.Namespace) -> set[str]:
     """The tilings that the flags ask for, or else those that race for any of the layers."""
     found: list[Tiling] = []
+    device = device_of(options)
     for layer in layers:
         w = layer._replace(batch=0).operands(layout, options.dtype)[1]
         x = np.empty(layer.shape(layout), options.dtype)
-        found += tilings(_prepare(x, w, layer, layout, device_of(options)))
+        found += tilings(layer.bound(place(x, device), place(w, device), layout))
     if not (options.strategy or options.tiling or options.all_tilings):
         return {tiling.name for tiling in found if tiling.rank is not None}
     if wanted := {tiling.name for tiling in found if _is_wanted(tiling, options)}:
@@ -70,11 +65,11 @@ def _measure(report: Report, layer: Layer, layout: str, chosen: set[str]) -> Mea
     options = report.options
     device, torch = device_of(options), report.torch(device_of(options))
     x, w = layer.operands(layout, options.dtype)
-    poison = np.full(_prepare(x, w, layer, layout, "cpu").call.finish().shape, np.nan, x.dtype)
+    poison = np.full(layer.bound(x, w, layout).outputs[0].shape, np.nan, x.dtype)
     images, weights, out = (place(array, device) for array in (x, w, poison.copy()))
     keywords = {"layout": layout, "out": out, "device": device, **layer.options}
-    prepared = _prepare(images, weights, layer, layout, device, out)
-    forced = [tiling for tiling in tilings(prepared) if tiling.name in chosen]
+    bound = layer.bound(images, weights, layout, out)
+    forced = [tiling for tiling in tilings(bound) if tiling.name in chosen]
     ours = {"kernels": lambda: kernels.depthwise(images, weights, **keywords)}
     ours |= {tiling.name: tiling.launch for tiling in forced if tiling.launch}
     theirs = peers.allocating(torch, layer, x, w, layout, device) if torch else {}
@@ -102,7 +97,7 @@ def _measure(report: Report, layer: Layer, layout: str, chosen: set[str]) -> Mea
     copies = peers.copies(torch, x, (x.size + out.size) // 2, device)
     timings = interleave(copies | ours | theirs, options)
     copy = min((timings[name] for name in copies), key=lambda timing: timing.median)
-    explanation = prepared.tuned.explain(*prepared.arguments)
+    explanation = bound.tuned.explain(*bound.arguments.values())
     return Measured(
         layer,
         x.nbytes + poison.nbytes,

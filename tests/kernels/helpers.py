@@ -2,18 +2,20 @@
 
 @both_devices
 def test_every_choice(device):
-    x, out = place(host_x, device), poisoned(shape, np.float32, device)
-    tuned, args = prepare(x, out=out, device=device)
-    for label, result in every_choice(tuned, args, out):
+    call = BoundCall(bind, options, [place(host_x, device)])
+    for label, result in every_choice(call):
         assert_close(result, reference_in_float64, rtol=1e-6, label=label)
 """
 
+import os
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import kernels
 import nbtune
 from kernels._operands import flat
 from kernels._operands.views import byte_view
@@ -23,6 +25,7 @@ ARCHITECTURES = ((7, 5), (8, 0), (8, 9), (9, 0), (12, 0))
 
 both_devices = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
+_LIBRARY = os.path.dirname(kernels.__file__)
 _ALIGNMENT = 256  # of a device allocation
 
 
@@ -112,17 +115,36 @@ def assert_close(actual, reference, *, rtol=0.0, atol=0.0, label=""):
         )
 
 
-def every_choice(tuned, args, out):
-    """Runs each legal choice of a tuned kernel or set into a poisoned `out`, with no race.
+def forced(call, choices):
+    """Runs each of a `BoundCall`'s `choices` into poisoned outputs, with no race, and yields it.
 
-    Yields (label, a host copy of `out`). Fails if no choice is legal.
+    Fails if there are none.
     """
-    choices = tuned.choices(*args)
     assert choices, "no choice is legal for these arguments"
     for choice in choices:
-        poison(out)
+        for output in call.outputs:
+            poison(output)
         choice.launch()
-        yield f"{choice.candidate} {choice.config}", fetch(out)
+        yield choice
+
+
+def every_choice(call, **replaced):
+    """Yields (a label, a host copy of the one output) for each legal choice of a `BoundCall`."""
+    for choice in forced(call, call.choices(**replaced)):
+        yield f"{choice.candidate} {choice.config}", fetch(*call.outputs)
+
+
+@contextmanager
+def repeats_only():
+    """Fails if a block's calls are checked or launched from Python, as a first call is."""
+    entered, outer = set(), sys.getprofile()
+    sys.setprofile(lambda frame, event, value: entered.add(frame.f_code))
+    try:
+        yield
+    finally:
+        sys.setprofile(outer)
+    ours = {code.co_name for code in entered if code.co_filename.startswith(_LIBRARY)}
+    assert ours and not ours & {"bind", "launch"}, ours
 
 
 @contextmanager
@@ -133,17 +155,17 @@ def launched_kernels():
     from nbtune._backends.base import watch
     from nbtune._tuned import forget_plans
 
-    kernels, launch, watch.kernels = [], _Kernel.launch, []
+    found, launch, watch.kernels = [], _Kernel.launch, []
 
     def record(kernel, *args, **options):
-        kernels.append(kernel)
+        found.append(kernel)
         return launch(kernel, *args, **options)
 
     forget_plans()  # A call that is already bound would prepare nothing.
     try:
         with mock.patch.object(_Kernel, "launch", record):
-            yield kernels
-        kernels[:] = dict.fromkeys([*kernels, *(each.kernel for each in watch.kernels)])
+            yield found
+        found[:] = dict.fromkeys([*found, *(each.kernel for each in watch.kernels)])
     finally:
         watch.kernels = None
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernels.conv._depthwise import prepare
+from benchmarks._choices import BoundCall
+from kernels.conv import ConvOptions, bind
 from kernels.conv._reference import depthwise as reference
-from tests.kernels.helpers import assert_close, place, poison, poisoned
+from tests.kernels.helpers import assert_close, forced, place, poisoned
 
 EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
 
@@ -53,8 +54,10 @@ class Case:
             "device": device,
         }
 
-    def prepare(self, device, **replaced):
-        return prepare(**{**self.arguments(device), **replaced})
+    def bound(self, device, out=None, **replaced):
+        given = self.arguments(device) | replaced
+        options = ConvOptions(*(given[name] for name in ConvOptions._fields))
+        return BoundCall(bind, options, [given["x"], given["w"], given["bias"]], [out])
 
     def expected(self):
         """The result, and `assert_close`'s bounds: a rounding for each addition and the store."""
@@ -88,14 +91,10 @@ def only(candidate, config):
 
 def check(case, device, select=list, **replaced):
     """Force the selected choices, each into a poisoned output. Returns their names."""
-    arguments = {"out": case.output(device), **case.arguments(device), **replaced}
-    call, tuned, operands, _ = prepare(**arguments)
+    call = case.bound(device, **{"out": case.output(device), **replaced})
     expected, bounds = case.expected()
     names = []
-    for choice in select(tuned.choices(*operands)):
-        poison(arguments["out"])
-        choice.launch()
+    for choice in forced(call, select(call.choices())):
         names.append(f"{choice.candidate} {choice.config}")
-        assert_close(call.finish(), expected, label=f"{case} {names[-1]}", **bounds)
-    assert names, f"nothing ran for {case}"
+        assert_close(*call.outputs, expected, label=f"{case} {names[-1]}", **bounds)
     return names

@@ -184,7 +184,7 @@ def test_infinities_and_nans_reach_only_their_outputs(device, layout):
 def test_wide_indices_are_right(layout, monkeypatch):
     monkeypatch.setattr(_cuda, "NARROW", 100)
     case = Case((2, 4, 6, 8), (2, 2), layout=layout)
-    assert case.prepare("cuda").arguments[-1].wide
+    assert case.bound("cuda").arguments["SPEC"].wide
     check(case, "cuda", each_strategy)
 
 

@@ -115,7 +115,7 @@ def test_channels_last_tensors_stay_so():
     torch = pytest.importorskip("torch")
     case = Case(SHAPE)
     x = torch.from_numpy(case.x).contiguous(memory_format=torch.channels_last)
-    assert np.shares_memory(case.prepare("cpu", x=x).arguments[1], x.numpy())
+    assert np.shares_memory(case.bound("cpu", x=x).arguments["x"], x.numpy())
     result = run(case, "cpu", x=x, w=torch.from_numpy(case.w))
     assert result.is_contiguous(memory_format=torch.channels_last)
 

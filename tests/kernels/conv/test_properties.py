@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+import kernels
 from kernels._expr import ACTIVATIONS
-from kernels.conv._depthwise import prepare
 from tests.kernels.conv.cases import Case, check, each_strategy
 from tests.kernels.helpers import assert_close, both_devices
 
@@ -38,11 +38,11 @@ def test_shapes_errors_and_the_reference_agree_with_pytorch():
             theirs = torch.conv2d(*arrays, case.stride, padding, case.dilation, shape[1])
         except RuntimeError:
             with pytest.raises(ValueError, match=r"filter spans|needs stride 1"):
-                prepare(**case.arguments("cpu"))
+                kernels.depthwise(**case.arguments("cpu"))
             continue
         if case.activation:
             theirs = getattr(torch.nn.functional, case.activation)(theirs)
-        assert prepare(**case.arguments("cpu")).call.finish().shape == theirs.shape
+        assert case.bound("cpu").outputs[0].shape == theirs.shape
         assert_close(theirs.numpy(), case.expected()[0], atol=1e-12, label=case)
         accepted += 1
     assert 100 < accepted < 250

@@ -23,8 +23,8 @@ def test_a_race_agrees_and_is_remembered(device, layout, recwarn):
     expected, bounds = case.expected()
     assert_close(kernels.depthwise(**case.arguments(device)), expected, **bounds)
     assert not [w for w in recwarn if issubclass(w.category, nbtune.TuningWarning)]
-    _, tuned, arguments, _ = case.prepare(device)
-    raced = [result for result in tuned.explain(*arguments).results if result.time_ms]
+    call = case.bound(device)
+    raced = [each for each in call.tuned.explain(*call.arguments.values()).results if each.time_ms]
     assert len({result.candidate for result in raced}) == (3 if device == "cuda" else 1)
 
 
@@ -40,8 +40,7 @@ def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
         case = Case(
             shape, (size, size), (stride, stride), (size // 2,) * 2, layout=layout, dtype=dtype
         )
-        _, tuned, arguments, _ = case.prepare(device)
-        meta = dict(zip(tuned.__signature__.parameters, arguments, strict=True))
+        meta = case.bound(device).arguments
         kept = [config for each in strategies(device == "cuda") for config in each.contenders(meta)]
         assert 1 <= len(kept) <= 7, case
 
@@ -124,6 +123,7 @@ def test_narrower_processors(features, width):
 FAR_APART = """
 import numpy as np
 from kernels._operands import view
+from nbtune.library import view_of
 from tests.kernels.conv.cases import Case, check, each_strategy
 from numba import cuda
 
@@ -134,7 +134,7 @@ for layout in "NCHW", "NHWC":
     near = case.arranged(case.x)
     for image, start in zip(near, (0, far)):
         room[start : start + image.size].copy_to_device(image.ravel())
-    x = view(room, near.shape, (far, *(stride // 2 for stride in near.strides[1:])))
+    x = view(view_of(room), near.shape, (far, *(stride // 2 for stride in near.strides[1:])))
     print(len(check(case, "cuda", each_strategy, x=x)))
 """
 

@@ -1,7 +1,7 @@
 import pytest
 
 import nbtune
-from kernels.fusion import _launch
+from kernels.fusion import _binding
 
 from . import interpreter
 
@@ -16,7 +16,7 @@ def untuned():
 @pytest.fixture
 def interpreted(monkeypatch):
     """NumPy stands in for the row and matmul kernels, so that a plan runs without compiling."""
-    monkeypatch.setattr(_launch, "_run_rows", interpreter.run_rows)
-    monkeypatch.setattr(_launch, "_run_matmul", interpreter.run_matmul)
+    monkeypatch.setattr(_binding, "bind_rows", interpreter.bind_rows)
+    monkeypatch.setattr(_binding, "bind_product", interpreter.bind_product)
     with nbtune.settings(mode="off", device="cpu"):
         yield

@@ -1,10 +1,13 @@
 """Runs a step's program in NumPy, and holds its operands to what the real kernels demand."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from kernels._expr import dtype_of, is_float
+from kernels._operands import Bound
+from nbtune.library import Binding
 from tests.kernels.helpers import poison
 
 _SPECIAL = {
@@ -48,10 +51,11 @@ def _check(inputs, outputs):
     assert all(min(array.strides, default=0) >= 0 for array in (*inputs, *outputs))
 
 
-def run_rows(program, kernel, inputs, outputs, stream):
+def _run_rows(program, axes, outputs, inputs):
     _check(inputs, outputs)
-    assert tuple(x.dtype.name for x in inputs) == program.inputs
-    axes = kernel.axes if kernel else None
+    pairs = list(zip(inputs, program.inputs, strict=True))
+    assert all(isinstance(x, np.generic) or x.dtype.name == name for x, name in pairs)
+    inputs = [x.astype(dtype_of(name)) for x, name in pairs]
     shape = np.broadcast_shapes(*(array.shape for array in (*inputs, *outputs)))
     single = tuple(1 if axis in (axes or ()) else size for axis, size in enumerate(shape))
     with np.errstate(all="ignore"):
@@ -61,7 +65,7 @@ def run_rows(program, kernel, inputs, outputs, stream):
         np.copyto(output, result, casting="no")
 
 
-def run_matmul(program, tf32, inputs, outputs, stream):
+def _run_matmul(program, outputs, inputs):
     _check(inputs, outputs)
     (a, b, *operands), [output] = inputs, outputs
     assert (
@@ -75,3 +79,19 @@ def run_matmul(program, tf32, inputs, outputs, stream):
     assert given[0].shape == output.shape
     with np.errstate(all="ignore"):
         np.copyto(output, _evaluate(program, given, output.shape, None)[0], casting="no")
+
+
+def _bound(run, outputs, inputs):
+    def launch(*sides):
+        with Binding([], 0):  # The binding around this one gives up, so every call comes here.
+            run(*sides)
+
+    return Bound(outputs, inputs, launch, lambda *sides: sides)
+
+
+def bind_rows(outputs, inputs, program, axes, operator=None):
+    return _bound(partial(_run_rows, program, axes), outputs, inputs)
+
+
+def bind_product(out, inputs, epilogue, tf32):
+    return _bound(partial(_run_matmul, epilogue), [out], inputs)

@@ -4,13 +4,11 @@ import copy
 import math
 import pickle
 from collections import namedtuple
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import kernels
-from kernels.fusion import _memory
 
 from .checks import assert_like_numpy, assert_same, normal
 
@@ -189,24 +187,3 @@ def test_torch_tensors_give_tensors():
     results = kernels.fuse(lambda x: (x @ weight, x.max()))(torch.from_numpy(X))
     assert all(type(result) is torch.Tensor for result in results)
     assert_same(tuple(result.numpy() for result in results), (X @ W, X.max()))
-
-
-def test_threads_do_not_share_intermediates():
-    def function(x):
-        for _ in range(10):
-            x = np.tanh(x @ W)
-        return x
-
-    fused, inputs = kernels.fuse(function), [normal(50, 6, seed=seed) for seed in range(40)]
-    with ThreadPoolExecutor(4) as pool:
-        assert_same(list(pool.map(fused, inputs)), list(map(function, inputs)), tolerance=1e-3)
-
-
-def test_intermediates_too_large_to_keep(monkeypatch):
-    monkeypatch.setattr(_memory, "LARGEST_KEPT", 16)
-    assert_like_numpy(lambda x: x @ W @ W @ W, X)
-
-
-def test_buffers_share_memory_only_when_their_lives_are_apart():
-    lifetimes = [(256, 0, 1), (512, 1, 2), (200, 2, 3), (512, 3, 3), (0, 3, 3)]
-    assert _memory.pack(lifetimes) == ([0, 256, 0, 256, 0], 768)

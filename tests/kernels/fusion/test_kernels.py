@@ -1,21 +1,30 @@
 """Fused steps on the real kernels, on both back ends."""
 
-import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels.gemm._product import bind_product
 from numba.core import event
 
 import kernels
 import nbtune
+from benchmarks._choices import BoundCall
+from kernels._operands import bound, element_strides, view
 from kernels.conv._reference import depthwise as convolve
-from kernels.fusion import _launch
+from kernels.fusion._binding import bind_kernel, race
 from kernels.fusion._steps import MOST_ARRAYS
-from kernels.reduction import _rows
+from nbtune.library import view_of
 from tests import standin
-from tests.kernels.helpers import assert_close, both_devices, fetch, launched_kernels, place, poison
+from tests.kernels.helpers import (
+    assert_close,
+    both_devices,
+    fetch,
+    forced,
+    launched_kernels,
+    place,
+    poisoned,
+)
 
 from .checks import assert_like_numpy, assert_same, normal
 from .test_steps import CASES, gelu, layer_norm, softmax
@@ -34,6 +43,30 @@ def dense(x, w, bias, residual):
 
 def sum_of(arrays):
     return sum(arrays)
+
+
+def bound_step(function, args, device):
+    """The one step of a function, bound for its arrays, and the result that its choices fill."""
+    plan = kernels.fuse(function).plan(*args)
+    [kernel], scalars = [step._kernel for step in plan.steps], plan._calculate({})
+
+    def seen(array, operand):
+        steps = element_strides(array := view_of(array))
+        return view(array, operand.shape, [0 if at is None else steps[at] for at in operand.axes])
+
+    def given(operand):
+        if operand.node.kind == "scalar":
+            return scalars[operand.node]
+        return seen(place(args[operand.node.options["index"]], device), operand)
+
+    results = tuple(poisoned(node.shape, node.dtype, device) for node, _ in kernel.outputs)
+    call = BoundCall(
+        lambda layouts, _: bind_kernel(kernel, layouts.outs, layouts.inputs),
+        (),
+        [*map(given, kernel.inputs)],
+        [*map(seen, results, kernel.outputs)],
+    )
+    return call, results if len(results) > 1 else results[0]
 
 
 def assert_like_float64(results, function, args, label=""):
@@ -56,30 +89,14 @@ def assert_like_float64(results, function, args, label=""):
         pytest.param(softmax, [(2, 40_001)], marks=sweep),
     ],
 )
-def test_every_config(monkeypatch, device, function, shapes):
-    def force(tuned, args, outputs):
-        choices.extend(tuned.choices(*args) if not choices else ())
-        for output in outputs:
-            poison(output)
-        tuned.choices(*args)[turn].launch()
-
-    def rows(program, kernel, inputs, outputs, stream):
-        force(*_rows.prepare(program, inputs, outputs, kernel.axes), outputs)
-
-    def matmul(program, tf32, inputs, outputs, stream):
-        launch = bind_product(*inputs[:2], *outputs, program, inputs[2:])
-        force(launch.tuned, launch.args, outputs)
-
-    monkeypatch.setattr(_launch, "_run_rows", rows)
-    monkeypatch.setattr(_launch, "_run_matmul", matmul)
-    monkeypatch.setattr(_launch, "LEAST_RACED", math.inf)
-    args, fused, choices = [normal(*shape) for shape in shapes], kernels.fuse(function), []
-    assert len(fused.plan(*args).steps) == 1
-    for turn in itertools.count():
-        results = fused(*(place(x, device) for x in args), device=device)
-        assert_like_float64(results, function, args, choices[turn])
-        if turn + 1 == len(choices):
-            break
+def test_every_config(untuned, device, function, shapes):
+    args = [normal(*shape) for shape in shapes]
+    call, results = bound_step(function, args, device)
+    assert call.tuned is not race
+    for choice in forced(call, call.choices()):
+        assert_like_float64(results, function, args, choice)
+    results = kernels.fuse(function)(*(place(x, device) for x in args), device=device)
+    assert_like_float64(results, function, args)
 
 
 @sweep
@@ -138,23 +155,12 @@ RACED = [
 
 @both_devices
 @pytest.mark.parametrize(("function", "shapes"), RACED)
-def test_both_sides_of_the_race_with_the_unfused_form(
-    untuned, monkeypatch, device, function, shapes
-):
-    def force(rivals, inputs, outputs, stream):
-        choices = _launch.race.choices(rivals, tuple(inputs), tuple(outputs))
-        poison(outputs[0])
-        {choice.candidate: choice for choice in choices}[pending.pop()].launch()
-
-    monkeypatch.setattr(_launch, "_run_race", force)
-    args, fused, pending = (
-        [normal(*s) for s in shapes],
-        kernels.fuse(function),
-        ["fused", "unfused"],
-    )
-    for _ in range(2):
-        assert_like_float64(fused(*args, device=device), function, args)
-    assert not pending
+def test_both_sides_of_the_race_with_the_unfused_form(untuned, device, function, shapes):
+    args = [normal(*shape) for shape in shapes]
+    call, result = bound_step(function, args, device)
+    assert [choice.candidate for choice in call.choices()] == ["fused", "unfused"]
+    for choice in forced(call, call.choices()):
+        assert_like_float64(result, function, args, choice)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=sweep)])
@@ -168,10 +174,10 @@ def test_steps_and_their_race_are_tuned_and_stored(tmp_path, device):
             assert_like_float64(kernels.fuse(costly_operand)(*args), costly_operand, args)
 
 
-def test_cheap_or_small_steps_skip_that_race(interpreted, monkeypatch):
-    monkeypatch.setattr(_launch, "_run_race", lambda *_: pytest.fail("it raced"))
-    assert_like_numpy(costly_operand, normal(4, 128), normal(128))
-    assert_like_numpy(lambda x, row: np.exp(x * (row + 1)), normal(130, 128), normal(128))
+def test_cheap_or_small_steps_skip_that_race():
+    for function, rows in (costly_operand, 4), (lambda x, row: np.exp(x * (row + 1)), 130):
+        call, _ = bound_step(function, [normal(rows, 128), normal(128)], "cpu")
+        assert call.tuned is not race
 
 
 def test_a_saved_workload_tunes_a_plan(tmp_path):
@@ -242,6 +248,33 @@ def test_later_calls_see_new_arguments_and_changes_to_captured_arrays(untuned, o
             assert_same(fused(x, seed + 1.0), fresh, tolerance=0)
             for array in (filters, bias, w):
                 array += 0.25
+
+
+def layers(x, w):
+    for _ in range(10):
+        x = np.tanh(x @ w)
+    return x
+
+
+def test_threads_do_not_share_intermediates():
+    fused, w = kernels.fuse(layers), normal(6, 6)
+    inputs = [normal(50, 6, seed=seed) for seed in range(40)]
+
+    def run(x):
+        with nbtune.settings(mode="off", device="cpu"):
+            return fused(x, w)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(run, inputs)), [layers(x, w) for x in inputs], tolerance=1e-3)
+
+
+def test_intermediates_too_large_to_keep(untuned, monkeypatch):
+    monkeypatch.setattr(bound, "LARGEST_KEPT", 16)
+    kernels.release_memory()
+    fused, w = kernels.fuse(layers), normal(6, 6)
+    for seed in range(3):
+        x = normal(50, 6, seed=seed)
+        assert_same(fused(x, w, device="cpu"), layers(x, w), tolerance=1e-3)
 
 
 def test_a_captured_array_on_the_gpu_takes_the_call_there(untuned):

@@ -6,7 +6,7 @@ import pytest
 
 import kernels
 import nbtune
-from kernels.fusion import _launch
+from kernels.fusion import _binding
 from kernels.fusion._arguments import leaves, mapped
 from tests.kernels.helpers import assert_close, both_devices, fetch, place
 
@@ -35,7 +35,9 @@ def on(device, fused):
 @pytest.mark.parametrize("seed", seeds(8, 45))
 def test_on_the_kernels(untuned, device, seed):
     case = RandomFunction(seed + 1000 * (device == "cuda"), lines=8)
-    assert_agrees(case, on(device, kernels.fuse(case.function)))
+    run = on(device, kernels.fuse(case.function))
+    for _ in range(2):  # Only a repeat packs its intermediates into one workspace.
+        assert_agrees(case, run)
 
 
 @pytest.mark.sweep
@@ -63,12 +65,12 @@ def test_many_more_plans_without_compiling(interpreted, batch):
 def test_unfused_forms_without_compiling(interpreted, monkeypatch):
     raced = []
 
-    def run_unfused(rivals, *operands):
-        raced.append(rivals.key.partition(" ")[0])
-        _launch.unfused(rivals, *operands)
+    def run_unfused(step, *operands):
+        raced.append(step.key.partition(" ")[0])
+        _binding.unfused(step, *operands)
 
-    monkeypatch.setattr(_launch, "LEAST_RACED", 0)
-    monkeypatch.setattr(_launch, "_run_race", run_unfused)
+    monkeypatch.setattr(_binding, "LEAST_RACED", 0)
+    monkeypatch.setattr(_binding, "race", run_unfused)
     for seed in range(200):
         case = RandomFunction(seed, lines=14)
         assert_agrees(case, kernels.fuse(case.function))

@@ -7,9 +7,11 @@ import ml_dtypes
 import numpy as np
 
 import kernels
-from kernels._operands import address, flat
-from kernels.gemm._matmul import prepare
+from benchmarks._choices import BoundCall
+from kernels._operands import flat
+from kernels.gemm import bind, bind_product
 from kernels.gemm._reference import matmul
+from nbtune.library import address
 from tests.kernels.helpers import assert_close, every_choice, fetch, place, poisoned
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -46,7 +48,7 @@ def pair(m, n, k, dtype="f4", layouts=("rows", "rows"), batch=()):
 
 def fenced(x):
     """A copy with the same strides, after whose last element any access crashes the process."""
-    span = flat(x)[0]
+    span = flat(x)
     size = -(-span.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(memory) + size), mmap.PAGESIZE, 0)
@@ -82,22 +84,28 @@ def check(device, a, b, bias=None):
     return fetch(result)
 
 
-def prepared(device, a, b, bias=None, precision="ieee"):
-    """(tuned set, arguments, output) for a product on `device`."""
+def bound(device, a, b, bias=None, precision="ieee"):
+    """A product on `device`, whose arrays end where any further access faults."""
     dtype = np.result_type(a, b) if bias is None else np.result_type(a, b, bias)
     out = poisoned(np.matmul(np.zeros(a.shape, "f4"), np.zeros(b.shape, "f4")).shape, dtype, device)
     inputs = [place(x, device) for x in (a, b, bias)]
     if device == "cpu":
         *inputs, out = (x if x is None else fenced(x) for x in (*inputs, out))
-    _, launch = prepare(*inputs, precision=precision, out=out, device=device)
-    return launch.tuned, launch.args, out
+    return BoundCall(bind, (None, precision, None), inputs, [out])
 
 
-def check_every_choice(device, a, b, bias=None, precision="ieee"):
+def bound_with(epilogue, inputs, out):
+    """`epilogue(a @ b, *operands)`, as fused code binds it."""
+    return BoundCall(
+        lambda layouts, _: bind_product(*layouts.outs, layouts.inputs, epilogue), (), inputs, [out]
+    )
+
+
+def check_every_choice(device, a, b, bias=None, precision="ieee", **replaced):
     """Checks each legal config, and returns their labels."""
     reference, _, tolerance = expected(a, b, bias, precision == "tf32")
     labels = set()
-    for label, result in every_choice(*prepared(device, a, b, bias, precision)):
+    for label, result in every_choice(bound(device, a, b, bias, precision), **replaced):
         assert_close(result, reference, **tolerance, label=f"{a.shape} @ {b.shape}, {label}")
         labels.add(label)
     return labels

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kernels._simd import team
-from kernels.gemm import _cpu, _cpu_kernel, _cuda, _cuda_fma
-from tests.kernels.gemm.cases import BF16, check_every_choice, pair, prepared, random
+from kernels.gemm import _cpu_kernel, _cuda, _cuda_fma
+from tests.kernels.gemm.cases import BF16, bound, check_every_choice, pair, random
 from tests.kernels.helpers import both_devices, every_choice
 
 AWKWARD = [(129, 127, 7), (7, 129, 127), (1, 1000, 129), (127, 7, 1000), (3, 1, 1), (1000, 129, 1)]
@@ -44,12 +44,12 @@ def test_cpu_every_edge_of_a_tile():
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
-def test_cpu_random_shapes_on_any_number_of_threads(threads, monkeypatch):
-    monkeypatch.setattr(_cpu, "team", lambda: team(threads))
+def test_cpu_random_shapes_on_any_number_of_threads(threads):
     generator = np.random.default_rng(threads)
     for layout in ["rows", "columns"] * 15:
         batch, m, n, k = (int(2**power) for power in generator.uniform([0, 0, 1, 1], [2, 8, 9, 9]))
-        check_every_choice("cpu", *pair(m, n, k, layouts=("rows", layout), batch=(batch,)))
+        a, b = pair(m, n, k, layouts=("rows", layout), batch=(batch,))
+        check_every_choice("cpu", a, b, team=team(threads))
 
 
 def test_cuda_float32_with_vector_loads():
@@ -80,10 +80,10 @@ def test_nan_and_infinity_stay_in_their_row_and_column(device):
 def test_results_repeat_bit_for_bit(device):
     a, b = pair(20, 24, 2400)  # the last of 16 parts of k is empty
     check_every_choice(device, a, b)
-    product = prepared(device, a, b)
-    first = dict(every_choice(*product))
+    product = bound(device, a, b)
+    first = dict(every_choice(product))
     assert device == "cpu" or sum("split_k" in label for label in first) == 2
-    for label, result in every_choice(*product):
+    for label, result in every_choice(product):
         assert result.tobytes() == first[label].tobytes()
 
 

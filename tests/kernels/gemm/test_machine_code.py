@@ -9,7 +9,7 @@ import pytest
 from kernels._simd import VECTOR_BYTES
 from kernels.gemm import _cuda, _cuda_fma
 from tests import standin
-from tests.kernels.gemm.cases import BF16, pair, prepared
+from tests.kernels.gemm.cases import BF16, bound, pair
 from tests.kernels.helpers import ARCHITECTURES, compile_for, launched_kernels
 
 pytestmark = pytest.mark.standin
@@ -17,8 +17,7 @@ pytestmark = pytest.mark.standin
 
 def launched(shape, dtype="f4", precision="ieee", layouts=("rows", "rows")):
     """Yields (choice, its kernels, its counters) for each legal choice."""
-    tuned, args, _ = prepared("cuda", *pair(*shape, dtype, layouts), precision=precision)
-    for choice in tuned.choices(*args):
+    for choice in bound("cuda", *pair(*shape, dtype, layouts), precision=precision).choices():
         with launched_kernels() as kernels, standin.counters() as counters:
             choice.launch()
         yield choice, kernels, counters
@@ -47,11 +46,11 @@ def test_tiles_use_wide_loads_and_no_bank_twice(dtype):
 
 def test_matrix_times_vector_reads_the_matrix_once():
     a, b = pair(1, 136, 1000)
-    tuned, args, _ = prepared("cuda", a, b)
-    for choice in tuned.choices(*args):
+    call = bound("cuda", a, b)
+    for choice in call.choices():
         with standin.counters() as counters:
             choice.launch()
-        assert counters.bytes_read(args[1]) == b.nbytes, choice.config
+        assert counters.bytes_read(call.arguments["b"]) == b.nbytes, choice.config
 
 
 @pytest.mark.sweep

@@ -8,8 +8,7 @@ import pytest
 import kernels
 import nbtune
 from kernels import _expr
-from kernels.gemm._product import bind_product
-from tests.kernels.gemm.cases import BF16, check, expected, pair, random
+from tests.kernels.gemm.cases import BF16, bound_with, check, expected, pair, random
 from tests.kernels.helpers import assert_close, both_devices, fetch, place, poisoned
 
 
@@ -110,7 +109,8 @@ def test_any_epilogue_with_any_operands(device):
     program = _expr.Program.of(inputs, [formula(*inputs).astype("float16")])
     x, y, *operands = (place(array, device) for array in (a, b, column, full, row))
     result = poisoned((2, 21, 20), "f2", device)
-    bind_product(x, y, result, program, [*operands, np.float32(3)]).run()
+    call = bound_with(program, [x, y, *operands, np.float32(3)], result)
+    call.tuned(*call.arguments.values())
     assert_close(result, formula(expected(a, b)[0], column, full, row, 3), rtol=5e-4, atol=1e-4)
 
 

@@ -1,15 +1,12 @@
 """A call like an earlier one skips the checks, which must never change what it does."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import kernels
 import nbtune
-from kernels.gemm import _matmul
 from tests.kernels.gemm.cases import expected, pair, random
-from tests.kernels.helpers import assert_close, poisoned
+from tests.kernels.helpers import assert_close, poisoned, repeats_only
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +31,7 @@ def test_a_repeat_reads_its_own_arrays_and_skips_the_checks(shapes):
 
     first = check(*arrays(0))
     check(*arrays(0), out=poisoned(first.shape, "f4"))
-    with mock.patch.object(_matmul, "prepare", side_effect=AssertionError):
+    with repeats_only():
         assert not np.shares_memory(check(*arrays(2)), first)
         check(*arrays(4), out=poisoned(first.shape, "f4"))
 

@@ -8,9 +8,8 @@ import kernels
 import nbtune
 from kernels import _expr
 from kernels.gemm import _cpu_kernel
-from kernels.gemm._product import bind_product
 from tests import standin
-from tests.kernels.gemm.cases import check, expected, pair, prepared, random
+from tests.kernels.gemm.cases import bound, bound_with, check, expected, pair, random
 from tests.kernels.helpers import assert_close, both_devices, every_choice, place
 
 
@@ -34,8 +33,7 @@ def test_a_changing_batch_size_does_not_tune_again(device):
 def test_a_large_product_races_on_a_corner_and_is_computed_whole(monkeypatch):
     monkeypatch.setattr(_cpu_kernel, "RACE_WORK", 1000)
     a, b = pair(1300, 1100, 5)
-    _, args, _ = prepared("cpu", a, b)
-    meta = dict(zip(("team", "batch", "m", "n", "k"), (args[0], *args[6:10]), strict=True))
+    meta = bound("cpu", a, b).arguments
     assert _cpu_kernel._corner(meta) == {"batch": 1, "m": 256, "n": 1024}
     check("cpu", a, b)
 
@@ -44,16 +42,16 @@ def test_a_large_product_races_on_a_corner_and_is_computed_whole(monkeypatch):
 def test_an_epilogue_that_magnifies_rounding_races_without_a_warning():
     (a, b), x = pair(20, 64, 900), _expr.variable("float32")
     out = np.empty((20, 64), "f4")
-    launch = bind_product(a, b, out, _expr.Program.of([x], [x * 2**20 % 8]))
-    results = [result.tobytes() for _, result in every_choice(launch.tuned, launch.args, out)]
+    call = bound_with(_expr.Program.of([x], [x * 2**20 % 8]), [a, b], out)
+    results = [result.tobytes() for _, result in every_choice(call)]
     assert len(set(results)) > 1
-    launch.run()
+    call.tuned(*call.arguments.values())
     assert out.tobytes() in results
 
 
 def test_ieee_never_offers_tensor_cores():
-    tuned, args, _ = prepared("cuda", *pair(129, 136, 16))
-    assert {choice.candidate for choice in tuned.choices(*args)} == {"tiled"}
+    choices = bound("cuda", *pair(129, 136, 16)).choices()
+    assert {choice.candidate for choice in choices} == {"tiled"}
 
 
 def test_tf32_rounds_the_inputs_and_ieee_does_not():

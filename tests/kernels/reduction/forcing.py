@@ -1,26 +1,28 @@
-"""Runs a public function once under each legal choice, and compares it with float64."""
+"""Runs a public function's operation once under each legal choice, and compares it with float64."""
 
+import inspect
 import warnings
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import kernels
-from kernels._operands import repeats
+import nbtune
+from benchmarks._choices import BoundCall
 from kernels._simd import team
-from kernels.reduction import _rows
+from kernels.reduction import bind, bind_rows
+from kernels.reduction._functions import bind_reduce
+from kernels.reduction._operators import frozen_operator
 from kernels.reduction._reference import reference
 from tests.kernels.helpers import (
     ARCHITECTURES,
     assert_close,
     fetch,
+    forced,
     launched_kernels,
     place,
-    poison,
 )
 from tests.standin._cubin import resources
 
@@ -29,27 +31,46 @@ cuda_in_the_sweep = pytest.mark.parametrize(
 )
 
 
+def bound(function, *args, **options):
+    """A call of a public function, on the device that its arrays are on."""
+    given = inspect.signature(function).bind(*args, **options)
+    given.apply_defaults()
+
+    def among(*names):
+        return tuple(given.arguments[name] for name in names if name in given.arguments)
+
+    if function is kernels.reduce:
+        binder = partial(bind_reduce, frozen_operator(*among("op")))
+    else:
+        binder = partial(bind, function.__name__)
+    settings = among("identity", "axis", "keepdims", "ddof", "eps")
+    return BoundCall(binder, settings, among("x", "weight", "bias"))
+
+
+def bound_rows(program, inputs, outputs, axes):
+    """A row program, as fused code binds it."""
+    return BoundCall(
+        lambda layouts, _: bind_rows(layouts.outs, layouts.inputs, program, axes),
+        (),
+        inputs,
+        outputs,
+    )
+
+
 def under_every_choice(function, device, *args, only=None, **options):
     """Yields (the choice, a host copy of the result). Outputs start poisoned; nothing is raced."""
-    args = [place(arg, device) for arg in args]
-    for number in count():
-        choices = []
+    call = bound(function, *(place(arg, device) for arg in args), **options)
+    choices = call.choices(team=team(2)) if device == "cpu" else call.choices()
+    for choice in forced(call, [each for each in choices if only in (None, each.candidate)]):
+        yield choice, fetch(*call.outputs)
 
-        def run(program, inputs, outputs, axes, stream=0, operator=None, n=number, found=choices):
-            tuned, operands = _rows.prepare(program, inputs, outputs, axes, operator)
-            found += [c for c in tuned.choices(*operands) if only in (None, c.candidate)]
-            for output in outputs:
-                poison(output)
-            found[n].launch()
 
-        with (
-            mock.patch.multiple(_rows, run=run, team=partial(team, 2)),
-            mock.patch.object(repeats, "_known", {}),
-        ):
-            result = function(*args, device=device, **options)
-        yield choices[number], fetch(result)
-        if number + 1 == len(choices):
-            return
+def every_result(function, device, *args, only=None, **options):
+    """As `under_every_choice`, and then (None, what the function itself returns untuned)."""
+    yield from under_every_choice(function, device, *args, only=only, **options)
+    with nbtune.settings(mode="off"):
+        result = function(*(place(arg, device) for arg in args), device=device, **options)
+    yield None, fetch(result)
 
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -81,11 +102,12 @@ def check(name, device, *args, only=None, **options):
             atol = rtol * (1e-3 if name == "softmax" else 1)
     ran = set()
     function = getattr(kernels, name)
-    for choice, result in under_every_choice(function, device, *args, only=only, **options):
-        label = f"{name} of {x.dtype}{x.shape}, {options}: {choice.candidate} {choice.config}"
+    for choice, result in every_result(function, device, *args, only=only, **options):
+        label = f"{name} of {x.dtype}{x.shape}, {options}: {choice}"
         assert result.dtype == dtype, label
         assert_close(result, expected, rtol=rtol, atol=atol, label=label)
-        ran.add((choice.candidate, choice.config))
+        if choice:
+            ran.add((choice.candidate, choice.config))
     return ran
 
 

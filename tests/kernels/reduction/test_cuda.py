@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 
 import kernels
-from kernels._operands.views import device_view
-from kernels.reduction import _cuda, _rows
-from kernels.reduction._programs import total
-from kernels.reduction._rules import program_of
+from kernels.reduction import _cuda
 from tests import standin
-from tests.kernels.helpers import assert_close, place, poisoned
+from tests.kernels.helpers import assert_close, device_view, place
 
-from .forcing import check, compiled_everywhere_without_spills, random, under_every_choice
+from .forcing import bound, check, compiled_everywhere_without_spills, random, under_every_choice
 
 sweep = pytest.mark.sweep
 
@@ -78,8 +75,7 @@ def test_indices_widen_past_two_billion_elements():
     # One row, broadcast: the sizes are huge and the memory is not.
     row = place(random(64), "cuda")
     x = device_view(row, (2, 2**26, 64), (0, 0, 4), np.float32)
-    program, _ = program_of(total, np.dtype(np.float32))
-    _, (problem, *_) = _rows.prepare(program, [x], [poisoned(2, np.float32, "cuda")], (1, 2))
+    problem = bound(kernels.sum, x, (1, 2)).arguments["problem"]
     launches, _ = _cuda._schedule(problem, 0, 64)
     assert {type(number) for number in launches[0].numbers} == {np.int64}
 

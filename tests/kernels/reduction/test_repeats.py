@@ -1,15 +1,12 @@
 """A call like an earlier one skips the checks, which must never change what it does."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import kernels
 import nbtune
-from kernels.reduction import _rows
 from kernels.reduction._reference import reference
-from tests.kernels.helpers import assert_close, poisoned
+from tests.kernels.helpers import assert_close, poisoned, repeats_only
 from tests.kernels.reduction.forcing import random
 
 
@@ -42,7 +39,7 @@ def test_a_repeat_reads_its_own_arrays_and_skips_the_checks(name, options, order
     one, two = (random((6, 5, 40), seed=seed).copy(order) for seed in range(2))
     first = check(name, one, **options)
     check(name, one, out=poisoned(first.shape, "f4"), **options)
-    with mock.patch.object(_rows, "run", side_effect=AssertionError):
+    with repeats_only():
         second = check(name, two, **options)
         check(name, two, out=poisoned(first.shape, "f4"), **options)
     assert (type(second), second.strides) == (type(first), first.strides)

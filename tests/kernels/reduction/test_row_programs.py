@@ -4,25 +4,20 @@ import numpy as np
 import pytest
 
 from kernels._expr import Program, reduce, variable
-from kernels.reduction import _programs, _rows
+from kernels.reduction import _programs
 from kernels.reduction._problem import stages_of
 from kernels.reduction._reference import reference
-from tests.kernels.helpers import assert_close, both_devices, place, poison, poisoned
+from tests.kernels.helpers import assert_close, both_devices, forced, place, poisoned
 
-from .forcing import random
+from .forcing import bound_rows, random
 
 
 def assert_every_choice(device, program, inputs, axes, expected):
     outputs = [
         poisoned(e.shape, t, device) for e, t in zip(expected, program.output_dtypes, strict=True)
     ]
-    tuned, args = _rows.prepare(program, [place(x, device) for x in inputs], outputs, axes)
-    choices = tuned.choices(*args)
-    assert choices
-    for choice in choices:
-        for output in outputs:
-            poison(output)
-        choice.launch()
+    call = bound_rows(program, [place(x, device) for x in inputs], outputs, axes)
+    for choice in forced(call, call.choices()):
         for output, wanted in zip(outputs, expected, strict=True):
             assert_close(output, wanted, rtol=2e-6, atol=1e-6, label=choice.candidate)
 
@@ -63,8 +58,8 @@ def test_outputs_must_fit_the_program():
     x, data = variable("float32"), random((4, 5))
     program = Program.of([x], [x + 1])
     with pytest.raises(ValueError, match="must be reduced over the row"):
-        _rows.run(program, [data], [np.empty(4, np.float32)], (1,))
+        bound_rows(program, [data], [np.empty(4, np.float32)], (1,))
     with pytest.raises(ValueError, match="each output must have the shape"):
-        _rows.run(program, [data], [np.empty((1, 5), np.float32)], (1,))
-    with pytest.raises(TypeError, match="the program takes"):
-        _rows.run(program, [data], [np.empty((4, 5))], (1,))
+        bound_rows(program, [data], [np.empty((1, 5), np.float32)], (1,))
+    with pytest.raises(TypeError, match="the program gives"):
+        bound_rows(program, [data], [np.empty((4, 5))], (1,))

@@ -14,7 +14,7 @@ import kernels
 from kernels.reduction._reference import reference
 from tests.kernels.helpers import assert_close, both_devices
 
-from .forcing import check, cuda_in_the_sweep, random, under_every_choice
+from .forcing import check, cuda_in_the_sweep, every_result, random, under_every_choice
 
 sweep = pytest.mark.sweep
 REDUCTIONS = ["sum", "mean", "prod", "min", "max", "argmin", "argmax", "var"]
@@ -49,8 +49,8 @@ def test_nan_wins_and_ties_go_to_the_first(device, name, shape, axis):
 
 @both_devices
 def test_argmax_of_small_integers(device):
-    x = [[2, 3, 0, 3, 3], [1, 3, 1, 3, 1]]
-    for _, result in under_every_choice(kernels.argmax, device, x, 1):
+    x = np.array([[2, 3, 0, 3, 3], [1, 3, 1, 3, 1]])
+    for _, result in every_result(kernels.argmax, device, x, 1):
         assert result.tolist() == [1, 1]
 
 
@@ -58,7 +58,7 @@ def test_argmax_of_small_integers(device):
 def test_argmax_over_several_axes_counts_in_c_order(device):
     x = np.round(random((9, 4, 20)))
     expected = x.transpose(1, 0, 2).reshape(4, -1).argmax(1)
-    for _, result in under_every_choice(kernels.argmax, device, x, (2, 0)):
+    for _, result in every_result(kernels.argmax, device, x, (2, 0)):
         assert result.tolist() == expected.tolist()
     check("argmax", device, x[0].T)
 
@@ -179,7 +179,7 @@ def test_dtypes(device, name, dtype):
 @pytest.mark.parametrize("name", ["sum", pytest.param("mean", marks=sweep), "var"])
 def test_complex_numbers(device, name):
     x = random((3, 4)).view(np.complex64) + 5
-    for _, result in under_every_choice(getattr(kernels, name), device, x, 1):
+    for _, result in every_result(getattr(kernels, name), device, x, 1):
         np.testing.assert_allclose(result, getattr(np, name)(x, 1), 1e-6, strict=True)
 
 
@@ -225,7 +225,7 @@ def gcd(a, b):
 )
 def test_reduce_with_a_function_of_the_users(device, shape, axis):
     x = (random(shape, np.uint8).astype(np.int32) + 1) * 12
-    for _, result in under_every_choice(kernels.reduce, device, x, gcd, 0, axis):
+    for _, result in every_result(kernels.reduce, device, x, gcd, 0, axis):
         np.testing.assert_array_equal(result, np.gcd.reduce(x, axis), strict=True)
 
 
@@ -242,7 +242,7 @@ def test_reduce_with_a_function_of_the_users(device, shape, axis):
 )
 def test_reduce_with_other_kinds_of_operator(device, op, identity, dtype, reference):
     x = random(4, dtype)
-    for _, result in under_every_choice(kernels.reduce, device, x, op, identity):
+    for _, result in every_result(kernels.reduce, device, x, op, identity):
         np.testing.assert_allclose(result, reference(x), 1e-6, strict=True)
 
 
