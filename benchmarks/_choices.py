@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from nbtune.kernels._operands import Array, Bound, Layouts, View, copy, take, temporary
 
-from nbtune import Choice
 from nbtune.library import DeviceView, Layout, view_of
 
 
@@ -51,7 +50,7 @@ class BoundCall:
         names = self.tuned.__signature__.parameters if self.tuned else ()
         self.arguments = dict(zip(names, bound.arguments(self.outputs, given), strict=False))
 
-    def choices(self, **replaced: Any) -> list[Choice]:
+    def choices(self, **replaced: Any) -> list[Any]:
         """Each legal choice, ready to launch, with any arguments that are `replaced`."""
         return self.tuned.choices(*(self.arguments | replaced).values())
 
