@@ -6,7 +6,6 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # "cu12" or "cu13", whichever fits the driver; nothing without a GPU.
 CUDA = $(shell $(PYTHON) -c "import nbtune; print(nbtune.cuda_extra() or '')")
-BENCHMARKS := overhead depthwise matmul reductions fusion models
 
 .PHONY: demo test sweep lint gpu-check clean
 
@@ -24,9 +23,10 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# On a machine with a GPU: the tests, compute-sanitizer and the benchmarks, into gpu-report.txt.
+# On a machine with a GPU: results, benchmarks, tests and compute-sanitizer, into gpu-report.txt.
+# MINUTES=9 limits its time.
 gpu-check: $(VENV)/has-test $(VENV)/has-bench
-	$(BIN)/python -m benchmarks.gpu_check gpu-report.txt $(BENCHMARKS)
+	$(BIN)/python -m benchmarks.gpu_check $(addprefix --minutes ,$(MINUTES))
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

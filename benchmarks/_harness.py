@@ -345,7 +345,7 @@ def hardware(device: str) -> dict[str, Any]:
         gpu = cuda.get_current_device().name
         found["gpu"] = gpu.decode() if isinstance(gpu, bytes) else gpu
     for package in ("numba", "numpy", "torch", "onnxruntime"):
-        if package in sys.modules:
+        if sys.modules.get(package):
             found[package] = str(sys.modules[package].__version__)
     return found
 

@@ -70,7 +70,7 @@ GROUPS = {
     ],
 }
 FUSED = [Shape(m, 768, 3072) for m in (16, 128, 2048)] + GROUPS["mobilenet"][1::2]
-TINY = Shape(16, 32, 24, (2,), True)
+TINY = Shape(16, 32, 24, transposed=True)
 BETTER = "the better peer for each shape"
 PARTS = (*GROUPS, "fused", "start", "code")
 
