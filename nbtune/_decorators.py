@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 from ._candidates import Candidate, name_of
 from ._config import KeyPart
 from ._options import Function, Options
+from ._search import strategy_class
 from ._spec import check_names
 from ._tuned import Tuned
 
@@ -91,7 +92,7 @@ def autotune(
         raise TypeError(
             "autotune needs configs: write @autotune(configs=[Config(...), ...], key=[...])"
         )
-    checked = Options.of({"configs": configs, "key": key, **options})
+    checked = _checked({"configs": configs, "key": key, **options})
     if name is not None:
         _check_name(name)
 
@@ -103,6 +104,13 @@ def autotune(
         return TunedFunction(*_unwrapped(function, checked), name)
 
     return decorate
+
+
+def _checked(given: dict[str, Any]) -> Options:
+    options = Options.of(given)
+    if options.strategy is not None:
+        strategy_class(options.strategy)
+    return options
 
 
 def _check_name(name: Any) -> None:
@@ -135,7 +143,7 @@ class OperationSet(Tuned):
 
     def __init__(self, name: str, key: Iterable[KeyPart] = (), **options: Any) -> None:
         _check_name(name)
-        super().__init__(name, Options.of({"key": key, **options}))
+        super().__init__(name, _checked({"key": key, **options}))
         self.__module__ = self._homes[0]
 
     @overload

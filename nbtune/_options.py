@@ -108,10 +108,6 @@ def _checked(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be a number of 0 or more, not {value!r}")
     if name == "max_trials":
         return positive_integer(name, value)
-    if name == "strategy":
-        from ._search import strategy_class
-
-        strategy_class(value)
     return value
 
 

@@ -35,7 +35,7 @@ _MOST_ENTRIES = 4096
 _new = tuple.__new__  # 0.15 us less than calling a named tuple's class.
 
 
-class _Entry:
+class _BoundCall:
     """What was bound for one signature. On a GPU, that includes the first input's type."""
 
     def __init__(self, bound: Bound, first: Array) -> None:
@@ -84,7 +84,7 @@ class Operation:
         self.bind, self._results, self._in_place = bind, results, in_place
         outs = ["out"] if results == 1 else [f"out[{number}]" for number in range(results)]
         self._names = [*outs, *names]
-        self._entries: dict[bytes | None, _Entry] = {}
+        self._entries: dict[bytes | None, _BoundCall] = {}
 
     def call(
         self, options: tuple[Any, ...], out: Array, stream: Any, device: Any, *inputs: Array
@@ -219,7 +219,7 @@ class Operation:
         found = common_device((name, view.layout.device or 0) for name, view in pairs if view.size)
         return current_device() if found is None else found
 
-    def _enter(self, key: bytes | None, request: _Request, device: int | None) -> _Entry:
+    def _enter(self, key: bytes | None, request: _Request, device: int | None) -> _BoundCall:
         """Check and bind a signature that is new."""
         for name, view in zip(self._names, request.views, strict=False):
             if view is not None:
@@ -229,7 +229,7 @@ class Operation:
         with contextlib.nullcontext() if device is None else on_device(device):
             bound = self.bind(Layouts(inputs, outs, device), request.options)
             self._check_outs(outs, bound.outputs)
-            entry = _Entry(bound, request.first)
+            entry = _BoundCall(bound, request.first)
         if len(self._entries) >= _MOST_ENTRIES:
             self._entries.clear()
         return entry if key is None else self._entries.setdefault(key, entry)

@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = 2
 Shelf = tuple[int, int, int | None, int]  # a size, a stream, its capture, and its thread or 0
 
 
-class Block:
+class Allocation:
     """One allocation. `events` mark the last uses of it on other streams than its own."""
 
     __slots__ = ("address", "context", "events", "is_alive", "memory", "pointer", "pool", "shelf")
@@ -54,7 +54,7 @@ class Block:
 class Lease(cuda.MemoryPointer):
     """A block as the memory of an array and its slices. It goes back when they are gone."""
 
-    block: Block
+    block: Allocation
 
     def __del__(self) -> None:
         self.block.pool.give_back(self.block)
@@ -66,12 +66,12 @@ class Pool:
     def __init__(self, device: int) -> None:
         self.device = device
         self.streams: set[int] = set()  # all that blocks were ever taken for
-        self._idle: dict[Shelf, list[Block]] = collections.defaultdict(list)
+        self._idle: dict[Shelf, list[Allocation]] = collections.defaultdict(list)
         self._idle_bytes = 0
         self._most_idle = IDLE_SHARE * call_driver("cuDeviceTotalMem", device)
-        self._in_graphs: list[Block] = []  # A graph uses its blocks whenever it is replayed.
+        self._in_graphs: list[Allocation] = []  # A graph uses its blocks whenever it is replayed.
 
-    def take(self, size: int, stream: int) -> Block:
+    def take(self, size: int, stream: int) -> Allocation:
         """A block of `size`, which `rounded` gave, for work on `stream`."""
         capture = capture_of(stream, self.device) if stream else None
         shelf = size, stream, capture, threading.get_ident() if stream == PER_THREAD_STREAM else 0
@@ -87,7 +87,7 @@ class Pool:
                     self._wait_for_uses(block)
                 return block
 
-    def give_back(self, block: Block) -> None:
+    def give_back(self, block: Allocation) -> None:
         self._idle[block.shelf].append(block)
         if block.shelf[2] is None:
             self._idle_bytes += block.shelf[0]
@@ -111,21 +111,21 @@ class Pool:
         for shelf in [shelf for shelf in list(self._idle) if shelf[2] is not None]:
             self._idle.pop(shelf, None)
 
-    def _allocate(self, shelf: Shelf) -> Block:
+    def _allocate(self, shelf: Shelf) -> Allocation:
         self.streams.add(shelf[1])
         with on_device(self.device), despite_capture():
             try:
-                block = Block(self, shelf)
+                block = Allocation(self, shelf)
             except CudaAPIError as error:
                 if error.code != _OUT_OF_MEMORY:
                     raise
                 self.trim(0)
-                block = Block(self, shelf)
+                block = Allocation(self, shelf)
         if shelf[2] is not None:
             self._in_graphs.append(block)
         return block
 
-    def constant(self, size: int, fill: Callable[[int, int], object], stream: int) -> Block:
+    def constant(self, size: int, fill: Callable[[int, int], object], stream: int) -> Allocation:
         """A block that `fill(address, stream)` writes now, for the graph that `stream` captures."""
         block = self._allocate((size, stream, capture_of(stream, self.device), 0))
         with on_device(self.device), despite_capture():
@@ -147,7 +147,7 @@ class Pool:
                         events[stream] = cuda.event(timing=False)
                     call_driver("cuEventRecord", events[stream].handle, stream)
 
-    def _wait_for_uses(self, block: Block) -> None:
+    def _wait_for_uses(self, block: Allocation) -> None:
         with on_device(self.device):
             while block.events:
                 _, event = block.events.popitem()

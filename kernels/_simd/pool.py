@@ -207,7 +207,7 @@ def _held_lock() -> int:
     return lock
 
 
-class _Pool:
+class _ThreadPool:
     def __init__(self, threads: int) -> None:
         self.state = aligned_empty((threads, ROW), np.int64)
         self.state[:] = 0
@@ -235,7 +235,7 @@ class _Pool:
             worker.join()
 
 
-_pools: dict[int, _Pool] = {}
+_pools: dict[int, _ThreadPool] = {}
 _starting = threading.Lock()
 
 
@@ -249,7 +249,7 @@ def team(threads: int | None = None) -> np.ndarray:
     if threads not in _pools:
         with _starting:
             if threads not in _pools:
-                _pools[threads] = _Pool(threads)
+                _pools[threads] = _ThreadPool(threads)
     return _pools[threads].team
 
 

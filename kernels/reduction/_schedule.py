@@ -121,7 +121,7 @@ def split(problem: RowProblem, parts: int, across: bool) -> tuple[list[Subproble
     return splitter.tasks(), tuple(splitter.scratch)
 
 
-class _Operand(NamedTuple):
+class _Input(NamedTuple):
     number: int
     value: Expr
     kept: tuple[int, ...]
@@ -172,14 +172,14 @@ class _Splitter:
         x, combiner = node.args[0], EXTREMES[node.op]
         return [reduce(x, combiner, worst(combiner, x.dtype)), node]
 
-    def _given(self, number: int, value: Expr) -> _Operand:
+    def _given(self, number: int, value: Expr) -> _Input:
         kept, reduced = (
             tuple(axis.strides[number] for axis in axes)
             for axes in (self.problem.kept, self.problem.reduced)
         )
-        return _Operand(number, value, kept, reduced, 0, self.problem.alignments[number])
+        return _Input(number, value, kept, reduced, 0, self.problem.alignments[number])
 
-    def _fresh(self, value: Expr, parts: int) -> _Operand:
+    def _fresh(self, value: Expr, parts: int) -> _Input:
         """A scratch array with `parts` values for each row, in the order that the lanes run."""
         rows, sizes = self.problem.rows, [axis.size for axis in self.problem.kept]
         step, part = (1, rows) if self.across else (parts, 1)
@@ -187,10 +187,10 @@ class _Splitter:
         number = len(self.problem.alignments) + len(self.scratch)
         self.scratch.append((rows * parts, dtype_of(value.dtype)))
         nowhere = (0,) * len(self.problem.reduced)
-        return _Operand(number, value, kept, nowhere, part if parts > 1 else 0, SCRATCH_ALIGNMENT)
+        return _Input(number, value, kept, nowhere, part if parts > 1 else 0, SCRATCH_ALIGNMENT)
 
     def _task(
-        self, inputs: list[_Operand], outputs: list[_Operand], merges: bool = False
+        self, inputs: list[_Input], outputs: list[_Input], merges: bool = False
     ) -> Subproblem:
         program = Program.of([each.value for each in inputs], [each.value for each in outputs])
         numbers, _, kept, reduced, part, alignments = zip(*inputs, *outputs, strict=True)

@@ -16,7 +16,7 @@ from .base import Access
 from .packing import Unpackable, parameters_of
 
 
-class _Instruction(NamedTuple):
+class _RegisterUse(NamedTuple):
     """One instruction, by what it does with the registers that it names."""
 
     defines: Sequence[str] = ()
@@ -26,7 +26,7 @@ class _Instruction(NamedTuple):
     leaks: Sequence[str] = ()
 
 
-def _trace(steps: Iterable[_Instruction], addresses: dict[str, str]) -> Access:
+def _trace(steps: Iterable[_RegisterUse], addresses: dict[str, str]) -> Access:
     flows: dict[str, list[str]] = collections.defaultdict(list)
     read: set[str] = set()
     stored: set[str] = set()
@@ -74,30 +74,30 @@ def of_ptx(ptx: str, entry: str, names: Sequence[str], types: Any) -> Access | N
     return None if addresses is None else _trace(map(_ptx_step, found[2].split(";")), addresses)
 
 
-def _ptx_step(text: str) -> _Instruction:
+def _ptx_step(text: str) -> _RegisterUse:
     found = re.match(r"(?:[\s{}]|[\w$]+:(?!:)|@!?[%\w$]+)*([a-z][\w.:]*)(.*)", text, re.DOTALL)
     if not found:
-        return _Instruction(leaks=_PTX_NAME.findall(text) if ".reg" not in text else ())
+        return _RegisterUse(leaks=_PTX_NAME.findall(text) if ".reg" not in text else ())
     opcode, operands = found.groups()
     family = opcode.partition(".")[0]
     places = [_PTX_NAME.findall(place) for place in re.findall(r"\[(.*?)\]", operands)]
     values = _PTX_NAME.findall(re.sub(r"\[.*?\]", "", operands))
     if opcode.startswith("ld.param"):
-        return _Instruction(values, places[0])
+        return _RegisterUse(values, places[0])
     if family in ("ld", "ldu", "ldmatrix", "prefetch"):
-        return _Instruction(reads=places[0])
+        return _RegisterUse(reads=places[0])
     if family == "st":
-        return _Instruction(writes=places[0], leaks=values)
+        return _RegisterUse(writes=places[0], leaks=values)
     if opcode.startswith(("cp.async.ca", "cp.async.cg")):
-        return _Instruction(writes=places[0], reads=places[1])
+        return _RegisterUse(writes=places[0], reads=places[1])
     if places or family == "call":
-        return _Instruction(leaks=_PTX_NAME.findall(operands))
+        return _RegisterUse(leaks=_PTX_NAME.findall(operands))
     if family in ("setp", "bra"):
-        return _Instruction()
+        return _RegisterUse()
     results, _, sources = re.sub(r"\{.*?\}", lambda m: m[0].replace(",", " "), operands).partition(
         ","
     )
-    return _Instruction(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
+    return _RegisterUse(_PTX_NAME.findall(results), _PTX_NAME.findall(sources))
 
 
 _LLVM_NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
@@ -118,26 +118,26 @@ def of_llvm(module: str, function: str, names: Sequence[str], types: Any) -> Acc
     return None if addresses is None else _trace(map(_llvm_step, found[2].splitlines()), addresses)
 
 
-def _llvm_step(line: str) -> _Instruction:
+def _llvm_step(line: str) -> _RegisterUse:
     found = re.match(rf"\s+(?:({_LLVM_NAME.pattern}) = )?(?:tail )?(\w+)(.*)", line)
     if not found:
-        return _Instruction()
+        return _RegisterUse()
     result, opcode, operands = found.groups()
     values = _LLVM_NAME.findall(operands)
     if opcode == "load" or re.search(r"@llvm\.(masked\.(load|gather)|prefetch)", operands):
-        return _Instruction(reads=values)
+        return _RegisterUse(reads=values)
     if opcode == "store":
-        return _Instruction(
+        return _RegisterUse(
             writes=values[-1:], leaks=values[:-1] if ", ptr %" in operands else values
         )
     if _LLVM_PURE.fullmatch(opcode):
-        return _Instruction([result], values)
+        return _RegisterUse([result], values)
     if re.search(r"@llvm\.mem(cpy|move|set)", operands) and re.search(r"\(ptr [^,]*%", operands):
-        return _Instruction(writes=values[:1], reads=values[1:])
+        return _RegisterUse(writes=values[:1], reads=values[1:])
     if re.search(r"@llvm\.masked\.(store|scatter)\.v\d+(f32|f64|i8|i16|i32)\.", operands):
-        return _Instruction(writes=values)
+        return _RegisterUse(writes=values)
     return (
-        _Instruction()
+        _RegisterUse()
         if opcode in ("icmp", "br") or "@llvm.assume" in operands
-        else _Instruction(leaks=values)
+        else _RegisterUse(leaks=values)
     )

@@ -23,7 +23,7 @@ class Access(NamedTuple):
     stores: frozenset[str]
 
 
-class Step(NamedTuple):
+class PackedLaunch(NamedTuple):
     """A launch in the form that native code can repeat. See `native.py`."""
 
     words: bytes
@@ -48,7 +48,7 @@ class Compiled(abc.ABC):
         Raises `Refused` if the device cannot run it.
         """
 
-    def step(self, operands: Meta, placement: Placement) -> Step | None:
+    def step(self, operands: Meta, placement: Placement) -> PackedLaunch | None:
         """The same launch as a step, or None if it takes Python to make it."""
         return None
 

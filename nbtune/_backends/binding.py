@@ -16,7 +16,7 @@ import numpy as np
 
 from .._arrays import DeviceView, Layout, View, address, extent, view_of
 from . import native
-from .base import Step
+from .base import PackedLaunch
 
 Operand = View | np.generic | None
 
@@ -122,7 +122,7 @@ class Binding:
     def _forget(self) -> None:
         self.launch, self.is_bound, self._is_spoilt = _unfit, False, True
 
-    def _note(self, step: Step | None) -> None:
+    def _note(self, step: PackedLaunch | None) -> None:
         """Add a launch. None stands for one that only Python can make."""
         if step is None or step.stream not in (None, self._stream):
             self._forget()

@@ -17,7 +17,7 @@ from .._call import Meta, Placement
 from .._config import cdiv
 from .._store import code
 from . import access, native, packing
-from .base import Access, Compiled, Launch, Step
+from .base import Access, Compiled, Launch, PackedLaunch
 from .jitted import Jitted, getter, saver
 
 register_jitable(cdiv)
@@ -102,10 +102,12 @@ class _CompiledFunction(Compiled):
         function = code.library.get_pointer_to_function(code.fndesc.mangled_name)
         return packer, native.cpu_header(function, packer.formats)
 
-    def step(self, operands: Meta, placement: Placement) -> Step | None:
+    def step(self, operands: Meta, placement: Placement) -> PackedLaunch | None:
         try:
             packer, header = self._packer
-            return Step(packer.pack(operands, *header), packer.origins(operands), None, self)
+            return PackedLaunch(
+                packer.pack(operands, *header), packer.origins(operands), None, self
+            )
         except packing.Packer.ERRORS:
             return None
 

@@ -18,7 +18,7 @@ from .._config import cdiv
 from .._gpu import bindings, call_driver, current_device, on_device
 from .._store import code
 from . import access, native, packing
-from .base import MAX_REGISTERS, Access, Compiled, Launch, Step
+from .base import MAX_REGISTERS, Access, Compiled, Launch, PackedLaunch
 from .jitted import Jitted, installed_version, saver
 from .kernel import CompiledKernel, Limits, linking, refuse_device_function
 
@@ -143,11 +143,11 @@ class _LinkedKernel(CompiledKernel):
             return super().launcher(operands, placement)
         return functools.partial(native.functions().launch, words, placement[3])
 
-    def step(self, operands: Meta, placement: Placement) -> Step | None:
+    def step(self, operands: Meta, placement: Placement) -> PackedLaunch | None:
         words = self._packed(operands, placement)
         if words is None or self._packer is None:
             return None
-        return Step(words, self._packer.origins(operands), placement[3], self)
+        return PackedLaunch(words, self._packer.origins(operands), placement[3], self)
 
     def launch(self, placement: Placement, args: tuple[Any, ...]) -> None:
         grid, block, sharedmem, stream = placement

@@ -233,7 +233,7 @@ _replayed: dict[tuple[str, int | None], list[TuningState]] = {}  # The least rec
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class StepRequest:
     """`step(state, *arguments)` for a job's state. `checksum` replaces a kernel's own, if given."""
 
     step: Callable[..., Any]
@@ -294,7 +294,7 @@ def survives(state: TuningState, entry: Entry, record: Record) -> bool:
             else:
                 replay = Replay.of_kernel(lambda: described, state, entry)
             job, arguments = Job.of(state, replay), (Record(record.address), [entry.result])
-            request = Request(run_trials, job, arguments, settings.cache_dir, settings.device)
+            request = StepRequest(run_trials, job, arguments, settings.cache_dir, settings.device)
             child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))
         except worker.Died as death:
             return death.note != entry.result.id

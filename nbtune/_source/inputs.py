@@ -82,7 +82,7 @@ class _Unknown(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class _Node:
+class _Dependency:
     """A function, a class or a registration, and the others that it refers to."""
 
     value: Any
@@ -90,7 +90,7 @@ class _Node:
     name: str
     trusted: bool = False  # It is part of the kernel library.
     text: str = ""
-    children: list[_Node] = dataclasses.field(default_factory=list)
+    children: list[_Dependency] = dataclasses.field(default_factory=list)
     seen: dict[int, tuple[int, Any]] = dataclasses.field(default_factory=dict)
     variable: str | None = None  # Something it reads that may have had another value earlier.
     built: int | Built | None = None
@@ -109,8 +109,8 @@ class Inputs:
     ) -> None:
         self.digest: str | None = None
         self.reason = reason
-        self._nodes: dict[int, _Node] = {}
-        self._queue: list[_Node] = []
+        self._nodes: dict[int, _Dependency] = {}
+        self._queue: list[_Dependency] = []
         self._loops: list[tuple[str, ...]] = []
         self._helpers: list[tuple[Any, str]] = []
         self._uses_library = False
@@ -128,7 +128,7 @@ class Inputs:
 
     def _walk(self, function: FunctionType, dispatcher: Dispatcher, facts: object) -> str:
         self._extensions = Extensions(dispatcher)
-        root = _Node(None, jitted=True, name=function.__name__)
+        root = _Dependency(None, jitted=True, name=function.__name__)
         own = _numba.definition(dispatcher)
         assert own is not None
         self._refer(function, root, jitted=True)
@@ -146,7 +146,7 @@ class Inputs:
         library = self._uses_library and _library_digest()
         return _digest([root, *general], self._loops, library, np.__version__, _numba.switches())
 
-    def _check_helper(self, node: _Node, general: list[_Node]) -> None:
+    def _check_helper(self, node: _Dependency, general: list[_Dependency]) -> None:
         """Numba keeps a helper's code after its globals change, as they do in a notebook."""
         digest = _digest([node, *general])
         _, count, earlier = _watched.get(id(node.value), (None, 0, digest))
@@ -161,17 +161,17 @@ class Inputs:
                     )
         self._helpers.append((node.value, digest))
 
-    def _node(self, value: Any, jitted: bool) -> _Node:
+    def _node(self, value: Any, jitted: bool) -> _Dependency:
         if (node := self._nodes.get(id(value))) is None:
-            node = self._nodes[id(value)] = _Node(value, jitted, _name(value))
+            node = self._nodes[id(value)] = _Dependency(value, jitted, _name(value))
             self._queue.append(node)
         return node
 
-    def _refer(self, value: Any, node: _Node, jitted: bool = False) -> str:
+    def _refer(self, value: Any, node: _Dependency, jitted: bool = False) -> str:
         node.children.append(self._node(value, jitted))
         return "child"
 
-    def _expand(self, node: _Node) -> object:
+    def _expand(self, node: _Dependency) -> object:
         value = node.value
         if type(value) is Registration:
             return self._describe(tuple(value), node)
@@ -191,7 +191,7 @@ class Inputs:
         self._refer(found.jitted, node, jitted=True)
         return self._describe(found.settings, node)
 
-    def _function(self, function: FunctionType, node: _Node) -> object:
+    def _function(self, function: FunctionType, node: _Dependency) -> object:
         attributes = {k: v for k, v in vars(function).items() if k != "__wrapped__"}
         parts = function.__defaults__, function.__kwdefaults__, attributes
         if origin(function) is Origin.PACKAGE or (node.trusted and _is_as_written(function)):
@@ -209,7 +209,7 @@ class Inputs:
         described = [(name, self._read(name, value, node)) for name, value in found.items()]
         return function.__qualname__, reading.digest, self._describe(parts, node), described
 
-    def _check_code(self, function: FunctionType, node: _Node) -> None:
+    def _check_code(self, function: FunctionType, node: _Dependency) -> None:
         reading = read(function.__code__)
         for module in reading.imports:
             if not (is_opaque(module) and _is_pure(f"{module}.")):
@@ -219,7 +219,7 @@ class Inputs:
         if reading.attributes & _COMPILES_INSIDE:
             node.built = Built.UNTOLD
 
-    def _read(self, name: str, value: object, node: _Node) -> object:
+    def _read(self, name: str, value: object, node: _Dependency) -> object:
         if node.jitted and type(value) is FunctionType and origin(value) is not Origin.PACKAGE:
             self._node(value, jitted=True)  # Compiled code cannot run it.
         try:
@@ -227,7 +227,7 @@ class Inputs:
         except _Unknown as unknown:
             raise _Unknown(f"{node.name} reads {name}: {unknown}") from None
 
-    def _describe(self, value: Any, node: _Node) -> object:
+    def _describe(self, value: Any, node: _Dependency) -> object:
         """`value` as nested scalars. Functions and classes in it become children of `node`."""
         kind = type(value)
         if kind in _SCALARS:
@@ -255,7 +255,7 @@ class Inputs:
             return [self._describe(found.settings, node)]
         return self._instance(value, node)
 
-    def _definition(self, value: FunctionType | type, node: _Node) -> object:
+    def _definition(self, value: FunctionType | type, node: _Dependency) -> object:
         if origin(value) is not Origin.PACKAGE:
             return self._refer(value, node)
         if type(value).__name__ == "JitClassType":
@@ -265,7 +265,7 @@ class Inputs:
         named = [self._named(f"{module}.{value.__qualname__}", node) for module in modules]
         return [named] if _is_importable(value) else [named, self._refer(value, node)]
 
-    def _module(self, module: ModuleType, node: _Node) -> object:
+    def _module(self, module: ModuleType, node: _Dependency) -> object:
         source = origin(module)
         self._uses_library |= source is Origin.LIBRARY
         if source is Origin.USER:
@@ -274,14 +274,14 @@ class Inputs:
             )
         return [module.__name__ if source is Origin.LIBRARY else self._named(module.__name__, node)]
 
-    def _named(self, name: str, node: _Node) -> object:
+    def _named(self, name: str, node: _Dependency) -> object:
         """Part of an installed package, for which the package's version stands."""
         name = name.lstrip("_")
         if not (_is_pure(f"{name}.") or node.trusted or (node.jitted and name.startswith(_RANDOM))):
             raise _Unknown(f"{name} may give another answer in another process")
         return name, _version(name.partition(".")[0])
 
-    def _instance(self, value: Any, node: _Node) -> object:
+    def _instance(self, value: Any, node: _Dependency) -> object:
         kind = type(value)
         if kind is BuiltinFunctionType or kind.__name__ == "cython_function_or_method":
             owner = getattr(value, "__self__", None)
@@ -449,7 +449,7 @@ def _library_digest() -> str:
     return digest
 
 
-def _reached(roots: Iterable[_Node]) -> dict[_Node, int]:
+def _reached(roots: Iterable[_Dependency]) -> dict[_Dependency, int]:
     """The nodes that `roots` lead to, numbered."""
     order = list(dict.fromkeys(roots))
     numbers = {node: number for number, node in enumerate(order)}
@@ -461,7 +461,7 @@ def _reached(roots: Iterable[_Node]) -> dict[_Node, int]:
     return numbers
 
 
-def _digest(roots: Iterable[_Node], *extras: object) -> str:
+def _digest(roots: Iterable[_Dependency], *extras: object) -> str:
     numbers = _reached(roots)
     lines = [f"{node.text}{[numbers[child] for child in node.children]}" for node in numbers]
     return hashlib.sha256("\n".join([*lines, repr(extras)]).encode()).hexdigest()

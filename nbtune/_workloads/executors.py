@@ -19,7 +19,7 @@ from .._pickling import dumps
 from .._processes.machines import Lost, Machine
 from .._processes.worker import Died, OutOfTime, Unportable, describe
 from .._race import Proposals
-from .._race.jobs import Request
+from .._race.jobs import StepRequest
 from .._search import Strategy
 from .._settings import Settings
 from .._store.records import Record, Result
@@ -133,14 +133,14 @@ class MachineExecutor:
             recorded, task, record, {winner.id: best} if winner and best is not None else {}
         )
 
-    def _request(self, recorded: RecordedTask, step: Callable[..., Any], *args: Any) -> Request:
+    def _request(self, recorded: RecordedTask, step: Callable[..., Any], *args: Any) -> StepRequest:
         if (job := recorded.job) is None:
             raise RuntimeError(recorded.problem)
         # A worker that imports a kernel may not see the globals that this process has set.
         is_ours = self._machine.is_local and job.replay.geometry is not None
         checksum = job.replay.function()[1] if is_ours else None
         settings = self._tuning.settings
-        return Request(step, job, args, settings.cache_dir, settings.device, checksum)
+        return StepRequest(step, job, args, settings.cache_dir, settings.device, checksum)
 
     def _start_measuring_process(self) -> None:
         """Importing and loading take seconds, which can pass while the other process does so."""
@@ -275,7 +275,7 @@ def _reason(error: Exception) -> str:
     return f"the worker {error.reason}" if isinstance(error, Died) else describe(error)
 
 
-def _pickled(request: Request) -> bytes:
+def _pickled(request: StepRequest) -> bytes:
     try:
         return dumps(request)
     except Exception as error:

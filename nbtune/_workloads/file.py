@@ -46,14 +46,14 @@ _ARRAY |= {"readonly": bool, "buffer": int, "offset": int, "fill": str}
 _MOST_NUMBERS = 32  # A longer sequence is no shape.
 
 
-class Origin(NamedTuple):
+class ImportPath(NamedTuple):
     """A function's `module:name`, and its module's file unless that is installed."""
 
     name: str
     file: str | None
 
     @classmethod
-    def of(cls, function: object) -> Origin | None:
+    def of(cls, function: object) -> ImportPath | None:
         if (name := import_path(function)) is None:
             return None
         if not (file := getattr(sys.modules[name.partition(":")[0]], "__file__", None)):
@@ -76,7 +76,7 @@ class RecordedTask:
     device: str
     checksum: str
     job: Job | None = None
-    origin: Origin | None = None  # Of the function that the job calls.
+    origin: ImportPath | None = None  # Of the function that the job calls.
     problem: str = ""
 
     @property
@@ -111,7 +111,7 @@ def write(path: Path, tasks: Sequence[RecordedTask]) -> list[str]:
     return problems
 
 
-def _call(replay: Replay, origin: Origin | None, folder: Path) -> dict[str, Any]:
+def _call(replay: Replay, origin: ImportPath | None, folder: Path) -> dict[str, Any]:
     if origin is None:
         raise _Unsaveable(
             "it cannot be imported. Define it at the top level of a module or script, or tune in "
@@ -151,7 +151,7 @@ def read(path: Path) -> list[RecordedTask]:
         checked.append((task, own, call, place))
     # Nothing is imported until the whole file has been read.
     script = functools.cache(_script)
-    replays: dict[str, tuple[Replay, Origin]] = {}
+    replays: dict[str, tuple[Replay, ImportPath]] = {}
     for task, own, call, place in checked:
         if task.problem:
             continue
@@ -168,7 +168,7 @@ def read(path: Path) -> list[RecordedTask]:
 
 def _replay(
     call: dict[str, Any], place: str, folder: Path, script: Callable[[Path], types.ModuleType]
-) -> tuple[Replay, Origin]:
+) -> tuple[Replay, ImportPath]:
     name, source = call["function"], Path(os.path.normpath(folder / call.get("file", "")))
     module, _, qualified = name.partition(":")
     if "file" in call:
@@ -187,7 +187,7 @@ def _replay(
         {name: decode(data, f"{place}.{part}.{name}") for name, data in call.get(part, {}).items()}
         for part in ("kwargs", "launch")
     )
-    origin = Origin(name, str(source) if "file" in call else None)
+    origin = ImportPath(name, str(source) if "file" in call else None)
     if isinstance(function, Tuned):
         return Replay(function._describe, args, kwargs, Geometry(**launch)), origin
     return Replay(function, args, kwargs), origin

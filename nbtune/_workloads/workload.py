@@ -19,7 +19,7 @@ from .._tables import as_html, as_text
 from .._tuned import Tuned
 from .._tuning_state import TuningState
 from . import file
-from .file import Origin, RecordedTask
+from .file import ImportPath, RecordedTask
 from .tasks import Task
 
 
@@ -114,7 +114,7 @@ class _Recorder(Listener):
         else:
             replay = Replay.of_kernel(kernel._describe, state, entry)
         job = Job.of(state, replay, call.position)
-        origin = Origin.of(replay.function if call.frame else kernel)
+        origin = ImportPath.of(replay.function if call.frame else kernel)
         return RecordedTask(at.kernel, at.key, at.types, 0, at.device, at.checksum, job, origin)
 
 
