@@ -161,7 +161,7 @@ def _define_methods() -> None:
 _define_methods()
 
 
-def array(value: Given) -> Node:
+def array(value: object) -> Node:
     """A node for anything that NumPy takes as an array."""
     if isinstance(value, Node):
         return value
