@@ -6,7 +6,7 @@ Each public name is imported when it is first used, which keeps `import nbtune` 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _numpy_compat
+from . import _numpy_compat, _threads
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -100,4 +100,5 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+_threads.guard_forks()
 _numpy_compat.install()

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -218,19 +219,24 @@ def load_plugins() -> None:
     entrypoints.init_all()
 
 
+def _loaded(name: str) -> ModuleType | None:
+    """A module that is in use, once whichever thread is importing it has finished."""
+    return sys.modules.get(name) and importlib.import_module(name)
+
+
 def typing_registries() -> list[Any]:
     """The registries that `@overload` and its like add to."""
     modules = ("numba.core.typing.templates", "numba.cuda.typing.templates")
-    return [sys.modules[name].builtin_registry for name in modules if name in sys.modules]
+    return [module.builtin_registry for module in map(_loaded, modules) if module]
 
 
 def registries(dispatcher: Dispatcher) -> list[Any]:
     """Every registry of typing and lowering, in an order that is the same in every process."""
-    modules = sorted(name for name in [*sys.modules] if name.startswith("numba."))
+    modules = {k: v for k, v in sys.modules.copy().items() if v and k.startswith("numba.")}
     found = typing_registries()
-    for name in modules:
+    for name in sorted(modules):
         for attribute in ("builtin_registry", "registry"):
-            if type(each := vars(sys.modules[name]).get(attribute)).__name__ == "Registry":
+            if type(each := vars(modules[name]).get(attribute)).__name__ == "Registry":
                 found.append(each)
     found += [*dispatcher.typingctx._registries, *dispatcher.targetctx._registries]
     return list(dict.fromkeys(found))
@@ -274,23 +280,23 @@ def class_registrations() -> Iterator[tuple[str, object, object]]:
     """Types of values, data models, boxing and rewrites: the table, the class if any, the entry."""
     for package in ("numba.core", "numba.cuda"):
         mappings: dict[str, Any] = {}
-        if module := sys.modules.get(f"{package}.typing.typeof"):
+        if module := _loaded(f"{package}.typing.typeof"):
             mappings["typeof"] = module.typeof_impl.registry
-        if module := sys.modules.get(f"{package}.typing.asnumbatype"):
+        if module := _loaded(f"{package}.typing.asnumbatype"):
             mappings["as type"] = module.as_numba_type.lookup
             yield from (("as type", None, f) for f in module.as_numba_type.functions)
-        if module := sys.modules.get(f"{package}.datamodel.registry"):
+        if module := _loaded(f"{package}.datamodel.registry"):
             mappings["model"] = module.default_manager._handlers
-        if package == "numba.cuda" and (module := sys.modules.get("numba.cuda.models")):
+        if package == "numba.cuda" and (module := _loaded("numba.cuda.models")):
             mappings["device model"] = module.cuda_data_manager._handlers
         core = "numba.core" if package == "numba.core" else "numba.cuda.core"
-        if module := sys.modules.get(f"{core}.pythonapi"):
+        if module := _loaded(f"{core}.pythonapi"):
             mappings["box"], mappings["unbox"] = (
                 module._boxers.functions,
                 module._unboxers.functions,
             )
             mappings["reflect"] = module._reflectors.functions
-        if module := sys.modules.get(f"{core}.rewrites.registry"):
+        if module := _loaded(f"{core}.rewrites.registry"):
             for stage, rewrites in [*module.rewrite_registry.rewrites.items()]:
                 yield from ((stage, None, rewrite) for rewrite in rewrites)
         for table, mapping in mappings.items():
@@ -317,3 +323,8 @@ def compiler_lock() -> Any:
     if module is None or module.__spec__._initializing:  # type: ignore[union-attr]
         return None
     return module.global_compiler_lock._lock
+
+
+def is_compiling() -> bool:
+    """Whether this thread holds that lock."""
+    return compiler_lock()._is_owned()

@@ -106,3 +106,11 @@ def load_kernel(kernel: Kernel) -> int:
     """Load the kernel as Numba does, and return the driver's handle of it."""
     kernel.bind()
     return int(kernel.library.get_cufunc().handle)
+
+
+def files_of_extern(function: object) -> list[Any]:
+    """What was given as `link` to `cuda.declare_device`."""
+    from numba.cuda.descriptor import cuda_target
+
+    [(_, lowering)] = cuda_target.target_context._defns[function].versions
+    return [file for library in lowering.libs for file in library._linking_files]

@@ -69,3 +69,8 @@ def compile_into_kernel(
     return compiler.compile_extra(
         context.typing_context, context, function, kinds, types.none, flags, {}, library=library
     )
+
+
+def raise_in_kernel(builder: ir.IRBuilder, kind: type[Exception], message: str) -> None:
+    """Return from the CPU function being lowered, with an exception."""
+    cpu_target.target_context.call_conv.return_user_exc(builder, kind, (message,))

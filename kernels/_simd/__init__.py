@@ -55,7 +55,7 @@ from .memory import (
     pointer,
     prefetch,
     reload,
-    stack,
+    scratch,
     store,
     store_first,
     store_streaming,

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from .._codegen import Integer, Number
-from .._codegen.internals import CPU_FEATURES
+from .._codegen.internals import CPU_FEATURES, cgutils, raise_in_kernel
 from .._codegen.staging import staged, when
 from .._codegen.values import (
     ARM,
@@ -24,6 +24,7 @@ from .._codegen.values import (
     as_value,
     builder,
     call,
+    emitting,
     llvm_type,
     spread,
     suffix,
@@ -31,6 +32,7 @@ from .._codegen.values import (
 from .._codegen.vectors import iota, maximum, minimum, shuffle, where
 
 CACHE_LINE = 64
+_STACK_BYTES = 8 << 10
 VECTOR_BYTES = 64 if "avx512f" in CPU_FEATURES else 32 if "avx" in CPU_FEATURES else 16
 REGISTERS = 32 if "avx512f" in CPU_FEATURES or ARM else 16
 
@@ -77,15 +79,57 @@ def pinned(place: PointerValue) -> PointerValue:
     )
 
 
-@staged
-def stack(size: int, dtype: DTypeLike) -> PointerValue:
-    """Uninitialised room for `size` elements on the thread's stack, aligned to a cache line.
+class _Scratch:
+    """The scratch memory of one function. What is on the heap is freed wherever it returns."""
 
-    It lasts until the calling function returns. Keep it under a few hundred kilobytes.
+    def __init__(self, emit: ir.IRBuilder) -> None:
+        self.stack_bytes = 0
+        self._slots: list[ir.Value] = []  # Each holds an address from `malloc`, or null.
+        self._return, emit.ret = emit.ret, self._free_and_return
+        self._emit = emit
+
+    def _free(self, slots: list[ir.Value]) -> None:
+        with emitting(self._emit):
+            for slot in slots:
+                call("free", ir.VoidType(), self._emit.load(slot))
+
+    def _free_and_return(self, status: ir.Value) -> ir.Instruction:
+        self._free(self._slots)
+        return self._return(status)
+
+    def on_heap(self, size: int) -> ir.Value:
+        emit = self._emit
+        with emit.goto_entry_block():
+            self._slots.append(slot := emit.alloca(BYTE_POINTER))
+            emit.store(BYTE_POINTER(None), slot)
+        for block in emit.function.blocks:
+            if block.is_terminated and block.terminator.opname == "ret":
+                with emit.goto_block(block):
+                    self._free([slot])
+        with emit.if_then(cgutils.is_null(emit, emit.load(slot))):  # Once, if this is in a loop.
+            emit.store(call("malloc", BYTE_POINTER, ir.IntType(64)(size + CACHE_LINE)), slot)
+        with emit.if_then(cgutils.is_null(emit, start := emit.load(slot)), likely=False):
+            raise_in_kernel(emit, MemoryError, "no room for a kernel's scratch memory")
+        misaligned = emit.ptrtoint(start, ir.IntType(64))
+        return emit.gep(start, [emit.and_(emit.neg(misaligned), misaligned.type(CACHE_LINE - 1))])
+
+
+@staged
+def scratch(size: int, dtype: DTypeLike) -> PointerValue:
+    """Uninitialised room for `size` elements, aligned to a cache line.
+
+    It lasts until the calling function returns. Only the first few kilobytes are on the stack,
+    since a kernel runs on whichever thread calls it, and that may have as little as 32 KiB.
     """
-    emit = builder()
+    emit, size = builder(), size * np.dtype(dtype).itemsize
+    if (owned := vars(emit).get("scratch")) is None:
+        owned = emit.scratch = _Scratch(emit)
+    is_draft = emit.function.ftype.return_type == ir.VoidType()
+    if owned.stack_bytes + size > _STACK_BYTES and not is_draft:
+        return PointerValue(owned.on_heap(size), dtype)
+    owned.stack_bytes += size
     with emit.goto_entry_block():
-        room = emit.alloca(ir.ArrayType(ir.IntType(8), size * np.dtype(dtype).itemsize))
+        room = emit.alloca(ir.ArrayType(ir.IntType(8), size))
     room.align = CACHE_LINE
     return PointerValue(room, dtype)
 

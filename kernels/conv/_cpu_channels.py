@@ -51,7 +51,7 @@ PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code
 L1_BYTES = 32 << 10
 L2_BYTES = 256 << 10  # the part of it that a strip's ring and weights may take
-STACK_BYTES = 576 << 10
+SCRATCH_BYTES = 576 << 10
 
 _WIDEST = (12, 8) if REGISTERS == 32 else (8,)
 PIXEL_TILES = (  # columns, lines of channels, and whether to stream the output past the caches
@@ -331,7 +331,7 @@ def obstacle(meta: Meta) -> str | None:
     if not tile.spec.channels_last:
         return "needs channels last"
     if (
-        tile.nbytes > (L2_BYTES if tile.lines > 1 else STACK_BYTES)
+        tile.nbytes > (L2_BYTES if tile.lines > 1 else SCRATCH_BYTES)
         and tile.columns * tile.lines > 1
     ):
         return f"needs {tile.nbytes >> 10} KiB of scratch memory"

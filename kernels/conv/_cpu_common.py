@@ -133,7 +133,7 @@ class Outbox(NamedTuple):
 
 @staged
 def reserve_outbox() -> Outbox:
-    room = simd.address(simd.stack(2 * _HALF, np.uint8))
+    room = simd.address(simd.scratch(2 * _HALF, np.uint8))
     return Outbox(room, Transfer(room, room, 0), Transfer(room, room, 0))
 
 

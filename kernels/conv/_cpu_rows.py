@@ -41,7 +41,7 @@ from ._cpu_common import (
 from ._spec import ConvSizes, ConvSpec, Dims, FilterSteps, Meta
 
 BAND_BYTES = 20 << 10  # what a band should occupy of the L1 cache
-BUFFER_BYTES = 256 << 10  # what it may reserve of the stack
+BUFFER_BYTES = 256 << 10  # the most scratch memory that it may reserve
 WIDEST_BAND = 512
 LONGEST_HALO = 64
 
@@ -184,10 +184,10 @@ def _band(tile: RowTile, number: Value, grid: BandGrid, shape: Dims) -> Band:
 
 @staged
 def _scratch(tile: RowTile) -> list[PointerValue]:
-    buffer = simd.stack(
+    buffer = simd.scratch(
         tile.bytes_for(tile.width, tile.depth) // tile.spec.dtype.itemsize, tile.spec.dtype
     )
-    return [buffer, simd.stack(tile.spec.taps + 1, tile.spec.dtype)]
+    return [buffer, simd.scratch(tile.spec.taps + 1, tile.spec.dtype)]
 
 
 @staged

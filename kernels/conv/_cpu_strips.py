@@ -182,15 +182,15 @@ def listed_vector(scratch: StripBuffers, v: Value) -> ChannelVector:
 @staged
 def reserve_scratch(tile: PixelTile, x: Images) -> StripBuffers:
     vectors, dtype = tile.lines * tile.vectors, tile.spec.dtype
-    zeros = simd.stack((tile.lines + 1) * tile.line, x.start.dtype)
+    zeros = simd.scratch((tile.lines + 1) * tile.line, x.start.dtype)
     blank = simd.broadcast(0, tile.line, dtype)
     simd.loop(0, tile.lines + 1, lambda n, _: simd.store(zeros, n * tile.line, blank))
     return StripBuffers(
-        simd.stack(vectors * tile.ring, dtype),
-        simd.stack(vectors * tile.filter, dtype),
-        simd.stack(vectors * len(ChannelVector._fields), np.int64),
-        simd.stack((tile.columns + 1) * tile.line, dtype),
-        simd.stack(tile.spec.rows.step * tile.width + 4, np.int64),
+        simd.scratch(vectors * tile.ring, dtype),
+        simd.scratch(vectors * tile.filter, dtype),
+        simd.scratch(vectors * len(ChannelVector._fields), np.int64),
+        simd.scratch((tile.columns + 1) * tile.line, dtype),
+        simd.scratch(tile.spec.rows.step * tile.width + 4, np.int64),
         zeros,
     )
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -45,6 +46,19 @@ def fuse(function: Callable[..., Any]) -> Fused:
     return function if isinstance(function, Fused) else Fused(function)
 
 
+_keeping = threading.RLock()  # Held while a function's plans are replaced.
+
+
+def _renew_lock() -> None:
+    """In a forked child, the thread that held it may be gone."""
+    global _keeping
+    _keeping = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class _FlatCall(NamedTuple):
     """The plans for one outline, and where its arrays and numbers are among the arguments."""
 
@@ -72,7 +86,6 @@ class Fused:
         self._plans: dict[Form, list[Plan]] = {}
         self._by_value = False  # whether kernels get the function's constants as arguments
         self._flat: dict[Hashable, _FlatCall] = {}  # By `outline_of` the arguments.
-        self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACE.get() is not None:  # One fused function calls another, and becomes part of it.
@@ -101,7 +114,7 @@ class Fused:
         if is_plain and self._parameters.count == len(given.form) == len(outline):  # type: ignore[arg-type]
             arrays = [positions[name] for name in given.arrays]
             numbers = [(name, positions[name]) for name in given.numbers]
-            with self._lock:
+            with _keeping:
                 plans, every = self._plans.get(given.form, []), len(arrays) == len(positions)
                 self._flat[outline] = _FlatCall(
                     plans, tuple(given.arrays), None if every else arrays, numbers

@@ -26,7 +26,7 @@ from .._simd import (
     minimum,
     parallel_for,
     prefetch,
-    stack,
+    scratch,
     store,
     when,
 )
@@ -163,7 +163,7 @@ class _Along(_CpuRows):
 
 
 class _Across(_CpuRows):
-    """The lanes run across the rows of a strip, whose states wait on the stack.
+    """The lanes run across the rows of a strip, whose states wait in scratch memory.
 
     Each batch crosses the whole strip before the next begins, so memory is read in a few long
     streams. Following one vector of rows to their ends would touch a new page at every step.
@@ -193,8 +193,8 @@ class _Across(_CpuRows):
     def _stage(self, stage: Stage) -> None:
         totals, plain = self.accumulator(stage, total=True), self.accumulator(stage)
         size, narrow = self.tiling.strip, self.tiling.lanes
-        prepared = [stack(size, boundary_dtype(name)) for name in stage.prepare.output_dtypes]
-        states = [stack(size, value.dtype) for value in totals.identity(None)]
+        prepared = [scratch(size, boundary_dtype(name)) for name in stage.prepare.output_dtypes]
+        states = [scratch(size, value.dtype) for value in totals.identity(None)]
 
         def begin(i: Value, _: object) -> None:
             offset = i * narrow
@@ -225,7 +225,7 @@ class _Across(_CpuRows):
             _write(results, i * narrow, [terms[number] for number in stage.results])
 
         vectors, blank = divide_up(self.width, narrow), plain.identity(None)
-        results = [stack(size, blank[number].dtype) for number in stage.results]
+        results = [scratch(size, blank[number].dtype) for number in stage.results]
         loop(0, vectors, begin, unroll=False)
         loop(*self.batches, add_batch, unroll=False)
         loop(0, vectors, end, unroll=False)
@@ -243,7 +243,7 @@ def _write(rooms: Sequence[PointerValue], offset: Value, values: State) -> None:
 
 def _scatter(target: PointerValue, stride: Value, value: Value, live: Value | None) -> None:
     lanes = value.lanes or 1
-    held, wanted = stack(lanes, target.dtype), stack(lanes, np.bool_)
+    held, wanted = scratch(lanes, target.dtype), scratch(lanes, np.bool_)
     store(held, 0, value)
     store(wanted, 0, first_lanes(lanes, lanes) if live is None else live)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from cuda.core import Stream
@@ -17,6 +17,7 @@ from .._call import Meta, Placement, mapped
 from .._config import cdiv
 from .._gpu import bindings, call_driver, current_device, on_device
 from .._store import code
+from .._threads import on_large_stack
 from . import access, native, packing
 from .base import MAX_REGISTERS, Access, Compiled, Launch, PackedLaunch
 from .jitted import Jitted, installed_version, saver
@@ -81,10 +82,7 @@ class CudaKernel(Jitted):
             return save(lambda: _numba_cuda.pickle_kernel(kernel, found)) if save else None
 
         # The linker needs neither the GIL nor Numba's lock: it runs while the next config is typed.
-        pool = ThreadPoolExecutor(1)
-        linked = pool.submit(link)
-        pool.shutdown(wait=False)
-        return _LinkedKernel(kernel, names, found, linked)
+        return _LinkedKernel(kernel, names, found, on_large_stack(link))
 
 
 class _LinkedKernel(CompiledKernel):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import importlib.metadata
 import inspect
@@ -21,9 +22,11 @@ import numba
 from .. import _numba
 from .._config import constant_key
 from .._errors import TuningError
+from .._gpu import current_device, on_device
 from .._source.folding import fold
 from .._source.inputs import Inputs
 from .._store import code
+from .._threads import has_small_stack, on_large_stack
 from .._version import __version__
 from .base import Compiled, Target
 
@@ -58,6 +61,17 @@ class Jitted(Target):
         return sys.version_info[:2], numba.__version__, installed_version("llvmlite"), config
 
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
+        if not has_small_stack() or _numba.is_compiling():
+            return self._compile(constants, operands)
+        device = current_device() if self.needs_gpu else None
+
+        def elsewhere() -> Compiled:
+            with contextlib.nullcontext() if device is None else on_device(device):
+                return self._compile(constants, operands)
+
+        return on_large_stack(elsewhere).result()
+
+    def _compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         function = fold(self.python, constants, keep=_numba.typed_locals(self.function))
         runtime = [p for p in self._parameters if p.name not in constants]
         types = self.argument_types(runtime, operands)

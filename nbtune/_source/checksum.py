@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from .. import _numba
+from .. import _numba, _numba_cuda
 from .._errors import is_tuner
 from .._replayable import as_checksummed
 from .bytecode import Op, decode, parameters
@@ -205,10 +205,7 @@ def _content(value: Any) -> Any:
             value.__self__
         ).__name__ == "ufunc" else None
     if kind.__name__ == "ExternFunction":
-        from numba.cuda.descriptor import cuda_target
-
-        [(_, lowering)] = cuda_target.target_context._defns[value].versions
-        files = (file for library in lowering.libs for file in library._linking_files)
+        files = _numba_cuda.files_of_extern(value)
         return value.name, value.sig, frozenset(map(_linked_content, files))
     by_value = kind.__hash__ not in (None, object.__hash__) and not hasattr(value, "shape")
     if (by_value or kind.__name__ == "dtype") and " at 0x" not in (text := repr(value)):

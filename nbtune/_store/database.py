@@ -17,8 +17,6 @@ import contextlib
 import functools
 import os
 import sqlite3
-import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,17 +24,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import diskcache
 
+from .._threads import no_fork
+
 BUSY_SECONDS = 10.0
 _RAW = 1  # diskcache's flag for a value that stands in its row as it is.
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT")
-
-# SQLite tracks its locks in the process's memory. A child forked while another thread held one
-# would find the database locked for the rest of its life.
-_turn = threading.RLock()
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
-    )
 
 
 @contextlib.contextmanager
@@ -44,8 +36,10 @@ def connect(path: Path, *, create: bool = False) -> Iterator[sqlite3.Connection]
     # `rw` creates nothing, lets SQLite undo a killed writer's half transaction, and falls back to
     # read-only by itself.
     uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    # SQLite tracks its locks in the process's memory. A child forked while another thread held one
+    # would find the database locked for the rest of its life.
     with (
-        _turn,
+        no_fork,
         contextlib.closing(
             sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
         ) as connection,

@@ -90,7 +90,7 @@ def test_fill_gather_and_pointer_arithmetic():
     def kernel(x, out, n):
         p = pointer(x) + 2
         store(out, 0, simd.gather(p, 1, -1, 4, mask=n))
-        room = simd.stack(4, np.float32)
+        room = simd.scratch(4, np.float32)
         simd.prefetch(p, 1 << 40)
         simd.store_streaming(room, 0, load(p, 0, 4, n, fill=-np.inf))
         simd.fence()
@@ -171,3 +171,28 @@ def test_without_avx():
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_large_scratch_memory_is_off_the_stack_and_freed_however_a_kernel_ends():
+    @njit
+    def kernel(n):
+        total = 0.0
+        for i in range(n):
+            if i == 2:
+                raise ValueError
+            room = simd.scratch(1 << 24, np.float64)  # 128 MiB, of which a page is touched.
+            room[i] = simd.address(room) % 64 + 1
+            total += room[0]
+        return total
+
+    def mapped_pages():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[0])
+
+    assert (kernel(0), kernel(2)) == (0, 2)
+    before = mapped_pages()
+    for _ in range(20):
+        kernel(2)
+        with pytest.raises(ValueError):
+            kernel(3)
+    assert (mapped_pages() - before) * mmap.PAGESIZE < 1 << 30
