@@ -147,7 +147,7 @@ class Fused:
             may_serve = other._form != given.form if other._doubt else not other._has_changed()
             return may_serve and other is not plan
 
-        with self._lock:
+        with _keeping:
             kept = {form: [*filter(is_kept, plans)] for form, plans in self._plans.items()}
             plan._has_changed, plan._doubt = snapshot.has_changed, snapshot.doubt
             kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
