@@ -50,12 +50,12 @@ def take(name: str, value: Array) -> View:
         view = view_of(value)
         if type(view) is DeviceView:
             return view
-        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"it is a masked array; pass {name}.filled(...) instead")
         array = np.asarray(value if view is None else view)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name}: {error}") from error
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
     if array.flags.num < 0:  # From `np.broadcast_arrays`: it warns when asked if it is writable.
         (array := array.view()).flags.writeable = False
     return array

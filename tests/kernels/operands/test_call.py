@@ -1,4 +1,4 @@
-"""The front door, around an operation that only copies."""
+"""What every public function does with its arrays, streams and devices."""
 
 from types import SimpleNamespace
 
@@ -6,27 +6,37 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import kernels
 import nbtune
-from kernels._operands import Call, address, backend, view
-from kernels._operands.views import device_view, is_readable
-from tests.kernels.helpers import both_devices, fetch, place, poisoned
+from kernels._operands import devices
+from nbtune.library import address, view_of
+from tests import standin
+from tests.kernels.helpers import both_devices, device_view, fetch, place, poisoned
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
-def identity(x, out=None, stream=None, device=None, **layout):
-    call = Call(out, stream, device, x=x)
-    (x,) = call.inputs
-    assert is_readable(x)
-    assert call.cuda != isinstance(x, np.ndarray)
-    y = call.output(x.shape, x.dtype, **layout)
-    if call.cuda:
-        from kernels._operands.device import copy
+@pytest.fixture(autouse=True)
+def _untuned():
+    with nbtune.settings(mode="off"):
+        yield
 
-        copy(x, y, call.stream)
-    else:
-        y[...] = x
-    return call.finish()
+
+def identity(x, out=None, **options):
+    """A reduction over no axis, so that each element is its own result."""
+    function = kernels.sum if getattr(x, "dtype", None) == ">c8" else kernels.max
+    return function(x, (), out=out, **options)
+
+
+def counted(function, *args, **options):
+    """The result of a call that was made before, and the stand-in's counters for it."""
+    function(*args, **options)
+    with standin.counters() as counters:
+        return function(*args, **options), counters
+
+
+def runs_on_cuda(x, **options):
+    return counted(identity, x, **options)[1].launches > 0
 
 
 class Exporter:
@@ -66,20 +76,23 @@ def unaligned(array):
     ],
 )
 def test_any_host_array_comes_back_as_numpy(device, x):
-    result = identity(x, device=device)
-    assert type(result) is np.ndarray
-    assert result.dtype == np.asarray(x).dtype.newbyteorder("=")
-    assert np.array_equal(result, x)
+    for _ in range(2):
+        result = identity(x, device=device)
+        assert type(result) is np.ndarray
+        assert result.dtype == np.asarray(x).dtype.newbyteorder("=")
+        assert np.array_equal(result, x)
 
 
+@pytest.mark.standin
 def test_device_arrays_are_used_in_place():
-    x, out = place(X, "cuda"), poisoned(X.shape, X.dtype, "cuda")
+    x, out, weight = place(X, "cuda"), poisoned(X.shape, X.dtype, "cuda"), X[1]
     with nbtune.settings(device="cpu"):
-        call = Call(out, None, None, x=foreign(x), bias=X[0], absent=None)
-    assert address(call.inputs[0]) == address(x)
-    assert np.array_equal(fetch(call.inputs[1]), X[0])
-    assert call.inputs[2] is None
-    assert call.output(X.shape, X.dtype) is out is call.finish()
+        result, counters = counted(kernels.layer_norm, foreign(x), weight, out=out)
+    assert result is out and counters.launches == 1
+    assert counters.bytes_read(x) == counters.bytes_written(out) == X.nbytes
+    assert [transfer.bytes for transfer in counters.transfers] == [weight.nbytes]
+    expected = (X - X.mean(1, keepdims=True)) / X.std(1, keepdims=True) * weight
+    np.testing.assert_allclose(fetch(out), expected, rtol=1e-5)
 
 
 def test_device_views_that_kernels_cannot_read_are_copied():
@@ -89,14 +102,14 @@ def test_device_views_that_kernels_cannot_read_are_copied():
         assert np.array_equal(fetch(identity(place(host, "cuda"))), host)
 
 
-@both_devices
-def test_contiguous_copies_only_when_it_must(device):
-    call = Call(None, None, device, x=place(X.T, device))
-    (x,) = call.inputs
-    assert call.contiguous(x, order=(1, 0)) is x
-    converted = call.contiguous(x, np.float16)
-    assert converted.strides == (6, 2)
-    assert np.array_equal(fetch(converted), X.T)
+@pytest.mark.standin
+def test_an_input_is_copied_only_when_it_must_be():
+    x, w = place(np.ones((1, 4, 5, 5), "f4"), "cuda"), np.arange(36, dtype="f4").reshape(4, 3, 3)
+    for order, launches in ("C", 1), ("F", 2):
+        result, counters = counted(kernels.depthwise, x, place(w.copy(order), "cuda"))
+        assert counters.launches == launches
+        assert (fetch(result) == w.sum((1, 2), keepdims=True)).all()
+    assert counted(identity, place(X.T, "cuda"))[1].launches == 1
 
 
 @both_devices
@@ -122,7 +135,7 @@ def test_pytorch_tensors(device):
     torch = pytest.importorskip("torch")
     for dtype in (torch.float32, torch.bfloat16):
         x = torch.arange(12, dtype=dtype).reshape(3, 4).T
-        result = identity(x, device=device, order=(1, 0))
+        result = identity(x, device=device)
         assert (result.dtype, result.stride()) == (dtype, x.stride())
         assert torch.equal(result, x)
         assert torch.equal(identity(x[1, 1], device=device), x[1, 1])
@@ -130,6 +143,7 @@ def test_pytorch_tensors(device):
         identity(torch.ones(2, requires_grad=True))
 
 
+@pytest.mark.standin
 def test_streams_of_every_kind():
     from numba import cuda
 
@@ -137,12 +151,16 @@ def test_streams_of_every_kind():
     handle = int(stream)
     torch_like, cupy_like = SimpleNamespace(cuda_stream=handle), SimpleNamespace(ptr=handle)
     protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+
+    def streams(x, given):
+        return [launch.stream for launch in counted(identity, x, stream=given)[1].launch_log]
+
     for given in (stream, handle, torch_like, cupy_like, protocol):
-        assert int(Call(None, given, None, x=x).stream) == handle
-    assert int(Call(None, None, None, x=foreign(x, stream=handle)).stream) == handle
-    assert Call(None, 0, None, x=foreign(x, stream=handle)).stream == 0
+        assert streams(x, given) == [handle]
+    assert streams(foreign(x, stream=handle), None) == [handle]
+    assert streams(foreign(x, stream=handle), 0) == streams(x, None) != [handle]
     with pytest.raises(TypeError, match="stream must be"):
-        Call(None, "fast", None, x=x)
+        identity(x, stream="fast")
 
 
 @both_devices
@@ -151,20 +169,23 @@ def test_a_wrong_out_is_refused(device):
     wrong = {
         r"shape \(3, 4\), not \(4, 3\)": place(X.T.copy(), device),
         "dtype float32, not float64": place(X.astype(float), device),
-        "out overlaps x": x,
         r"overlap.*\(0, 4\)": place(np.ndarray((3, 4), "f4", X.copy(), 0, (0, 4)), device),
-        r"overlap.*\(4, 4\)": view(place(X.copy(), device), (3, 4), (1, 1)),
+        r"overlap.*\(4, 4\)": place(np.ndarray((3, 4), "f4", X.copy(), 0, (4, 4)), device),
         "out must be an array, not list": X.tolist(),
     }
     other = place(X.copy(), device)
     wrong["read-only"] = (
         np.broadcast_to(other, X.shape)
         if device == "cpu"
-        else foreign(other, data=(address(other), True))
+        else foreign(other, data=(address(view_of(other)), True))
     )
     for message, out in wrong.items():
         with pytest.raises((TypeError, ValueError), match=message):
             identity(x, out, device=device)
+    images, w = (place(np.ones(shape, "f4"), device) for shape in [(2, 3, 4), (2, 1, 1)])
+    kernels.depthwise(images, w, out=poisoned((2, 3, 4), "f4", device), device=device)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        kernels.depthwise(images, w, out=images, device=device)
 
 
 @pytest.mark.parametrize(
@@ -183,37 +204,39 @@ def test_wrong_arguments_are_named(options, message):
         identity(**options)
 
 
+@pytest.mark.standin
 def test_the_device_comes_from_the_argument_then_the_settings():
-    assert Call(None, None, None, x=X).cuda
+    assert runs_on_cuda(X)
     with nbtune.settings(device="cpu"):
-        assert not Call(None, None, None, x=X).cuda
-        assert Call(None, None, "cuda", x=X).cuda
+        assert not runs_on_cuda(X)
+        assert runs_on_cuda(X, device="cuda")
     with pytest.raises(ValueError, match="device='cpu', but x is on the GPU"):
         identity(place(X, "cuda"), device="cpu")
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     def pretend(extra, installed):
         monkeypatch.setattr(nbtune, "cuda_extra", lambda: extra)
-        monkeypatch.setattr(backend, "find_spec", lambda name: installed or None)
+        monkeypatch.setattr(devices, "find_spec", lambda name: installed or None)
 
-    for cached in (backend._obstacle, backend.has_cuda):
-        cached.cache_clear()
-    yield pretend
-    for cached in (backend._obstacle, backend.has_cuda):
-        cached.cache_clear()
+    devices._forget_gpu()
+    with nbtune.settings(cache_dir=tmp_path):  # so that no call is repeated before or after
+        yield pretend
+    devices._forget_gpu()
 
 
+@pytest.mark.standin
 def test_without_a_gpu(machine):
     machine(extra=None, installed=True)
-    assert not Call(None, None, None, x=X).cuda
+    assert not runs_on_cuda(X)
     with pytest.raises(RuntimeError, match="cannot run on CUDA: no NVIDIA driver"):
         identity(X, device="cuda")
 
 
+@pytest.mark.standin
 def test_a_gpu_without_numba_cuda_is_mentioned_once(machine):
     machine(extra="cu12", installed=False)
     with pytest.warns(UserWarning, match=r"pip install 'nbtune\[cu12\]'") as caught:
-        assert not any(Call(None, None, None, x=X).cuda for _ in range(2))
+        assert not any(runs_on_cuda(X) for _ in range(2))
     assert len(caught) == 1

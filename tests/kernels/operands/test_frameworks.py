@@ -1,79 +1,40 @@
-"""Other libraries' arrays, through a real operation.
-
-The GPU builds of PyTorch, CuPy and JAX do not run on the stand-in, so they are imitated.
-"""
+"""Other libraries' arrays, through a real operation."""
 
 import gc
 import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import kernels
-import nbtune
-from kernels._operands import transpose
-from kernels._operands.memory import device_empty
-from kernels._operands.views import device_view
-from tests import standin
-from tests.kernels.helpers import fetch, place
+from tests import frameworks, standin
+from tests.nbtune.helpers import run
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 TOTALS = [6, 22, 38]
 
 
-class OnDevice:
-    """What PyTorch's and CuPy's device arrays have in common."""
-
-    device = SimpleNamespace(index=0, id=0)
+class HostJaxArray:
+    """Speaks only DLPack and the array API. The imitation of JAX has no arrays on the host."""
 
     def __init__(self, array):
-        self.array = array
-        self.__cuda_array_interface__ = array.__cuda_array_interface__
-
-
-class Tensor(OnDevice):
-    is_cuda, requires_grad = True, False
-
-    def new_empty_strided(self, shape, strides, dtype):
-        memory = device_empty(shape, np.dtype(dtype), None, 0)
-        return Tensor(device_view(memory, shape, tuple(4 * step for step in strides), dtype))
-
-
-class CupyArray(OnDevice):
-    def transpose(self, axes):
-        return CupyArray(transpose(self.array, axes))
-
-
-class JaxArray:
-    """Speaks only DLPack and the array API."""
-
-    def __init__(self, exporter):
-        self.exporter = exporter
+        self.array, self.dtype = array, array.dtype
 
     def __dlpack__(self, **options):
-        return self.exporter.__dlpack__(**options)
+        return self.array.__dlpack__(**options)
 
     def __dlpack_device__(self):
-        return self.exporter.__dlpack_device__()
-
-    def __array_namespace__(self):
-        return SimpleNamespace(from_dlpack=JaxArray)
-
-
-class HostJaxArray(JaxArray):
-    @property
-    def dtype(self):
-        return self.exporter.dtype
+        return self.array.__dlpack_device__()
 
     def __array__(self, dtype=None, copy=None):
-        return self.exporter
+        return self.array
 
     def __array_namespace__(self):
         return SimpleNamespace(
@@ -81,64 +42,81 @@ class HostJaxArray(JaxArray):
         )
 
 
-@pytest.fixture
-def current(monkeypatch):
-    """Installs the imitations. `current.stream` is the handle of their current stream."""
-    current = SimpleNamespace(stream=0)
-    torch = SimpleNamespace(Tensor=Tensor, float32=np.float32)
-    torch.cuda = SimpleNamespace(
-        current_stream=lambda device: SimpleNamespace(cuda_stream=current.stream)
-    )
-    cupy = SimpleNamespace(ndarray=CupyArray)
-    cupy.empty = lambda shape, dtype: CupyArray(device_empty(tuple(shape), dtype, None, 0))
-    cupy.cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=current.stream))
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    return current
+with_streams = pytest.mark.parametrize("name", ["torch", "cupy"])
+
+
+def on_a_new_stream(name, request):
+    """The framework, a context that makes a new stream its current one, and that one's handle."""
+    library = request.getfixturevalue(name)
+    if name == "torch":
+        stream = library.cuda.Stream()
+        return frameworks.Framework(name), library.cuda.stream(stream), stream.cuda_stream
+    stream = library.cuda.Stream(non_blocking=True)
+    return frameworks.Framework(name), stream, stream.ptr
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_device_arrays_come_back_in_kind(framework, dtype):
+    for scale in 1, 2:
+        result = kernels.sum(framework.array((X * scale).astype(dtype)), 1)
+        gc.collect()
+        assert isinstance(result, framework.type)
+        values = framework.fetch(result)
+        assert (values.dtype, (values / scale).tolist()) == (dtype, TOTALS)
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize("kind", [Tensor, CupyArray])
-def test_device_arrays_come_back_in_kind_on_the_current_stream(current, kind):
-    from numba import cuda
-
-    stream, x = cuda.stream(), kind(place(X, "cuda"))
-    current.stream = int(stream)
-    kernels.sum(x, 1)
-    with standin.counters() as counted:
-        result = kernels.sum(x, 1)
-    assert [launch.stream for launch in counted.launch_log] == [int(stream)]
-    assert not counted.transfers
-    assert type(result) is kind
-    assert fetch(result.array).tolist() == TOTALS
+@with_streams
+def test_a_call_is_one_launch_on_the_current_stream(name, request):
+    framework, current, handle = on_a_new_stream(name, request)
+    with current:
+        x = framework.array(X)
+        kernels.sum(x, 1)
+        with standin.counters() as counted:
+            result = kernels.sum(x, 1)
+        assert [launch.stream for launch in counted.launch_log] == [handle]
+        assert not counted.transfers
+        assert framework.fetch(result).tolist() == TOTALS
 
 
-@pytest.mark.parametrize("kind", [Tensor, CupyArray])
-def test_another_stream_waits_for_the_current_one(current, kind):
-    from numba import cuda
-
-    ours, theirs, x = cuda.stream(), cuda.stream(), kind(place(X, "cuda"))
-    for current.stream, waits in [(0, 1), (int(theirs), 1), (int(ours), 0)]:
-        with mock.patch.object(cuda.cudadrv.driver.Event, "wait") as wait:
-            kernels.sum(x, 1, stream=ours)
-        assert wait.call_args_list == [mock.call(ours)] * waits
-
-
-def test_an_array_on_another_gpu_is_refused(current):
-    x = Tensor(place(X, "cuda"))
-    x.device = SimpleNamespace(index=1)
-    with pytest.raises(ValueError, match="x is on GPU 1, but the current one is 0"):
-        kernels.sum(x)
+@pytest.mark.standin
+@with_streams
+def test_another_stream_and_the_current_one_wait_for_each_other(name, request):
+    framework, theirs, _ = on_a_new_stream(name, request)
+    _, ours, handle = on_a_new_stream(name, request)
+    kernels.sum(framework.array(X), 1, stream=handle)
+    for scale, (current, waits) in enumerate([(nullcontext(), 2), (theirs, 2), (ours, 0)], 2):
+        with current:
+            x = framework.array(X * scale)
+            assert (framework.fetch(kernels.sum(x, 1, stream=handle)) / scale).tolist() == TOTALS
+            with standin.counters() as counted:
+                kernels.sum(x, 1, stream=handle)
+        assert [launch.stream for launch in counted.launch_log] == [handle]
+        assert counted.driver_calls.count("cuStreamWaitEvent") == waits
 
 
-def test_dlpack_device_arrays_come_back_in_kind():
-    from cuda.core.utils import StridedMemoryView
+ON_TWO_GPUS = """
+import numpy as np, pytest
+from nbtune import kernels, settings
+from tests import frameworks
 
-    x = JaxArray(StridedMemoryView.from_cuda_array_interface(place(X, "cuda"), stream_ptr=-1))
-    result = kernels.sum(x, 1)
-    gc.collect()
-    assert type(result) is JaxArray
-    assert fetch(nbtune.as_array(result)).tolist() == TOTALS
+for name in frameworks.NAMES:
+    frameworks.install(name)
+    framework = frameworks.Framework(name)
+    first, second = (framework.array(np.ones((2, 4), "f4"), device) for device in (0, 1))
+    with settings(mode="off"):
+        for x in second, first, second:
+            result = kernels.sum(x, 1)
+            assert framework.fetch(result).tolist() == [4, 4]
+            print(framework.device_of(result), end="")
+    with pytest.raises(ValueError, match="x is on GPU 1, but weight is on GPU 0"):
+        kernels.layer_norm(second, first)
+"""
+
+
+@pytest.mark.standin
+def test_a_call_runs_on_its_arrays_gpu_and_two_are_refused():
+    assert run(ON_TWO_GPUS, env=standin.environment(devices="H100,H100"))[0] == "101" * 3
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
@@ -168,7 +146,8 @@ def test_autograd_notices_that_out_was_overwritten():
 
 
 def test_with_a_gpu_and_only_the_required_packages(tmp_path):
-    for name in ("numba", "llvmlite", "numpy", "diskcache", "platformdirs", "nbtune", "kernels"):
+    required = "numba", "llvmlite", "numpy", "bytecode", "diskcache", "platformdirs"
+    for name in (*required, "nbtune", "kernels"):
         folder = Path(importlib.util.find_spec(name).origin).parent
         for needed in (folder, *folder.parent.glob(f"{name}.libs")):
             (tmp_path / needed.name).symlink_to(needed)

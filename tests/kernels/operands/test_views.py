@@ -4,21 +4,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import kernels
+import nbtune
 from kernels._operands import (
-    address,
     alignment,
-    broadcast_to,
-    empty,
+    element_strides,
     flat,
-    is_contiguous,
-    memory_order,
+    order_of,
     overlaps,
-    reshape,
-    transpose,
+    reshaped_strides,
     view,
-    workspace,
 )
 from kernels._operands.views import overlaps_itself
+from nbtune.library import address, view_of
+from tests import standin
 from tests.kernels.helpers import both_devices, fetch, place
 
 BASE = np.arange(2 * 6 * 4, dtype=np.float32).reshape(2, 6, 4)
@@ -29,8 +28,8 @@ VIEWS += [np.broadcast_to(BASE[0, 0], (2, 6, 4)), BASE.astype(ml_dtypes.bfloat16
 @both_devices
 @pytest.mark.parametrize("host", VIEWS)
 def test_flat_strides_find_every_element(device, host):
-    buffer, strides = flat(place(host, device))
-    memory = fetch(buffer)
+    array = view_of(place(host, device))
+    memory, strides = fetch(flat(array)), element_strides(array)
     found = [memory[np.dot(index, strides).astype(int)] for index in np.ndindex(host.shape)]
     assert found == list(host.ravel())
     assert memory.size == 0 if not host.size else memory[-1] == host.ravel()[-1]
@@ -39,50 +38,58 @@ def test_flat_strides_find_every_element(device, host):
 @both_devices
 @pytest.mark.parametrize("host", VIEWS)
 def test_reshape_is_a_view_exactly_when_numpys_is(device, host):
-    array = place(host, device)
+    array = view_of(place(host, device))
     for shape in [(-1,), (2, -1), (-1, 2), (1, 2, 2, -1), (-1, 1, 4), (4, 2, -1)]:
         if host.size > 1:
-            expected, result = host.reshape(shape), reshape(array, shape)
-            assert (result is not None) == np.shares_memory(expected, host)
-            assert result is None or np.array_equal(fetch(result), expected)
+            expected = host.reshape(shape)
+            strides = reshaped_strides(host.shape, element_strides(array), expected.shape)
+            assert (strides is not None) == np.shares_memory(expected, host)
+            if strides is not None:
+                assert np.array_equal(fetch(view(array, expected.shape, strides)), expected)
     with pytest.raises(ValueError, match="cannot reshape"):
-        reshape(array, (7,))
+        kernels.fuse(lambda x: x.reshape(7))(place(host, device))
 
 
 @both_devices
 def test_views_share_memory(device):
-    array = place(BASE, device)
-    moved = transpose(array, (2, 0, 1))
+    array = view_of(place(BASE, device))
+    moved = view(array, (4, 2, 6), (1, 24, 4))
     assert np.array_equal(fetch(moved), BASE.transpose(2, 0, 1))
-    assert memory_order(moved) == (1, 2, 0)
-    assert is_contiguous(moved, (1, 2, 0))
-    assert not is_contiguous(moved)
-    assert np.array_equal(fetch(broadcast_to(array, (3, 2, 6, 4))), [BASE] * 3)
+    assert order_of(moved.shape, moved.strides) == (1, 2, 0)
+    assert np.array_equal(fetch(view(array, (3, 2, 6, 4), (0, 24, 4, 1))), [BASE] * 3)
     odd, even = view(moved, (24,), (2,), 1), view(array, (24,), (2,))
     assert fetch(odd).tolist() == list(range(1, 48, 2))
-    assert (address(odd) - address(array), alignment(odd)) == (4, 4)
+    assert address(odd) - address(array) == 4
+    assert device == "cpu" or alignment(odd.layout) == 4
     assert overlaps(odd, moved)
     assert not overlaps(odd, even)
-    assert not overlaps(array, place(BASE.copy(), device))
+    assert not overlaps(array, view_of(place(BASE.copy(), device)))
 
 
 def test_large_results_start_on_a_cache_line_or_a_huge_page():
-    single = np.dtype(np.float32)
-    assert address(empty((100, 100), single)) % 64 == 0
-    large = empty((1 << 10, 1 << 10), single, (1, 0))
-    assert address(large) % (2 << 20) == 0
-    assert large.flags.f_contiguous
+    with nbtune.settings(mode="off", device="cpu"):
+        for _ in range(2):
+            assert address(kernels.max(np.zeros((100, 100), "f4"), ())) % 64 == 0
+            large = kernels.max(np.zeros((1 << 10, 1 << 10), "f4").T, ())
+            assert address(large) % (2 << 20) == 0
+            assert large.flags.f_contiguous
 
 
+@pytest.mark.standin
 def test_workspace_is_reused_on_one_stream_only():
     from numba import cuda
 
-    requests = (100, np.float32), (3, np.int64)
-    first, second = workspace(0, *requests)
-    assert (first.shape, second.dtype) == ((100,), np.int64)
-    assert not overlaps(first, second)
-    assert address(workspace(0, *requests)[0]) == address(first)
-    assert not overlaps(workspace(cuda.stream(), *requests)[0], first)
+    fused = kernels.fuse(lambda x: x[::-1] + 1)  # The reversed copy is an intermediate.
+    x, out = place(BASE, "cuda"), place(BASE, "cuda")
+
+    def parameters(stream):
+        with nbtune.settings(mode="off"), standin.counters() as counted:
+            fused(x, out=out, stream=stream)
+        return [launch.parameters for launch in counted.launch_log]
+
+    parameters(0)
+    first = parameters(0)
+    assert len(first) == 2 and parameters(0) == first != parameters(cuda.stream())
 
 
 def test_a_layout_overlaps_itself_exactly_when_a_byte_comes_twice():
