@@ -1,4 +1,4 @@
-"""What the tuner itself costs: a warm call, a lookup on disk, and starting up."""
+"""What the host spends: on a warm call, a lookup on disk, and starting up."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +17,9 @@ import numpy as np
 from numba import njit
 
 import nbtune
+from benchmarks._calls import microseconds, on_a_gpu, on_the_cpu
 from benchmarks._harness import Report, device_of, parser
 from nbtune._store.store import Store
-
-
-def microseconds(calls: Mapping[str, Callable[[], Any]], repeats: int, rounds: int) -> list[float]:
-    """The median time of each call, from rounds in which they take turns."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            began = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            samples[name].append((time.perf_counter() - began) * 1e6 / repeats)
-    return [statistics.median(times) for times in samples.values()]
 
 
 def saxpy(a: float, x: Any, y: Any, n: int, ITEMS: int) -> None:
@@ -44,7 +30,7 @@ def saxpy_without_configs(a: float, x: Any, y: Any, n: int) -> None:
     y[0] = a * x[0]
 
 
-def warm_calls(report: Report, device: str, rounds: int) -> None:
+def warm_calls(report: Report, rounds: int) -> None:
     x, y = np.ones(64, "f4"), np.ones(64, "f4")
     configs, direct = nbtune.space(ITEMS=[1, 2]), njit(saxpy_without_configs)
     cases: dict[str, tuple[Any, ...]] = {}
@@ -62,31 +48,13 @@ def warm_calls(report: Report, device: str, rounds: int) -> None:
     launcher = nbtune.autotune(configs, ["n"])(lambda a, x, y, n, ITEMS: None)
     plain = functools.partial(lambda a, x, y, n, ITEMS: None, 2.0, x, y, 64, ITEMS=1)
     cases["launcher"] = functools.partial(launcher, 2.0, x, y, 64), plain
-    if device == "cuda":
-        cases |= _cuda_cases()
     worst = -float("inf")
     for name, (ours, theirs) in cases.items():
         ours(), theirs()
-        repeats = 50 if "cuda" in name else 2000
-        tuned_us, direct_us = microseconds({"tuned": ours, "direct": theirs}, repeats, 9 * rounds)
+        tuned_us, direct_us = microseconds({"tuned": ours, "direct": theirs}, 2000, 9 * rounds)
         worst = max(worst, added := tuned_us - direct_us)
         report.add("A warm call, us", kernel=name, tuned=tuned_us, direct=direct_us, added=added)
     report.target("us added to a warm call, worst case", worst, at_most=1.5)
-
-
-def _cuda_cases() -> dict[str, tuple[Any, ...]]:
-    from numba import cuda
-
-    warnings.filterwarnings("ignore", ".*under-utilization")
-    x, y = cuda.to_device(np.ones(64, "f4")), cuda.to_device(np.ones(64, "f4"))
-    configs = nbtune.space(ITEMS=[1, 2], block=[32])
-    grid = lambda meta: nbtune.cdiv(meta["n"], meta["block"] * 2)  # noqa: E731
-    tuned = nbtune.autotune(configs, ["n"], grid=grid)(cuda.jit(saxpy))
-    plain = cuda.jit(saxpy_without_configs)
-    return {
-        "@cuda.jit, grid=": (lambda: tuned(2.0, x, y, 64), lambda: plain[1, 32](2.0, x, y, 64)),
-        "@cuda.jit, [grid]": (lambda: tuned[1](2.0, x, y, 64), lambda: plain[1, 32](2.0, x, y, 64)),
-    }
 
 
 def lookups(report: Report, root: Path, rounds: int) -> None:
@@ -124,7 +92,11 @@ def main() -> None:
     report = Report("The tuner's own cost", options)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NBTUNE_CACHE_DIR"] = folder
-        warm_calls(report, device_of(options), options.samples)
+        if device_of(options) == "cuda":
+            on_a_gpu(report, options.samples)
+        warm_calls(report, options.samples)
+        if device_of(options) == "cpu":
+            on_the_cpu(report, options.samples)
         lookups(report, Path(folder), options.samples)
         start_up(report, options.samples)
     report.finish()
