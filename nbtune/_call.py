@@ -11,7 +11,7 @@ import numpy as np
 
 from ._arrays import DeviceView, is_numba_array, order_name, view_of
 from ._config import key_value
-from ._gpu import choose_stream, current_device, ordered
+from ._gpu import choose_stream, current_device, has_several_devices, ordered
 from ._numba_cuda import type_code
 
 Meta = dict[str, Any]
@@ -145,7 +145,8 @@ def adopt(name: Any, value: Any, converted: Meta) -> tuple[Any, bool]:
     """
     kind = type(value)
     if kind in _numba_array_types:
-        return (type_code(value), view_of(value).layout.device), True  # type: ignore[union-attr]
+        device = has_several_devices() and view_of(value).layout.device  # type: ignore[union-attr]
+        return (type_code(value), device), True
     if kind is tuple and SCALAR_TYPES.issuperset(kinds := tuple(map(type, value))):
         return kinds, False
     if kind in _device_types and type(view := view_of(value)) is DeviceView:

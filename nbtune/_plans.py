@@ -110,9 +110,11 @@ class LaunchPlan:
         elif conditions:
             self.allows = conditions[0]
 
+        prepare = compiled.preparer()
+
         def place(meta: Meta, converted: Meta, geometry: Geometry) -> Launch:
             placement, others = entry.placement(meta, converted, geometry)
-            launch = compiled.prepare(meta | converted if converted else meta, placement)
+            launch = prepare(meta | converted if converted else meta, placement)
             return ordered_launch(launch, placement, others) if others else launch
 
         if candidate.target.is_kernel:

@@ -74,7 +74,8 @@ def temporary(layout: Layout, stream: int) -> View:
     return view
 
 
-def _host_workspace(nbytes: int) -> np.ndarray:
+def host_workspace(nbytes: int) -> np.ndarray:
+    """At least so many bytes, which are this thread's until it asks again."""
     if nbytes <= (kept := _thread.workspace).size:
         return kept
     size = nbytes if nbytes > LARGEST_KEPT else 1 << max(nbytes - 1, 1 << 15).bit_length()
@@ -154,7 +155,7 @@ class Bound:
         for binding in self.bindings:
             workspace: object = None
             if (nbytes := binding.workspace_bytes) and self.device is None:
-                workspace = _host_workspace(nbytes)
+                workspace = host_workspace(nbytes)
             elif nbytes:
                 _memory, workspace = _workspace_maker(allocator, nbytes, self.device)(stream, None)
             if binding.launch(stream, workspace, *operands):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtune.library import (
+    Binding,
     DeviceView,
     Layout,
     call_driver,
@@ -25,7 +26,7 @@ from nbtune.library import (
 
 from . import allocators, devices
 from .allocators import take
-from .bound import Bound, Input, Layouts, Operand, release_host_workspace, temporary
+from .bound import Bound, Input, Layouts, Operand, host_workspace, release_host_workspace, temporary
 from .copies import copy
 from .views import Array, View, dense, is_readable, order_of, overlaps, overlaps_itself
 
@@ -40,7 +41,7 @@ class _BoundCall:
 
     def __init__(self, bound: Bound, first: Array) -> None:
         self.bound, self.device = bound, bound.device or 0
-        self.is_quick = bound.device is None and len(bound.outputs) == 1 and not bound.warning
+        self.quick: Binding | None = None  # The latest, if it is all that a call on the CPU needs.
         self.is_scalar = not bound.outputs[0].shape
         self.makers: list[Any]
         if bound.device is None:
@@ -91,9 +92,10 @@ class Operation:
     ) -> Array:
         """The result: `out`, or a new array of the first input's kind."""
         entry = self._entries.get(signature(options, out, stream, device, inputs))
-        if entry is not None and entry.is_quick:  # NumPy's arrays, on the CPU, in 1 us.
+        if entry is not None and (binding := entry.quick):  # NumPy's arrays on the CPU, in 1 us.
             result = entry.makers[0]() if out is None else out
-            if entry.bound.repeat(0, (result, *inputs)):
+            workspace = host_workspace(nbytes) if (nbytes := binding.workspace_bytes) else None
+            if binding.launch(0, workspace, result, *inputs):
                 return result[()] if entry.is_scalar and out is None else result
 
         outs = (out,) if self._results == 1 else out
@@ -140,6 +142,8 @@ class Operation:
         if not entry.bound.repeat(0, views):
             self._check_apart(views)
             entry.bound.bind(0, views)
+            if count == 1 and not entry.bound.warning:
+                entry.quick = next(iter(entry.bound.bindings), None)
         pairs = zip(outs, views, strict=False)
         return [allocators.host_result(first, view) if out is None else out for out, view in pairs]
 

@@ -48,6 +48,10 @@ class Compiled(abc.ABC):
         Raises `Refused` if the device cannot run it.
         """
 
+    def preparer(self) -> Callable[[Meta, Placement], Launch]:
+        """`prepare`, for as long as the current device stays the same."""
+        return self.prepare
+
     def step(self, operands: Meta, placement: Placement) -> PackedLaunch | None:
         """The same launch as a step, or None if it takes Python to make it."""
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -92,7 +92,7 @@ class _CompiledFunction(Compiled):
         )
 
     @functools.cached_property
-    def _packer(self) -> tuple[packing.Packer, Sequence[int]]:
+    def _packer(self) -> tuple[packing.Packer, bytes]:
         """What packs a step, and its header. Raises `Unpackable` unless native code can call it."""
         code = next(iter(self._dispatcher.overloads.values()))
         if code.signature.return_type != numba.types.none or code.objectmode or code.lifted:
@@ -106,7 +106,7 @@ class _CompiledFunction(Compiled):
         try:
             packer, header = self._packer
             return PackedLaunch(
-                packer.pack(operands, *header), packer.origins(operands), None, self
+                packer.pack(operands, header, placement), packer.origins(operands), None, self
             )
         except packing.Packer.ERRORS:
             return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -93,7 +94,7 @@ class _LinkedKernel(CompiledKernel):
     ) -> None:
         super().__init__(names)
         self.kernel, self._names, self._linked, self.access = kernel, names, linked, found
-        self._headers: dict[int, Sequence[int]] = {}  # By device.
+        self._headers: dict[int, bytes] = {}  # By device.
 
     @functools.cached_property
     def _packer(self) -> packing.Packer | None:
@@ -103,7 +104,7 @@ class _LinkedKernel(CompiledKernel):
             parameters = packing.parameters_of(self._names, self.kernel.argument_types)
         except packing.Unpackable:
             return None
-        return packing.Packer(parameters, packing.device_view)
+        return packing.Packer(parameters)
 
     def load(self) -> Limits:
         with linking():
@@ -127,25 +128,27 @@ class _LinkedKernel(CompiledKernel):
                 functools.partial(_allow_shared_memory, handle, device),
             )
 
-    def _packed(self, operands: Meta, placement: Placement) -> bytes | None:
-        if (packer := self._packer) is None:
-            return None
-        grid, block, sharedmem, _ = placement
-        try:
-            return packer.pack(operands, *self._headers[current_device()], *grid, *block, sharedmem)
-        except packer.ERRORS:
-            return None
+    def launcher(self) -> Callable[[Meta, Placement], Launch]:
+        numbas = super().launcher()
+        if self._packer is None:
+            return numbas
+        pack, header = self._packer.pack, self._headers[current_device()]
+        launch = native.functions().launch
 
-    def launcher(self, operands: Meta, placement: Placement) -> Launch:
-        if (words := self._packed(operands, placement)) is None:
-            return super().launcher(operands, placement)
-        return functools.partial(native.functions().launch, words, placement[3])
+        def launcher(operands: Meta, placement: Placement) -> Launch:
+            try:
+                return functools.partial(launch, pack(operands, header, placement), placement[3])
+            except packing.Packer.ERRORS:
+                return numbas(operands, placement)
+
+        return launcher
 
     def step(self, operands: Meta, placement: Placement) -> PackedLaunch | None:
-        words = self._packed(operands, placement)
-        if words is None or self._packer is None:
-            return None
-        return PackedLaunch(words, self._packer.origins(operands), placement[3], self)
+        if packer := self._packer:
+            with contextlib.suppress(*packer.ERRORS):
+                words = packer.pack(operands, self._headers[current_device()], placement)
+                return PackedLaunch(words, packer.origins(operands), placement[3], self)
+        return None
 
     def launch(self, placement: Placement, args: tuple[Any, ...]) -> None:
         grid, block, sharedmem, stream = placement

@@ -34,7 +34,7 @@ def _delay_kernel(target_for: Callable[[Any], Target], device: str, stream: int)
     kernel.limits()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*under-utilization")
-        kernel.launcher({"naps": 0}, (_ONE, _ONE, 0, stream))()
+        kernel.launcher()({"naps": 0}, (_ONE, _ONE, 0, stream))()
     return kernel
 
 
@@ -103,7 +103,7 @@ class _EventTimer:
             call_driver("cuMemsetD8Async", self.flush.address, 0, self.flush.size, self._stream)
         if self.delay:
             naps = {"naps": int(self._delay_us) // _NAP_US}
-            self.delay.launcher(naps, (_ONE, _ONE, 0, self._stream))()
+            self.delay.launcher()(naps, (_ONE, _ONE, 0, self._stream))()
         began = time.perf_counter()
         call_driver("cuEventRecord", self._start, self._stream)
         result = launch()  # noqa: F841  Freeing the result could wait for the device.

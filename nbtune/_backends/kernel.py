@@ -41,16 +41,27 @@ class CompiledKernel(Compiled):
         return self._limits[device]
 
     def prepare(self, operands: Meta, placement: Placement) -> Launch:
-        grid, block, sharedmem, _ = placement
-        self.limits().check(grid, block, sharedmem)
-        if 0 in grid:
-            return nothing
-        if watch.kernels is not None:
-            watch.kernels.append(self)
-        return self.launcher(operands, placement)
+        return self.preparer()(operands, placement)
 
-    def launcher(self, operands: Meta, placement: Placement) -> Launch:
-        """The launch, once the device is known to accept it."""
+    def preparer(self) -> Callable[[Meta, Placement], Launch]:
+        check, launcher = self.limits().check, self.launcher()
+
+        def prepare(operands: Meta, placement: Placement) -> Launch:
+            grid, block, sharedmem, _ = placement
+            check(grid, block, sharedmem)
+            if 0 in grid:
+                return nothing
+            if watch.kernels is not None:
+                watch.kernels.append(self)
+            return launcher(operands, placement)
+
+        return prepare
+
+    def launcher(self) -> Callable[[Meta, Placement], Launch]:
+        """What gives a launch on the current device, which is known to accept it."""
+        return self._packages_launch
+
+    def _packages_launch(self, operands: Meta, placement: Placement) -> Launch:
         args, launch = self._pick(operands), functools.partial(self.launch, placement)
         if regions.needs_staging(args, on_stream=bool(placement[3])):
             return functools.partial(regions.run_staged, launch, args)

@@ -12,7 +12,7 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -367,11 +367,11 @@ def _cpu_caller(formats: str) -> int:
     return _compile(module)("caller")
 
 
-def cuda_header(kernel: int, count: int, context: int) -> Sequence[int]:
+def cuda_header(kernel: int, count: int, context: int) -> bytes:
     """The words of a step before its `SHAPE`."""
-    return _cuda_caller(), kernel, count, context
+    return struct.pack("4Q", _cuda_caller(), kernel, count, context)
 
 
-def cpu_header(function: int, formats: str) -> Sequence[int]:
-    """The words of a step before its parameters."""
-    return _cpu_caller(formats), function, len(formats), *[0] * (HEADER - CONTEXT)
+def cpu_header(function: int, formats: str) -> bytes:
+    """The same for a function of Numba's, whose parameters have these `struct` formats."""
+    return struct.pack("4Q", _cpu_caller(formats), function, len(formats), 0)

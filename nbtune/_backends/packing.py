@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import DeviceView, Layout, address, view_of
-from .._call import Meta
-from .native import HEADER
+from .._call import Meta, Placement
+from .native import SHAPE
 
 NumbaType = Any
 
@@ -75,37 +75,38 @@ def _flattened(argument: str, value: str, kind: NumbaType) -> Iterator[Parameter
         raise Unpackable
 
 
-def device_view(value: object) -> DeviceView:
-    view = view_of(value)
-    if type(view) is not DeviceView:
-        raise Unpackable
-    return view
-
-
 def host_view(array: object) -> DeviceView:
     if not isinstance(array, np.ndarray):
         raise Unpackable
     return DeviceView.at(address(array), Layout.of(array), array)
 
 
-class Packer:
-    """`pack(operands, *header)` gives a step. `origins(operands)` has each parameter's origin.
+_PACK = """
+def packed(operands, header, placement):
+    (x, y, z), (width, height, depth), sharedmem, _ = placement
+    return pack(header, x, y, z, width, height, depth, sharedmem, {})
+"""
 
-    `pack` raises one of `ERRORS` for a host array, or a number that its type cannot hold.
+
+class Packer:
+    """`pack(operands, header, placement)` gives a step. `origins(operands)` has each parameter's origin.
+
+    `pack` raises one of `ERRORS` for an array that `viewed` gives no `DeviceView` of, and for a
+    number that its type cannot hold.
     """
 
-    ERRORS = (Unpackable, struct.error, OverflowError)
+    ERRORS = (Unpackable, AttributeError, struct.error, OverflowError)
 
-    def __init__(self, parameters: list[Parameter], viewed: Callable[[Any], DeviceView]) -> None:
+    def __init__(self, parameters: list[Parameter], viewed: Callable[[Any], Any] = view_of) -> None:
         self.parameters = parameters
         self.formats = "".join(each.format for each in parameters)
         words = "".join(f"{code}{8 - struct.calcsize(code)}x" for code in self.formats)
-        scope = {"pack": struct.Struct(f"={HEADER}Q{words}").pack, "viewed": viewed}
-        header = ", ".join(f"word{index}" for index in range(HEADER))
-        values = ", ".join(each.value for each in parameters)
-        self.pack: Callable[..., bytes] = eval(
-            f"lambda operands, {header}: pack({header}, {values})", scope
-        )
+        scope: dict[str, Any] = {
+            "pack": struct.Struct(f"={8 * SHAPE}s7Q{words}").pack,
+            "viewed": viewed,
+        }
+        exec(_PACK.format(", ".join(each.value for each in parameters)), scope)
+        self.pack: Callable[[Meta, bytes, Placement], bytes] = scope["packed"]
 
     @functools.cached_property
     def origins(self) -> Callable[[Meta], list[object]]:
