@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 if __name__ == "kernels":  # In a checkout this folder hides `kernels.py`, and so does its work.
     import_module("nbtune.kernels._alias").install()
 
-from ._tracing import traceable
-
 if TYPE_CHECKING:
     from ._operands import release_memory
     from .conv import depthwise
@@ -65,8 +63,7 @@ def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = getattr(import_module(f".{_PACKAGES[name]}", __name__), name)
-    is_operation = _PACKAGES[name] in ("conv", "gemm", "reduction")
-    return globals().setdefault(name, traceable(found) if is_operation else found)
+    return globals().setdefault(name, found)
 
 
 def __dir__() -> list[str]:

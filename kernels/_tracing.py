@@ -1,8 +1,11 @@
-"""Lets `kernels.fuse` see the library's own functions, as NumPy's protocols let it see NumPy's."""
+"""Lets `kernels.fuse` see the library's own functions, as NumPy's protocols let it see NumPy's.
+
+Each of them starts with `if TRACE.get(): return traced(function, locals())`. A decorator would add
+a tenth to the time of a small call.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,14 +14,6 @@ from typing import Any
 TRACE: ContextVar[Any] = ContextVar("kernels.trace", default=None)
 
 
-def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A public function as `kernels` exports it: while tracing, its calls go to the trace."""
-
-    @functools.wraps(function)
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if (trace := TRACE.get()) is None:
-            return function(*args, **kwargs)
-        return trace.call_library(function, args, kwargs)
-
-    dispatch.__module__ = "nbtune.kernels"  # where pickle will find it
-    return dispatch
+def traced(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Hand a public function's call to the trace."""
+    return TRACE.get().call_library(function, dict(arguments))

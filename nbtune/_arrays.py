@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import math
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import _numba_cuda
-from ._gpu import LEGACY_STREAM, Loan, device_holding, numba_cuda, on_device, stream_handle
+from ._gpu import LEGACY_STREAM, device_holding, numba_cuda, on_device, stream_handle
 
 Shape = tuple[int, ...]
 
@@ -298,19 +300,21 @@ def _from_tensor(tensor: Any) -> View:
 def _tensor_layout(
     shape: Shape, steps: Shape, torch_dtype: object, device: int, misalignment: int
 ) -> Layout:
-    name = str(torch_dtype).removeprefix("torch.")
-    dtype = bfloat16() if name == "bfloat16" else np.dtype(name)
+    dtype = _dtype_named(str(torch_dtype).removeprefix("torch."))
     strides = tuple(step * dtype.itemsize for step in steps)
     return _layout(tuple(shape), strides, dtype, device, False, misalignment)
 
 
 def _from_protocols(value: Any) -> View | None:
-    has_dlpack = hasattr(type(value), "__dlpack__")
     interface = getattr(value, "__cuda_array_interface__", None)
+    if not hasattr(type(value), "__dlpack__"):
+        return interface and _from_interface(value, interface)
+    if interface is None:
+        return _from_dlpack(value, readonly=False)
     # Before version 3, as in JAX's arrays, the interface says nothing of pending work.
-    if interface is not None and (interface.get("version", 0) >= 3 or not has_dlpack):
-        return _from_interface(value, interface)
-    return _from_dlpack(value) if has_dlpack else None
+    if interface.get("version", 0) < 3:
+        return _from_dlpack(value, readonly=bool(interface["data"][1]))
+    return _from_interface(value, interface)
 
 
 def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
@@ -326,22 +330,56 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
     return DeviceView(ptr or 0, interface["shape"], strides, dtype, value, bool(readonly), stream)
 
 
-def _from_dlpack(value: Any) -> View:
-    place, device = value.__dlpack_device__()
-    if place not in _DLPACK_CUDA:
+def _from_dlpack(value: Any, readonly: bool) -> View:
+    if value.__dlpack_device__()[0] not in _DLPACK_CUDA:
         is_bfloat16 = getattr(getattr(value, "dtype", None), "kind", "") == "V"
         return np.asarray(value) if is_bfloat16 else np.from_dlpack(value)  # NumPy cannot read it.
-    numba_cuda()
-    from cuda.core.utils import StridedMemoryView
-
     # The producer orders its work before stream 1, which is DLPack's name for the legacy stream.
-    view = StridedMemoryView.from_dlpack(value, stream_ptr=1)
-    dtype, steps = view.dtype, view.strides
-    strides = [step * dtype.itemsize for step in steps] if steps else None
-    owner = Loan((view, value), int(device))
-    return DeviceView(
-        view.ptr, view.shape, strides, dtype, owner, view.readonly, LEGACY_STREAM, int(device)
-    )
+    # The capsule is only read, so it keeps the memory until it dies. cuda.core takes 10 us here.
+    try:
+        capsule = value.__dlpack__(stream=1, max_version=(1, 0))
+    except TypeError:  # The protocol's own way to find an older producer.
+        capsule = value.__dlpack__(stream=1)
+    start = _capsule_pointer(capsule, name := _capsule_name(capsule))
+    if name == b"dltensor_versioned":
+        readonly |= bool(ctypes.c_uint64.from_address(start + 24).value & 1)
+        start += 32
+    data, _, device, rank, kind, shape, steps, offset = _DLTENSOR.unpack(_read(start, 48))
+    sizes, steps = _read(shape, 8 * rank), _read(steps, 8 * rank) if steps else b""
+    ptr = data + offset
+    layout = _dlpack_layout(sizes, steps, kind, device, readonly, ptr % WIDEST_ACCESS)
+    return DeviceView.at(ptr, layout, (capsule, value), LEGACY_STREAM)
+
+
+_DLTENSOR = struct.Struct("Piii4sPPQ")
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_read = ctypes.string_at
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@functools.lru_cache(maxsize=8192)
+def _dlpack_layout(
+    sizes: bytes, steps: bytes, kind: bytes, device: int, readonly: bool, misalignment: int
+) -> Layout:
+    code, bits, lanes = struct.unpack("BBH", kind)
+    if code not in _DLPACK_KINDS or lanes != 1:
+        raise TypeError(
+            f"DLPack's type {code} of {lanes} x {bits} bits has no NumPy dtype; cast it"
+        )
+    dtype = _dtype_named(f"{_DLPACK_KINDS[code]}{bits}".replace("bool8", "bool"))
+    shape = tuple(memoryview(sizes).cast("q"))
+    strides = tuple(step * dtype.itemsize for step in memoryview(steps).cast("q"))
+    strides = strides or dense_strides(shape, None, dtype.itemsize)
+    return _layout(shape, strides, dtype, device, readonly, misalignment)
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def as_array(value: Any) -> Any:

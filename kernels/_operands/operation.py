@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,6 +118,9 @@ class Operation:
             results = self._on_gpu(request)
         elif on_gpu:
             results = self._with_transfers(request)
+        elif self._results == 1 and any(map(is_not, views, (out, *inputs))):
+            result = self.call(options, views[0], stream, device, *views[1:])
+            return allocators.host_result(first, np.asarray(result)) if out is None else out
         else:
             results = self._from_host(request)
         return results[0] if self._results == 1 else tuple(results)

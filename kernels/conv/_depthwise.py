@@ -8,6 +8,7 @@ from nbtune import replayable
 
 from .. import _expr
 from .._operands import Array, Bound, Layouts, Operation, dense_unless
+from .._tracing import TRACE, traced
 from ._problem import check_dtypes, describe, pair
 
 Option = int | tuple[int, int] | list[int]
@@ -95,4 +96,6 @@ def depthwise(
     Returns:
         `out`, or a new array of the same kind as `x`.
     """
+    if TRACE.get():
+        return traced(depthwise, locals())
     return _call((stride, padding, dilation, layout, activation), out, stream, device, x, w, bias)

@@ -291,15 +291,14 @@ class Trace:
         result = self.call(name, _NUMPY[function], args, kwargs, _GIVES_SCALARS.get(function))
         return result if target is None else self.overwrite(target, result)
 
-    def call_library(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not _has_arrays(args, kwargs):
-            return self._for_real(function, args, kwargs)
+    def call_library(self, function: Any, arguments: dict[str, Any]) -> Any:
+        if not _has_arrays((), arguments):
+            return self._for_real(function, (), arguments)
         name = f"kernels.{function.__name__}"
-        inspect.signature(function).bind(*args, **kwargs)
         for option in ("out", "stream", "device"):
-            if kwargs.pop(option, None) is not None:
+            if arguments.pop(option) is not None:
                 raise untraceable(f"{name} with {option}=", "pass that to the fused function")
-        return self.call(name, _library.LIBRARY[function.__name__], args, kwargs, is_scalar=True)
+        return self.call(name, _library.LIBRARY[function.__name__], (), arguments, is_scalar=True)
 
     def overwrite(self, target: object, result: Any) -> Traced:
         """Work in place, which is only a new name for `result` if nothing else could see it."""

@@ -13,6 +13,7 @@ from nbtune.library import Layout
 
 from .. import _expr
 from .._operands import Bound, Layouts, Operation, flat
+from .._tracing import TRACE, traced
 from ._plan import Ints, computed_in, problem_of, result_shape
 
 PRECISIONS = ("ieee", "tf32")
@@ -46,6 +47,8 @@ def matmul(
     Returns:
         `out`, or a new array of the same kind as `a`.
     """
+    if TRACE.get():
+        return traced(matmul, locals())
     if bias is None or type(bias) not in (bool, int, float):
         return _call((activation, precision, None), out, stream, device, a, b, bias)
     return _call((activation, precision, bias), out, stream, device, a, b, None)

@@ -13,6 +13,7 @@ from nbtune.library import Layout
 
 from .._expr import dtype_of
 from .._operands import Array, Bound, Layouts, Operation, components
+from .._tracing import TRACE, traced
 from ._operators import frozen_operator, program_for
 from ._rows import bind_rows
 from ._rules import RULES, Axes, dtype_name, rows_of
@@ -83,6 +84,8 @@ def sum(
     Integers and booleans are added in 64 bits, and half precision in float32. The rounding error
     does not grow with the number of elements.
     """
+    if TRACE.get():
+        return traced(sum, locals())
     return _CALLS["sum"]((axis, keepdims), out, stream, device, x)
 
 
@@ -97,6 +100,8 @@ def prod(
     device: str | None = None,
 ) -> Array:
     """The product over the given axes, as `np.prod`."""
+    if TRACE.get():
+        return traced(prod, locals())
     return _CALLS["prod"]((axis, keepdims), out, stream, device, x)
 
 
@@ -111,6 +116,8 @@ def mean(
     device: str | None = None,
 ) -> Array:
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
+    if TRACE.get():
+        return traced(mean, locals())
     return _CALLS["mean"]((axis, keepdims), out, stream, device, x)
 
 
@@ -126,6 +133,8 @@ def var(
     device: str | None = None,
 ) -> Array:
     """The sum of squared deviations from the mean, divided by `count - ddof`, as `np.var`."""
+    if TRACE.get():
+        return traced(var, locals())
     return _CALLS["var"]((axis, keepdims, ddof), out, stream, device, x)
 
 
@@ -140,6 +149,8 @@ def max(
     device: str | None = None,
 ) -> Array:
     """The largest value over the given axes, as `np.max`: NaN if there is one."""
+    if TRACE.get():
+        return traced(max, locals())
     return _CALLS["max"]((axis, keepdims), out, stream, device, x)
 
 
@@ -154,6 +165,8 @@ def min(
     device: str | None = None,
 ) -> Array:
     """The smallest value over the given axes, as `np.min`: NaN if there is one."""
+    if TRACE.get():
+        return traced(min, locals())
     return _CALLS["min"]((axis, keepdims), out, stream, device, x)
 
 
@@ -171,6 +184,8 @@ def argmax(
 
     Over several axes it is the index among them, flattened in C order.
     """
+    if TRACE.get():
+        return traced(argmax, locals())
     return _CALLS["argmax"]((axis, keepdims), out, stream, device, x)
 
 
@@ -185,6 +200,8 @@ def argmin(
     device: str | None = None,
 ) -> Array:
     """The index of the first smallest value, or of the first NaN. See `argmax`."""
+    if TRACE.get():
+        return traced(argmin, locals())
     return _CALLS["argmin"]((axis, keepdims), out, stream, device, x)
 
 
@@ -206,6 +223,8 @@ def reduce(
     commutative. `identity` is the value that `op` ignores, and the result for no elements. The
     result has the dtype of `x`, or for a ufunc that of its own `reduce`.
     """
+    if TRACE.get():
+        return traced(reduce, locals())
     return _reduce_call(frozen_operator(op))((identity, axis, keepdims), out, stream, device, x)
 
 
@@ -217,6 +236,8 @@ def softmax(
 
     Elements masked with -inf give 0, and a row of nothing else gives NaN. Integers give float64.
     """
+    if TRACE.get():
+        return traced(softmax, locals())
     return _CALLS["softmax"]((axis,), out, stream, device, x)
 
 
@@ -225,6 +246,8 @@ def log_softmax(
     x: Array, axis: Axes = -1, *, out: Array = None, stream: Any = None, device: str | None = None
 ) -> Array:
     """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
+    if TRACE.get():
+        return traced(log_softmax, locals())
     return _CALLS["log_softmax"]((axis,), out, stream, device, x)
 
 
@@ -243,6 +266,8 @@ def layer_norm(
 
     If `weight` or `bias` has several axes, over that many. The result has the dtype of `x`.
     """
+    if TRACE.get():
+        return traced(layer_norm, locals())
     return _CALLS["layer_norm"]((eps,), out, stream, device, x, weight, bias)
 
 
@@ -257,4 +282,6 @@ def rms_norm(
     device: str | None = None,
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
+    if TRACE.get():
+        return traced(rms_norm, locals())
     return _CALLS["rms_norm"]((eps,), out, stream, device, x, weight)
