@@ -342,10 +342,13 @@ def _from_dlpack(value: Any, readonly: bool) -> View:
         capsule = value.__dlpack__(stream=1)
     start = _capsule_pointer(capsule, name := _capsule_name(capsule))
     if name == b"dltensor_versioned":
-        readonly |= bool(ctypes.c_uint64.from_address(start + 24).value & 1)
+        readonly |= bool(_WORDS[4](start)[3] & 1)
         start += 32
-    data, _, device, rank, kind, shape, steps, offset = _DLTENSOR.unpack(_read(start, 48))
-    sizes, steps = _read(shape, 8 * rank), _read(steps, 8 * rank) if steps else b""
+    data, _, device, rank, kind, shape, steps, offset = _DLTENSOR.unpack(_WORDS[6](start))
+    sizes, steps = (
+        bytes(_WORDS[rank](shape or start)),
+        bytes(_WORDS[steps and rank](steps or start)),
+    )
     ptr = data + offset
     layout = _dlpack_layout(sizes, steps, kind, device, readonly, ptr % WIDEST_ACCESS)
     return DeviceView.at(ptr, layout, (capsule, value), LEGACY_STREAM)
@@ -353,7 +356,7 @@ def _from_dlpack(value: Any, readonly: bool) -> View:
 
 _DLTENSOR = struct.Struct("Piii4sPPQ")
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_read = ctypes.string_at
+_WORDS = [(ctypes.c_int64 * count).from_address for count in range(65)]
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )

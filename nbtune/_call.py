@@ -11,7 +11,7 @@ import numpy as np
 
 from ._arrays import DeviceView, is_numba_array, order_name, view_of
 from ._config import key_value
-from ._gpu import choose_stream, current_device, has_several_devices, ordered
+from ._gpu import choose_stream, current_device, ordered
 from ._numba_cuda import type_code
 
 Meta = dict[str, Any]
@@ -144,22 +144,17 @@ def adopt(name: Any, value: Any, converted: Meta) -> tuple[Any, bool]:
     If a compiled kernel needs the argument in another form, that goes into `converted`.
     """
     kind = type(value)
-    if kind in _numba_array_types:
-        device = has_several_devices() and view_of(value).layout.device  # type: ignore[union-attr]
-        return (type_code(value), device), True
     if kind is tuple and SCALAR_TYPES.issuperset(kinds := tuple(map(type, value))):
         return kinds, False
-    if kind in _device_types and type(view := view_of(value)) is DeviceView:
-        converted[name] = view
-        return view.layout.type_key, True
     description, operand, on_gpu = _adopt(value)
     if operand is not value:
         converted[name] = operand
     return description, on_gpu
 
 
-_numba_array_types: set[type] = set()
-_device_types: set[type] = set()  # Other types that have been on a GPU. Knowing saves 1 us.
+# The types that `adopt` has met on a GPU, which a warm call describes by itself, 1 us sooner.
+numba_array_types: set[type] = set()
+device_array_types: set[type] = set()
 
 
 def _adopt(value: Any) -> tuple[Any, Any, bool]:
@@ -186,13 +181,13 @@ def _adopt(value: Any) -> tuple[Any, Any, bool]:
         first = _adopt(value[0]) if value else (None, None, False)
         return (kind, first[0]), value, first[2]
     if is_numba_array(value):
-        _numba_array_types.add(kind)
-        return adopt(None, value, {})[0], value, True
+        numba_array_types.add(kind)
+        return (type_code(value), view_of(value).layout.device), value, True  # type: ignore[union-attr]
     if is_transfer_hint(value):
         return (kind, _adopt(value.value)[0]), value, False
     view = view_of(value)
     if isinstance(view, DeviceView):
-        _device_types.add(kind)
+        device_array_types.add(kind)
         return view.layout.type_key, view, True
     if view is not None:
         simulated = kind.__module__.startswith("numba")

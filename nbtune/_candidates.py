@@ -22,7 +22,7 @@ from ._call import (
     ordered_launch,
     streams_of,
 )
-from ._config import LAUNCH_OPTIONS, Config, Space, cdiv, constant_key, frozen, is_constexpr
+from ._config import LAUNCH_OPTIONS, Config, Space, constant_key, frozen, is_constexpr
 from ._errors import Illegal, Refused
 from ._options import Function, Options, advice
 from ._pickling import by_name
@@ -282,9 +282,9 @@ class Entry:
         What the caller wrote comes first, then the config, then the decorator.
         """
         grid, block, stream, sharedmem, tasks = asked
-        name = self.candidate.title
+        name, options = self.candidate.title, self.candidate.options
         if block is None:
-            block = self.option("block", meta)
+            block = meta["block"] if "block" in self._chosen else options.block
         if callable(block):
             block = block(meta)
         if block is None:
@@ -296,12 +296,12 @@ class Entry:
             block = FORALL_BLOCK
         if not self.candidate.takes_block:
             meta["block"] = block
-        threads = dim3("block", block)
+        threads = (block, 1, 1) if type(block) is int and block >= 0 else dim3("block", block)
         if tasks is not None:
             count = tasks(meta) if callable(tasks) else tasks
-            grid = cdiv(count, threads[0] * threads[1] * threads[2])
+            grid = -(-count // (threads[0] * threads[1] * threads[2]))
         elif grid is None:
-            grid = self.candidate.options.grid
+            grid = options.grid
         if callable(grid):
             grid = grid(meta)
         if grid is None:
@@ -310,7 +310,7 @@ class Entry:
                 f"or {name}.forall(n)(...)"
             )
         if sharedmem is None:
-            sharedmem = self.option("sharedmem", meta)
+            sharedmem = meta["sharedmem"] if "sharedmem" in self._chosen else options.sharedmem
         if callable(sharedmem):
             sharedmem = sharedmem(meta)
         size = operator.index(sharedmem) if sharedmem else 0

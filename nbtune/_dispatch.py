@@ -13,11 +13,21 @@ from typing import Any
 
 import numpy as np
 
+from ._arrays import DeviceView, view_of
 from ._backends.binding import under_way
-from ._call import NOWHERE, SCALAR_TYPES, Call, Geometry, adopt
+from ._call import (
+    NOWHERE,
+    SCALAR_TYPES,
+    Call,
+    Geometry,
+    adopt,
+    device_array_types,
+    numba_array_types,
+)
 from ._config import Bucket, bucketed, constant_key, key_value
 from ._errors import Refused, TuningError, is_declining
-from ._gpu import current_device
+from ._gpu import current_device, has_several_devices
+from ._numba_cuda import type_code
 from ._plans import Memory
 from ._settings import TOKEN_SCOPE, TOKEN_SOURCE
 from ._spec import KernelSpec
@@ -79,6 +89,15 @@ _DESCRIBE = """
     elif {name} < nb_unsigned_ if nb_kind{i}_ is nb_int_ else nb_kind{i}_ in nb_scalars_:
         nb_form{i}_ = nb_rank{i}_ = None
         {of_scalar}
+    elif nb_kind{i}_ in nb_numba_arrays_:
+        nb_kind{i}_, nb_gpu_ = nb_type_code_({name}), True
+        nb_form{i}_, nb_rank{i}_ = None, nb_several_() and nb_view_of_({name}).layout.device
+        {of_array}
+    elif nb_kind{i}_ in nb_on_gpus_ and nb_type_(nb_view_ := nb_view_of_({name})) is nb_view_type_:
+        nb_converted_ = {{**nb_converted_, {name!r}: nb_view_}}
+        nb_kind{i}_, nb_gpu_ = nb_view_.layout.type_key, True
+        nb_form{i}_ = nb_rank{i}_ = None
+        {of_view}
     else:
         nb_converted_ = nb_converted_ or {{}}
         nb_kind{i}_, nb_form{i}_ = nb_adopt_({name!r}, {name}, nb_converted_)
@@ -149,6 +168,12 @@ def entry_for(
         "unsigned": 2**63,  # Numba types integers from here on as such.
         "ndarray": np.ndarray,
         "scalars": SCALAR_TYPES,
+        "numba_arrays": numba_array_types,
+        "on_gpus": device_array_types,
+        "type_code": type_code,
+        "several": has_several_devices,
+        "view_of": view_of,
+        "view_type": DeviceView,
         "adopt": adopt,
         "value": _key_value,
         "constant": constant_key,
@@ -210,6 +235,7 @@ def _describe(i: int, name: str, keyed: bool) -> str:
         i=i,
         name=name,
         of_array=f"{value}{name}.shape",
+        of_view=f"{value}nb_view_.layout.shape",
         of_scalar=f"{value}{name} if {name} == {name} else nb_nan_",  # One NaN equals itself.
         of_other=f"{value}nb_value_(nb_converted_.get({name!r}, {name}), {name!r})",
     )

@@ -299,7 +299,7 @@ class Placed:
         self._tuned, self._at = tuned, at
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._tuned(*args, nb_at_=self._at, **kwargs)
+        return self._tuned.__call__(*args, nb_at_=self._at, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """As `kernel.explain`, for this geometry."""

@@ -24,7 +24,6 @@ from ._plan import Plan
 _MOST_FORMS = 256
 _MOST_VARIANTS = 16  # of one form, which differ in the values of numbers that the function looks at
 _NO_OPTIONS = None, None, None
-_NO_NUMBERS: dict[str, Any] = {}
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
@@ -64,8 +63,14 @@ class _FlatCall(NamedTuple):
 
     plans: list[Plan]
     names: tuple[str, ...]
-    arrays: list[int] | None  # None if every argument is one.
+    pick_arrays: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     numbers: list[tuple[str, int]]
+
+
+def _picker(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _serving(plans: Sequence[Plan], numbers: dict[str, Any]) -> tuple[Plan, Any] | None:
@@ -93,10 +98,12 @@ class Fused:
         out, stream, device = self._parameters.options(kwargs) if kwargs else _NO_OPTIONS
         outline = None if kwargs else outline_of(args)
         if (flat := self._flat.get(outline)) is not None:  # 2 us sooner than by `Arguments`.
-            numbers = {name: args[at] for name, at in flat.numbers} if flat.numbers else _NO_NUMBERS
-            if found := _serving(flat.plans, numbers):
-                arrays = args if flat.arrays is None else tuple([args[at] for at in flat.arrays])
-                return found[0]._run(flat.names, arrays, found[1], out, stream, device)
+            plans, names, pick, positions = flat
+            numbers = {}
+            for name, at in positions:
+                numbers[name] = args[at]
+            if found := _serving(plans, numbers):
+                return found[0]._run(names, pick(args), found[1], out, stream, device)
         given = self._parameters.bind(args, kwargs)
         if (found := self._find(given)) is None:
             given, found = self._trace(args, kwargs)
@@ -115,9 +122,9 @@ class Fused:
             arrays = [positions[name] for name in given.arrays]
             numbers = [(name, positions[name]) for name in given.numbers]
             with _keeping:
-                plans, every = self._plans.get(given.form, []), len(arrays) == len(positions)
+                plans = self._plans.get(given.form, [])
                 self._flat[outline] = _FlatCall(
-                    plans, tuple(given.arrays), None if every else arrays, numbers
+                    plans, tuple(given.arrays), _picker(arrays), numbers
                 )
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:

@@ -350,6 +350,8 @@ class Calculator:
         for node in self._changing:
             if node.kind == "number":
                 values[node] = numbers[node.name]
+            elif node.kind == "scalar":  # As `_evaluate` would, 0.2 us sooner.
+                values[node] = node.dtype.type(values[node.args[0]])
             elif node.kind != "guard":
                 values[node] = _evaluate(node, values)
             elif repr(values[node.args[0]]) != repr(node.options["value"]):  # NaN, and -0.0

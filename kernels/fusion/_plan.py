@@ -85,7 +85,7 @@ class Plan:
         stream: Any,
         device: Any,
     ) -> Any:
-        values = tuple([scalars[node] for node in self._scalars]) if self._scalars else ()
+        values = tuple(map(scalars.__getitem__, self._scalars)) if self._scalars else ()
         outs = self._no_outs if out is None else self._outs(out)
         arrays = self._launch(names, given, values, outs, stream=stream, device=device)
         if self._is_one_array:

@@ -45,12 +45,16 @@ class CompiledKernel(Compiled):
 
     def preparer(self) -> Callable[[Meta, Placement], Launch]:
         check, launcher = self.limits().check, self.launcher()
+        accepted: Placement | None = None  # The last one. Comparing is quicker than checking.
 
         def prepare(operands: Meta, placement: Placement) -> Launch:
-            grid, block, sharedmem, _ = placement
-            check(grid, block, sharedmem)
-            if 0 in grid:
-                return nothing
+            nonlocal accepted
+            if placement != accepted:
+                grid, block, sharedmem, _ = placement
+                check(grid, block, sharedmem)
+                if 0 in grid:
+                    return nothing
+                accepted = placement
             if watch.kernels is not None:
                 watch.kernels.append(self)
             return launcher(operands, placement)

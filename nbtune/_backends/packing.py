@@ -89,7 +89,7 @@ def packed(operands, header, placement):
 
 
 class Packer:
-    """`pack(operands, header, placement)` gives a step. `origins(operands)` has each parameter's origin.
+    """`pack(operands, header, placement)` gives a step, and `origins(operands)` its origins.
 
     `pack` raises one of `ERRORS` for an array that `viewed` gives no `DeviceView` of, and for a
     number that its type cannot hold.
