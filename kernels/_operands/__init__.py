@@ -8,7 +8,7 @@ An `Operation` stands before it: it takes in any kind of array, and keeps what w
         y = layouts.output(x.shape, x.dtype)
         return Bound([y], [x], tuned, lambda outputs, inputs: (flat(*inputs), flat(*outputs)))
 
-    negate = Operation(bind, ["x"]).call        # negate((), out, stream, device, x)
+    negate = Operation(bind, ["x"]).call        # negate((), out, stream, device, (x,))
 
 The view functions take NumPy arrays and `DeviceView`s alike, and never copy.
 """

@@ -158,7 +158,7 @@ class Bound:
                 workspace = host_workspace(nbytes)
             elif nbytes:
                 _memory, workspace = _workspace_maker(allocator, nbytes, self.device)(stream, None)
-            if binding.launch(stream, workspace, *operands):
+            if binding.launch(stream, workspace, tuple(operands)):
                 return True
         return False
 

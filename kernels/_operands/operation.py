@@ -89,14 +89,19 @@ class Operation:
         self._entries: dict[bytes | None, _BoundCall] = {}
 
     def call(
-        self, options: tuple[Any, ...], out: Array, stream: Any, device: Any, *inputs: Array
+        self,
+        options: tuple[Any, ...],
+        out: Array,
+        stream: Any,
+        device: Any,
+        inputs: tuple[Array, ...],
     ) -> Array:
         """The result: `out`, or a new array of the first input's kind."""
         entry = self._entries.get(signature(options, out, stream, device, inputs))
         if entry is not None and (binding := entry.quick):  # NumPy's arrays on the CPU, in 1 us.
             result = entry.makers[0]() if out is None else out
             workspace = host_workspace(nbytes) if (nbytes := binding.workspace_bytes) else None
-            if binding.launch(0, workspace, result, *inputs):
+            if binding.launch(0, workspace, (result,) + inputs):  # noqa: RUF005  It is quicker.
                 return result[()] if entry.is_scalar and out is None else result
 
         outs = (out,) if self._results == 1 else out
@@ -119,7 +124,7 @@ class Operation:
         elif on_gpu:
             results = self._with_transfers(request)
         elif self._results == 1 and any(map(is_not, views, (out, *inputs))):
-            result = self.call(options, views[0], stream, device, *views[1:])
+            result = self.call(options, views[0], stream, device, tuple(views[1:]))
             return allocators.host_result(first, np.asarray(result)) if out is None else out
         else:
             results = self._from_host(request)

@@ -98,4 +98,4 @@ def depthwise(
     """
     if TRACE.get():
         return traced(depthwise, locals())
-    return _call((stride, padding, dilation, layout, activation), out, stream, device, x, w, bias)
+    return _call((stride, padding, dilation, layout, activation), out, stream, device, (x, w, bias))

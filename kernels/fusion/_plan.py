@@ -117,8 +117,8 @@ class Plan:
             pairs = zip(self._casts, scalars, strict=True)
             scalars = tuple([cast(scalar) if cast else scalar for cast, scalar in pairs])
         if len(outs) > 1:
-            return call((), outs, stream, device, *arrays, *self._captured, *scalars)
-        return (call((), outs[0], stream, device, *arrays, *self._captured, *scalars),)
+            return call((), outs, stream, device, arrays + self._captured + scalars)
+        return (call((), outs[0], stream, device, arrays + self._captured + scalars),)
 
     def _operation(self, names: tuple[str, ...]) -> Callable[..., Any]:
         given = [*map(self._arguments.get, range(len(names))), *self._constants, *self._scalars]

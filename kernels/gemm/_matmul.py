@@ -50,8 +50,8 @@ def matmul(
     if TRACE.get():
         return traced(matmul, locals())
     if bias is None or type(bias) not in (bool, int, float):
-        return _call((activation, precision, None), out, stream, device, a, b, bias)
-    return _call((activation, precision, bias), out, stream, device, a, b, None)
+        return _call((activation, precision, None), out, stream, device, (a, b, bias))
+    return _call((activation, precision, bias), out, stream, device, (a, b, None))
 
 
 def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:

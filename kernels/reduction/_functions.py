@@ -86,7 +86,7 @@ def sum(
     """
     if TRACE.get():
         return traced(sum, locals())
-    return _CALLS["sum"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["sum"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -102,7 +102,7 @@ def prod(
     """The product over the given axes, as `np.prod`."""
     if TRACE.get():
         return traced(prod, locals())
-    return _CALLS["prod"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["prod"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -118,7 +118,7 @@ def mean(
     """The mean over the given axes, as `np.mean`. That of integers is float64."""
     if TRACE.get():
         return traced(mean, locals())
-    return _CALLS["mean"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["mean"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -135,7 +135,7 @@ def var(
     """The sum of squared deviations from the mean, divided by `count - ddof`, as `np.var`."""
     if TRACE.get():
         return traced(var, locals())
-    return _CALLS["var"]((axis, keepdims, ddof), out, stream, device, x)
+    return _CALLS["var"]((axis, keepdims, ddof), out, stream, device, (x,))
 
 
 @replayable
@@ -151,7 +151,7 @@ def max(
     """The largest value over the given axes, as `np.max`: NaN if there is one."""
     if TRACE.get():
         return traced(max, locals())
-    return _CALLS["max"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["max"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -167,7 +167,7 @@ def min(
     """The smallest value over the given axes, as `np.min`: NaN if there is one."""
     if TRACE.get():
         return traced(min, locals())
-    return _CALLS["min"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["min"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -186,7 +186,7 @@ def argmax(
     """
     if TRACE.get():
         return traced(argmax, locals())
-    return _CALLS["argmax"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["argmax"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -202,7 +202,7 @@ def argmin(
     """The index of the first smallest value, or of the first NaN. See `argmax`."""
     if TRACE.get():
         return traced(argmin, locals())
-    return _CALLS["argmin"]((axis, keepdims), out, stream, device, x)
+    return _CALLS["argmin"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -225,7 +225,7 @@ def reduce(
     """
     if TRACE.get():
         return traced(reduce, locals())
-    return _reduce_call(frozen_operator(op))((identity, axis, keepdims), out, stream, device, x)
+    return _reduce_call(frozen_operator(op))((identity, axis, keepdims), out, stream, device, (x,))
 
 
 @replayable
@@ -238,7 +238,7 @@ def softmax(
     """
     if TRACE.get():
         return traced(softmax, locals())
-    return _CALLS["softmax"]((axis,), out, stream, device, x)
+    return _CALLS["softmax"]((axis,), out, stream, device, (x,))
 
 
 @replayable
@@ -248,7 +248,7 @@ def log_softmax(
     """`x - log(sum(exp(x)))` over an axis or a tuple of axes, without overflow."""
     if TRACE.get():
         return traced(log_softmax, locals())
-    return _CALLS["log_softmax"]((axis,), out, stream, device, x)
+    return _CALLS["log_softmax"]((axis,), out, stream, device, (x,))
 
 
 @replayable
@@ -268,7 +268,7 @@ def layer_norm(
     """
     if TRACE.get():
         return traced(layer_norm, locals())
-    return _CALLS["layer_norm"]((eps,), out, stream, device, x, weight, bias)
+    return _CALLS["layer_norm"]((eps,), out, stream, device, (x, weight, bias))
 
 
 @replayable
@@ -284,4 +284,4 @@ def rms_norm(
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis or as many as `weight` has."""
     if TRACE.get():
         return traced(rms_norm, locals())
-    return _CALLS["rms_norm"]((eps,), out, stream, device, x, weight)
+    return _CALLS["rms_norm"]((eps,), out, stream, device, (x, weight))

@@ -21,7 +21,7 @@ from .base import PackedLaunch
 Operand = View | np.generic | None
 
 _ALIGNMENT = 256  # of each temporary in the workspace, as of any device allocation
-_WORKSPACE, _FIRST_OPERAND = 1, 2  # Among the arguments of `launch`, after the stream.
+_WORKSPACE, _FIRST_OPERAND = 1, 2  # Among the values that `launch` gets, after the stream.
 
 
 class _Span(NamedTuple):
@@ -71,10 +71,10 @@ class Binding:
         stream: The handle of the stream.
 
     Attributes:
-        launch: `launch(stream, workspace, *operands)` repeats the launches and returns True. An
-            array is given as its address, or as itself if it is NumPy's, and must have the
-            `Layout` that it had. It does nothing and returns False if the launches may no longer
-            be right: the settings or the winners have changed, or the operands overlap otherwise.
+        launch: `launch(stream, workspace, operands)` repeats the launches and returns True. In
+            the tuple `operands`, an array is its address, or itself if it is NumPy's, and must
+            have the `Layout` that it had. It does nothing and returns False if the launches may no
+            longer be right: the settings or winners have changed, or operands overlap otherwise.
         workspace_bytes: The size of `workspace`, which holds the temporaries and must be aligned
             as they were.
         is_bound: False if `launch` will never do anything, as in modes that watch every call.

@@ -32,7 +32,7 @@ Word = ir.Value | int
 
 # Where the C APIs of Python and NumPy keep an object's fields, in bytes.
 _HEAD = object.__basicsize__
-_TYPE = _HEAD - 8
+_TYPE, _ITEMS = _HEAD - 8, tuple.__basicsize__
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 56, 8)
 _DTYPE_CODES = _HEAD + 8  # Its kind, byte order and type number.
 _USAGE_FLAGS = 0x100 | 0x400 | 1 << 31  # Aligned, writable, and warns if written.
@@ -178,9 +178,9 @@ def _emit_signature(module: ir.Module) -> None:
         append(code.python("PyLong_AsLongLongAndOverflow", value, spare))
         code.ret(code.zext(code.test(code.field(spare, 0, INT), "==", 0), WORD))
     with code.when(kind, "==", id(tuple)):
-        append(count := code.python("PyTuple_Size", value))
+        append(count := code.field(value, _HEAD))
         with code.each(count) as index:
-            item = code.python("PyTuple_GetItem", value, index)
+            item = code.read(code.add(value, WORD(_ITEMS)), index)
             with code.when(code.call(code.function, [item]), "==", 0):
                 code.ret(WORD(0))
         code.ret(WORD(1))
@@ -248,9 +248,14 @@ def _emit_launch(module: ir.Module) -> None:
 
 
 def _emit_run(module: ir.Module, settings: ir.Function) -> None:
-    """`run(stream, workspace, *operands)`, whose `self` is a program. False if that is unfit."""
+    """`run(stream, workspace, operands)`, whose `self` is a program. False if that is unfit."""
     code = _Function(module, "run", 3)
-    owner, arguments, count = code.arguments
+    owner, arguments, given = code.arguments
+    with code.when(given, "!=", 3):
+        code.give(False)
+    with code.when(code.field(operands := code.read(arguments, 2), _TYPE), "!=", id(tuple)):
+        code.give(False)
+    count = code.add(code.field(operands, _HEAD), WORD(2))  # The three, as one list of values.
     program = code.python("PyBytes_AsString", owner)
     with code.when(state := code.call(settings, []), "==", 0):
         code.ret(WORD(0))
@@ -260,7 +265,9 @@ def _emit_run(module: ir.Module, settings: ir.Function) -> None:
 
     values, step = code.words(count), code.words(code.read(program, LONGEST_STEP))
     with code.each(count) as index:
-        kind = code.field(value := code.read(arguments, index), _TYPE)
+        items = code.add(operands, WORD(_ITEMS - 16))
+        value = code.read(code.select(code.test(index, "<", 2), arguments, items), index)
+        kind = code.field(value, _TYPE)
         code.write(values, index, 0)
         with code.if_else(code.test(kind, "==", id(np.ndarray))) as (array, other):
             with array:
