@@ -197,12 +197,16 @@ def test_changing_a_number_compiles_nothing(untuned, device):
         return x * (1 - scale) + shift / math.sqrt(scale)
 
     fused, x = kernels.fuse(function), normal(3, 40)
-    counts = []
-    with event.install_recorder("numba:compile") as compiles, launched_kernels() as launched:
+    counts, seen = [], set()
+    with event.install_recorder("numba:compile") as compiles:
         for scale, shift in [(0.25, 1), (2.0, -7), (1e-3, 0)]:
-            assert_same(fused(x, scale, shift, device=device), function(x, scale, shift))
-            counts.append(len(compiles.buffer) + len(launched))
+            with launched_kernels() as launched:
+                assert_same(fused(x, scale, shift, device=device), function(x, scale, shift))
+            seen.update(launched)
+            counts.append(len(compiles.buffer) + len(seen))
     assert 0 < counts[0] == counts[1] == counts[2]
+    for scale, shift in [(4.0, 3), (0.5, -1)]:  # Repeats take their own numbers.
+        assert_same(fused(x, scale, shift, device=device), function(x, scale, shift))
 
 
 @pytest.mark.standin

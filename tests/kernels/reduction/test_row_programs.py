@@ -58,7 +58,7 @@ def test_outputs_must_fit_the_program():
     x, data = variable("float32"), random((4, 5))
     program = Program.of([x], [x + 1])
     with pytest.raises(ValueError, match="must be reduced over the row"):
-        bound_rows(program, [data], [np.empty(4, np.float32)], (1,))
+        bound_rows(program, [data], [np.empty(4, np.float32)], (1,)).choices()[0].launch()
     with pytest.raises(ValueError, match="each output must have the shape"):
         bound_rows(program, [data], [np.empty((1, 5), np.float32)], (1,))
     with pytest.raises(TypeError, match="the program gives"):
