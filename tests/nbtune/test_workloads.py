@@ -294,6 +294,7 @@ def test_code_is_shared_between_equal_dtypes_as_a_worker_unpickles_them(cache_di
     assert code_files(dtype, pickle.loads(pickle.dumps(dtype))) == stored
 
 
+@pytest.mark.sweep
 @pytest.mark.standin
 def test_workers_tune_on_the_gpu_where_the_call_was(tmp_path):
     source = """

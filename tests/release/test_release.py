@@ -122,6 +122,9 @@ def test_users_kernels_hit_their_stored_winners(tmp_path):
     for task in nbtune.Workload.load(folder / "workload.json"):
         assert not task.note, task
         print(task.kernel)
+    nbtune.Workload.load(folder / "workload.json").save("again.json")
+    assert '"state"' in (folder / "workload.json").read_text()
+    assert '"state"' not in (text := Path("again.json").read_text()) and '"object"' in text
     """
     (results := tmp_path / "cache" / "nbtune-results").mkdir(parents=True)
     shutil.copy(machine.OF_THIS_PYTHON / "cache.db", results)
