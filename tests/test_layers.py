@@ -25,7 +25,7 @@ TUNER = [
     "_store _backends",
     "_source",
     "_arrays _call _config _settings _errors _gpu _driver _numba _numba_cuda"
-    " _numpy_compat _pickling _replayable _version",
+    " _numpy_compat _pickling _replayable _threads _version",
 ]
 OPERATIONS = ["conv", "gemm", "reduction"]
 LIBRARY = [

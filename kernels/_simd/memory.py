@@ -79,7 +79,7 @@ def pinned(place: PointerValue) -> PointerValue:
     )
 
 
-class _Scratch:
+class _FunctionScratch:
     """The scratch memory of one function. What is on the heap is freed wherever it returns."""
 
     def __init__(self, emit: ir.IRBuilder) -> None:
@@ -123,7 +123,7 @@ def scratch(size: int, dtype: DTypeLike) -> PointerValue:
     """
     emit, size = builder(), size * np.dtype(dtype).itemsize
     if (owned := vars(emit).get("scratch")) is None:
-        owned = emit.scratch = _Scratch(emit)
+        owned = emit.scratch = _FunctionScratch(emit)
     is_draft = emit.function.ftype.return_type == ir.VoidType()
     if owned.stack_bytes + size > _STACK_BYTES and not is_draft:
         return PointerValue(owned.on_heap(size), dtype)

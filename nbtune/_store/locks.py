@@ -33,14 +33,14 @@ class _ThreadLock:
         self.given_up_at = -1  # The step at which one of them last stopped waiting.
 
 
-class _Held(threading.local):
+class _OwnLocks(threading.local):
     def __init__(self) -> None:
         self.held: dict[Path, Lock] = {}
 
 
 _shared: weakref.WeakValueDictionary[Path, _ThreadLock] = weakref.WeakValueDictionary()
 _registry = threading.Lock()
-_thread = _Held()
+_thread = _OwnLocks()
 
 
 def _reset_after_fork() -> None:

@@ -23,8 +23,11 @@ def recorded(size):
         return finish((x @ weights[0]) @ weights[1] * scale)
 
     run = functools.partial(model, np.ones((4, size), "f4"), device="cpu")
-    with nbtune.record() as workload:
-        run()
+    with nbtune.settings(mode="off"):
+        run()  # A warm call must not slip past the recorder.
+        with nbtune.record() as workload:
+            run()
+            run()
     return run, workload
 
 
@@ -34,6 +37,7 @@ def test_a_file_holds_the_plan_once_and_none_of_its_values(tmp_path):
     assert str(WEIGHT) not in text and encoded not in text and len(text) < 10_000
     first, *others = json.loads(text)["tasks"]
     assert first["function"].endswith("kernels:Plan._launch")
+    assert {task["calls"] for task in (first, *others)} == {2}
     assert {task["same_call_as"] for task in others} == {0}
     assert [task.note for task in nbtune.Workload.load(path)] == [""] * (1 + len(others))
 
