@@ -101,11 +101,15 @@ def copies_a_class(pickled: bytes) -> bool:
     return b"_make_skeleton_" in pickled
 
 
-@functools.lru_cache(maxsize=512)
 def class_names(kind: type) -> frozenset[str]:
     """The names of the classes of Numba and llvmlite that `kind` is or derives from."""
+    return _names_of(kind.__mro__)
+
+
+@functools.lru_cache(maxsize=512)
+def _names_of(bases: tuple[type, ...]) -> frozenset[str]:
     packages = ("numba", "llvmlite")
-    return frozenset(b.__name__ for b in kind.__mro__ if str(b.__module__).startswith(packages))
+    return frozenset(b.__name__ for b in bases if str(b.__module__).startswith(packages))
 
 
 def typed_locals(dispatcher: Dispatcher) -> dict[str, Any]:
@@ -162,6 +166,7 @@ class Definition(NamedTuple):
 def definition(value: Any) -> Definition | None:
     """What decides the code that Numba makes of `value`. None where that is not known."""
     names = class_names(type(value))
+    settings: object
     if "_DispatcherBase" in names:
         settings = type(value), declared_options(value), value._compiler.pipeline_class
         return Definition(settings, value.py_func, _built(value, value._cache))

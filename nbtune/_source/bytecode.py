@@ -80,7 +80,7 @@ def decode(code: CodeType) -> list[Op]:
             ops.append(Op(name, value, instruction.arg or 0, line))
         offsets += [instruction.offset] * (len(ops) - len(offsets))
     at = dict(zip(reversed(offsets), reversed(ops), strict=True))
-    entries = code.co_exceptiontable and dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    entries = dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
     for op, offset in zip(ops, offsets, strict=True):
         if op.name in _JUMPS:
             op.target, op.value, op.arg = at[op.value], None, 0

@@ -82,9 +82,9 @@ def _registrations(dispatcher: Dispatcher) -> Iterator[Registration]:
                 kept = kept + [each for each in found if each and _is_users(each)]
                 _read[id(table)] = table, start + len(new), kept
             yield from kept
-    for table, key, content in _numba.class_registrations():
+    for name, key, content in _numba.class_registrations():
         if _has_users_code(key, 0) or _has_users_code(content, 2):
-            yield Registration(table, () if key is None else (key,), content)
+            yield Registration(name, () if key is None else (key,), content)
 
 
 def _subjects(about: Sequence[object]) -> Iterator[object]:
@@ -134,6 +134,6 @@ def _has_users_code(value: Any, depth: int) -> bool:
 def _has_users_methods(kind: type) -> bool:
     """Whether a class that Numba made, such as a template, was made from a user's code."""
     members = vars(kind).values()
-    methods = [member for member in members if type(member) is FunctionType]
+    methods: list[object] = [member for member in members if type(member) is FunctionType]
     methods += [member.__func__ for member in members if type(member) is staticmethod]
     return _has_users_code((*methods, *kind.__bases__), 1)

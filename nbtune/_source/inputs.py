@@ -277,7 +277,7 @@ class Inputs:
     def _named(self, name: str, node: _Dependency) -> object:
         """Part of an installed package, for which the package's version stands."""
         name = name.lstrip("_")
-        if not (_is_pure(f"{name}.") or node.trusted or (node.jitted and name.startswith(_RANDOM))):
+        if not (_is_pure(f"{name}.") or (node.jitted and name.startswith(_RANDOM))):
             raise _Unknown(f"{name} may give another answer in another process")
         return name, _version(name.partition(".")[0])
 
@@ -288,7 +288,7 @@ class Inputs:
             if owner is None or isinstance(owner, ModuleType):
                 return [self._named(f"{value.__module__}.{value.__qualname__}", node)]
             return [value.__name__, self._describe(owner, node)]
-        base = next(each for each in kind.__mro__ if origin(each) is Origin.PACKAGE)
+        base: Any = next(each for each in kind.__mro__ if origin(each) is Origin.PACKAGE)
         described, module = self._describe(kind, node), str(base.__module__)
         if base is object or module == "abc" or "Type" in _numba.class_names(base):
             if kind is not base or base is object:
@@ -309,8 +309,6 @@ class Inputs:
             if state:
                 parts = [list(part) if isinstance(part, Iterator) else part for part in state]
                 return [described, self._describe((*parts, _attributes(value)), node)]
-        if node.trusted:
-            return [described]
         raise _Unknown(f"the state of a {kind.__name__} cannot be read")
 
 
