@@ -32,12 +32,12 @@ _POLL_SECONDS = 0.002
 _SMALL_STACK, _LARGE_STACK = 1 << 20, 16 << 20  # LLVM overruns 64 KiB on the library's kernels.
 
 
-class _Held(threading.local):
+class _Taken(threading.local):
     def __init__(self) -> None:
         self.releases: list[Callable[[], None]] = []
 
 
-_held = _Held()
+_taken = _Taken()
 no_fork = threading.RLock()  # A fork waits for whoever holds this, who must not compile meanwhile.
 _starting = threading.Lock()  # The size of new stacks is one setting for the whole process.
 
@@ -50,9 +50,9 @@ def _before_fork() -> None:
         for lock in filter(None, (compiler, no_fork)):
             if not lock.acquire(timeout=left):
                 return
-            _held.releases.append(lock.release)
+            _taken.releases.append(lock.release)
         _imp.acquire_lock()
-        _held.releases.append(_imp.release_lock)
+        _taken.releases.append(_imp.release_lock)
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         if compiler is _numba.compiler_lock() and not any(map(_holds_a_lock, frames.values())):
@@ -62,8 +62,8 @@ def _before_fork() -> None:
 
 
 def _release() -> None:
-    while _held.releases:
-        _held.releases.pop()()
+    while _taken.releases:
+        _taken.releases.pop()()
 
 
 def _holds_a_lock(innermost: FrameType) -> bool:
