@@ -58,6 +58,7 @@ class Candidate:
         whole = self.target.signature()
         self._parameters = whole.parameters
         self._open = any(p.kind == _P.VAR_KEYWORD for p in whole.parameters.values())
+        self._open &= not _is_numbas(function)  # Its keywords would reach no code of the user's.
         self.tuned_names = self._checked_names()
         passed = [p for p in whole.parameters.values() if p.name not in self.tuned_names]
         self.signature = whole.replace(parameters=passed)
@@ -316,6 +317,14 @@ class Entry:
         size = operator.index(sharedmem) if sharedmem else 0
         stream, others = streams_of(stream, converted) if stream or converted else _DEFAULT_STREAMS
         return (dim3("grid", grid), threads, size, stream), others
+
+
+def _is_numbas(function: Any) -> bool:
+    """Whether `function` is an object of Numba's own, such as a ufunc or a stencil."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    kind = type(getattr(function, "__self__", function))
+    return any(base.__module__.startswith(("numba.", "numba_cuda")) for base in kind.__mro__)
 
 
 def name_of(function: Any) -> str:

@@ -107,6 +107,10 @@ class Space(Sequence[Config]):
         self._where = where
         self._kept: Sequence[int] | None = range(self.product_size) if where is None else None
 
+    def narrowed(self, name: str, value: object) -> Space:
+        """The part of this space that has one value on an axis."""
+        return Space(self.axes | {name: [value]}, self._where)
+
     def _make(self, values: Iterable[Any]) -> Config:
         config = Config.__new__(Config)  # The axes were checked once; this is 10 times faster.
         object.__setattr__(config, "_values", dict(zip(self.axes, values, strict=True)))

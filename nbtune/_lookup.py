@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
-import numbers
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Sequence
 
-from ._call import Geometry, dim3
 from ._candidates import Entry
 from ._config import canonical, spelled
 from ._errors import KeyGrowthWarning, Refused, TuningError, warn
 from ._online import online_plan
 from ._plans import LaunchPlan, Memory
-from ._race import is_finished, race
+from ._race import is_finished, run_race
 from ._store import files
 from ._store.records import Record, nearest_first
 from ._store.store import TROUBLE, Store, report_trouble
@@ -30,7 +26,7 @@ def stored_plan(state: TuningState) -> LaunchPlan | None:
     mode = state.settings.mode
     if mode == "off":
         return untuned(state, "mode off: the first valid config")
-    shipped = files.shipped(state.settings.results).get(state.address.text)
+    shipped = state.trusted(files.shipped(state.settings.results).get(state.address.text))
     if shipped and state.prepare_leader(shipped):
         return LaunchPlan(state.ranking(shipped), f"the results file {state.settings.results}")
     stored = state.stored()
@@ -80,11 +76,11 @@ def records_of(state: TuningState) -> list[Record]:
 
 
 def same_source(state: TuningState) -> Iterable[Record]:
-    """The records that differ from this state's in their key or types alone."""
+    """The records that differ from this call's in their key or types alone."""
     return (record for record in records_of(state) if record.address[:3] == state.address[:3])
 
 
-def untuned(state: TuningState, source: str, barred: Any = ()) -> LaunchPlan:
+def untuned(state: TuningState, source: str, barred: Container[str] = ()) -> LaunchPlan:
     """The configs in their own order, as far as the first that can run this call."""
     entries: list[Entry] = []
     failures = []
@@ -108,10 +104,10 @@ def first_valid(state: TuningState) -> Sequence[Entry]:
 def _unpruned(state: TuningState) -> Iterator[Entry]:
     for candidate in state.spec.candidates:
         if candidate.options.prune_configs_by:
-            legal = [entry for entry in candidate.entries() if entry.is_legal(state.call)]
+            legal = [entry for entry in candidate.entries() if state.is_legal(entry)]
             yield from candidate.pruned(legal, state.call)
         else:
-            yield from candidate.entries()
+            yield from filter(state.blocks.suits, candidate.entries())
 
 
 def raced_plan(state: TuningState, memory: Memory) -> LaunchPlan:
@@ -134,13 +130,15 @@ def raced_plan(state: TuningState, memory: Memory) -> LaunchPlan:
     if mode == "online":
         return online_plan(state, memory)
     try:
-        return LaunchPlan(state.ranking(race(state)), "a race in this process")
+        return LaunchPlan(state.ranking(run_race(state)), "a race in this process")
     except MemoryError as error:
         warn(
             f"{state.title} runs its first valid config, untuned: its arguments cannot be "
             f"copied ({error}). Name what it writes with outputs=, or give others with inputs=."
         )
-        return untuned(state, "no copies to race on: the first valid config")
+        return untuned(
+            state, "no copies to race on: the first valid config", known_bad(state.stored())
+        )
 
 
 def _once(plan: LaunchPlan) -> LaunchPlan:
@@ -151,7 +149,7 @@ def _once(plan: LaunchPlan) -> LaunchPlan:
 def _does_nothing(state: TuningState) -> bool:
     """Whether the grid is empty. A race would then say nothing about the key's other calls."""
     for entry in state.spec.entries():
-        if entry.is_legal(state.call):
+        if state.is_legal(entry):
             meta, call = entry.bind(state.call)
             is_kernel = entry.candidate.target.is_kernel
             return is_kernel and 0 in entry.placement(meta, {}, call.geometry)[0][0]
@@ -179,31 +177,10 @@ def _watch_growth(state: TuningState, memory: Memory) -> None:
 
 
 def check_block(state: TuningState, memory: Memory) -> None:
-    """Point out a block in `kernel[grid, block]` that replaces those of the configs.
-
-    It may be left from before the kernel was tuned, or be half of `kernel[(x, y)]`, which is a
-    grid of two dimensions to Triton.
-    """
-    spec, call = state.spec, state.call
-    at, name = call.geometry, spec.name
-    if not at.fixed_block or "block" in memory.warned:
-        return
-    unlaunched, blocks = dataclasses.replace(call, geometry=Geometry()), []
-    for entry in itertools.islice(spec.entries(), 1000):
-        has_own = entry.candidate.options.block or "block" in entry.config
-        if has_own and entry.is_legal(call) and entry.is_legal(unlaunched):
-            block = entry.option("block", meta := entry.bind(unlaunched)[0])
-            blocks.append(block(meta) if callable(block) else block)
-    if all(dim3("block", own) == dim3("block", at.block) for own in blocks):
-        return
-    advice = f"To tune the block, launch it as {name}[lambda meta: grid] or {name}.forall(n)"
-    if all(isinstance(part, numbers.Integral) for part in at[:2]) and at.block not in blocks:
-        comma = f"For a grid of two dimensions, write {name}[({at.grid}, {at.block}),]"
-        if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
-            raise ValueError(f"{name}[{at.grid}, {at.block}] means [grid, block]. {comma}")
-        advice += f". {comma}"
-    memory.warned.add("block")
-    warn(f"Every config of {name} runs with a block of {at.block} instead of its own. {advice}.")
+    """Point out a block in `kernel[grid, block]` that may be left from before it was tuned."""
+    if state.blocks.warning and "block" not in memory.warned:
+        memory.warned.add("block")
+        warn(state.blocks.warning)
 
 
 def why_missing(state: TuningState) -> str:

@@ -12,7 +12,7 @@ from ._call import Call
 from ._candidates import Entry
 from ._errors import TuningError, is_declining
 from ._plans import UNABLE, LaunchPlan, Memory
-from ._race.proposals import Proposals
+from ._race import Proposals
 from ._race.runs import is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
 from ._store.records import Record, Result
@@ -132,8 +132,8 @@ class _OnlinePlan(LaunchPlan):
                     times.append(timer(lambda: returned.append(launch())))
             return returned[0]
 
-        if do_bench := users_timer(self._spec.options.do_bench):
-            given = do_bench(once)
+        if do_bench := self._spec.options.do_bench:
+            given = users_timer(do_bench)(once)
             if len(times) <= 1:  # A timer that repeats its call has timed nothing.
                 race.note(milliseconds(given))
                 return once()

@@ -14,6 +14,7 @@ from typing import Any
 
 from . import _pickling
 from ._backends import binding
+from ._blocks import BlockChoice
 from ._call import NOWHERE, Call, Geometry
 from ._candidates import Candidate, Entry
 from ._config import Config, Space
@@ -322,7 +323,8 @@ class Placed:
                 return entry.prepare(call)()
 
         with tuned._on_device(call):
-            legal = [entry for entry in tuned._spec.entries() if entry.is_legal(call)]
+            suits = BlockChoice(tuned.__name__, tuned._candidates, call).suits
+            legal = [e for e in tuned._spec.entries() if suits(e) and e.is_legal(call)]
         return [
             Choice(e.candidate.name or tuned.__name__, e.config, functools.partial(force, e))
             for e in legal

@@ -1,18 +1,18 @@
-"""One kernel's state for one key: what its record says, what is left to try, and keeping it."""
+"""How far a kernel is tuned for one call: its stored record, and what is left to try."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ._backends import device_for
+from ._blocks import BlockChoice
 from ._call import Call, type_name
 from ._candidates import Entry
 from ._config import Bucket, bucketed, frozen, key_value, spelled
@@ -57,7 +57,10 @@ def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Resul
 
 
 class TuningState:
-    """`call` is the caller's; the key, `when` and the final launch are about that one."""
+    """One call of a kernel, with the device that it runs on and the `address` of its record.
+
+    `source` is the kernel's checksum. It holds the call's arguments, so nothing should keep it.
+    """
 
     def __init__(self, spec: KernelSpec, source: str, call: Call) -> None:
         self.spec, self.call, self.options = spec, call, spec.options
@@ -69,7 +72,7 @@ class TuningState:
         operands = self.call.operands
         return {name: type_name(operands[name]) for name in self.spec.typed}
 
-    def _key(self) -> dict[str, Any]:
+    def _key(self) -> dict[str, object]:
         call, operands, key = self.call, self.call.operands, {}
         for index, part in enumerate(self.options.key or ()):
             if isinstance(part, Bucket):
@@ -82,6 +85,14 @@ class TuningState:
         if call.geometry.fixed_block:
             key["[block]"] = call.geometry.fixed_block
         return {name: plain(value) for name, value in key.items()}
+
+    @functools.cached_property
+    def blocks(self) -> BlockChoice:
+        return BlockChoice(self.spec.name, self.spec.candidates, self.call)
+
+    def is_legal(self, entry: Entry) -> bool:
+        """Whether `when`, and a block that the caller gives, let `entry` run this call."""
+        return self.blocks.suits(entry) and entry.is_legal(self.call)
 
     @property
     def title(self) -> str:
@@ -116,7 +127,18 @@ class TuningState:
         return f"{self.spec.options_digest}-{checksum(tuple(launch))[:8]}"
 
     def stored(self) -> Record | None:
-        return load_record(self.settings, self.address)
+        """The record in the cache."""
+        return self.trusted(load_record(self.settings, self.address))
+
+    def trusted(self, record: Record | None) -> Record | None:
+        """`record` without the verdicts of configs that ran with a block that is not theirs."""
+        if record is None or not self.call.geometry.fixed_block:
+            return record
+        entries = filter(None, map(self.spec.find, record.timed))
+        if not (unfit := {entry.result.id for entry in entries if not self.blocks.suits(entry)}):
+            return record
+        results = (r for r in record.results if r.id not in unfit and r.stage != "check")
+        return dataclasses.replace(record, results=()).with_results(results)
 
     def save(self, record: Record) -> None:
         save_record(self.settings, record)
@@ -127,13 +149,13 @@ class TuningState:
             yield lock
 
     def current(self, record: Record | None) -> Record:
-        """`record` as far as it holds for today's configs and options."""
+        """What still holds of `record` under today's configs and options, ready to be added to."""
         if record is None or _STRENGTH.get(record.check, 0) < _STRENGTH[self.check]:
-            crashes = [r for r in record.results if r.stage == "crash"] if record else []
+            crashes = [r for r in record.results if r.crashes] if record else []
             record = Record(self.address, tuple(crashes), check=self.check)
         results = record.results
         if record.options[:16] != self._failure_options[:16]:
-            results = tuple(r for r in results if r.error is None or r.stage == "crash")
+            results = tuple(r for r in results if r.error is None or r.crashes)
         elif record.options != self._failure_options:
             results = tuple(r for r in results if r.stage != "check")
         results = tuple(
@@ -150,10 +172,10 @@ class TuningState:
     def ranking(self, record: Record | None) -> list[Entry]:
         """The entries that `record` has a time for, the fastest first."""
         timed = (r for r in record.results if r.time_ms is not None) if record else ()
-        return [entry for result in timed if (entry := self.spec.find(result))]
+        return [*filter(self.blocks.suits, filter(None, map(self.spec.find, timed)))]
 
     def prepare_leader(self, record: Record) -> Entry | None:
-        """The fastest entry that can run this call."""
+        """The fastest entry that can run this call. Finding that out compiles and loads it."""
         for entry in self.ranking(record):
             with contextlib.suppress(TuningError):
                 entry.prepare(self.call)
@@ -166,10 +188,10 @@ class TuningState:
             return {result.id for result in record.results}
         if record.timed:
             return {r.id for r in record.results if r.is_trial and r.stage not in PER_CALL}
-        crashed = {result.id for result in record.results if result.stage == "crash"}
+        crashed = {result.id for result in record.results if result.crashes}
         others = (entry for entry in self.spec.entries() if entry.result.id not in crashed)
         # If every config has crashed, the arguments were at fault.
-        return crashed if any(entry.is_legal(self.call) for entry in others) else set()
+        return crashed if any(map(self.is_legal, others)) else set()
 
     def screen(self, settled: set[str]) -> tuple[list[Entry], list[Result]]:
         """The entries to try, and the results of those that are ruled out without a trial."""
@@ -179,7 +201,7 @@ class TuningState:
             entries = list(candidate.entries())
             if all(entry.result.id in settled for entry in entries):
                 continue
-            legal = [entry for entry in entries if entry.is_legal(self.call)]
+            legal = [entry for entry in entries if self.is_legal(entry)]
             kept = {entry.result.id for entry in candidate.pruned(legal, self.call)}
             allowed = set(legal)
             for entry in (entry for entry in entries if entry.result.id not in settled):
@@ -192,7 +214,7 @@ class TuningState:
         return wanted, ruled_out
 
     def call_for(self, entries: Iterable[Entry]) -> Call:
-        """The smaller call, unless it rules out an entry that the real one allows."""
+        """The call to try `entries` on: `trial_call`, unless `when` rules one out for it."""
         call = self.trial_call
         return call if all(entry.is_legal(call) for entry in entries) else self.call
 
@@ -203,19 +225,6 @@ class TuningState:
         function = getattr(self.options, name)
         amount = function and float(function(dict(call.arguments)))
         return amount if amount and 0 < amount < 1e300 else None
-
-    def with_crash(self, record: Record, note: str) -> Record:
-        """`record`, with the config that a dead process's note names marked as having crashed."""
-        try:
-            candidate, config = json.loads(note)
-            entry = self.spec.find(Result(dict(config), candidate))
-        except (ValueError, TypeError):
-            return record
-        if entry is None:
-            return record
-        before = sum(r.crashes for r in record.results if r.id == entry.result.id)
-        reason = "the process hung or died while it ran"
-        return merge(record, [failure(entry, "crash", reason, crashes=before + 1)])
 
     def announce(self, record: Record, results: Sequence[Result]) -> None:
         """Say how a race ended, and warn about the configs among `results` that were wrong."""

@@ -47,6 +47,7 @@ class _Temporary:
 
 class _Noting(threading.local):
     binding: Binding | None = None
+    written: tuple[View, ...] = ()  # By the blocks under way. A race keeps out of their gaps.
 
 
 noting = _Noting()
@@ -84,6 +85,9 @@ class Binding:
         self.launch: Callable[..., bool] = _unfit
         self.workspace_bytes, self.is_bound = 0, False
         self._count, self._written, self._stream = len(operands), written, stream
+        self._outputs = tuple(
+            x for x in operands[:written] if isinstance(x, np.ndarray | DeviceView)
+        )
         self._spans: dict[int, _Span] = {}
         self._scalars: dict[int, tuple[int, np.generic]] = {}
         self._is_spoilt = False
@@ -108,12 +112,14 @@ class Binding:
         self._outer, noting.binding = noting.binding, self
         if self._outer:  # It will not see these launches.
             self._outer._forget()
+        self._outputs, noting.written = noting.written, (*self._outputs, *noting.written)
         under_way.append(self)
         return self
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
         under_way.remove(self)
         noting.binding, self._outer = self._outer, None
+        noting.written, self._outputs = self._outputs, ()
         if kind is None and not self._is_spoilt and not self._unseen:
             self.launch, self.is_bound = native.functions().runner_of(self._program()), True
             _bound.add(self)

@@ -18,6 +18,7 @@ from .base import Compiled, Launch, nothing, watch
 from .jitted import getter
 
 _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more than this.
+LINKER_REFUSAL = re.compile(r"uses too much.*|Register allocation failed.*")  # Only its log tells.
 
 
 class CompiledKernel(Compiled):
@@ -135,6 +136,7 @@ def linking() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(r"uses too much.*|Register allocation failed.*", str(error)):
+        if found := LINKER_REFUSAL.search(str(error)):
+            error.__traceback__ = None  # The linker's future keeps it, and it the call's arguments.
             raise Refused(found[0].strip()) from None
         raise

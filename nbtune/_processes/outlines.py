@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._arrays import DeviceView, Layout, Shape, View, address, extent, is_inexact, view_of
-from .._backends.regions import Region, RegionCopy, fetch, regions
+from .._backends.regions import RegionCopy, fetch, regions
 from .._call import is_transfer_hint, leaves, mapped
 from .._gpu import numba_cuda, on_device
 
@@ -152,8 +152,7 @@ def _in_one_buffer(outlines: Sequence[ArrayOutline], random: np.random.Generator
         arrays[each].flags.writeable = not each.readonly
     if outlines[0].gpu is None:
         return [_of_library(arrays[each], each.library) for each in outlines]
-    copy = RegionCopy(Region(False, address(memory), address(memory) + size, []), True, share=1)
-    copy.load().free_when_unused()
+    copy = RegionCopy(regions([memory])[0], on_gpu=True, share=1).load()
     return [_of_library(copy.view(arrays[each]), each.library) for each in outlines]
 
 

@@ -285,7 +285,7 @@ def run_trials(
 
 def survives(state: TuningState, entry: Entry, record: Record) -> bool:
     """False if `entry` crashes or hangs a process of its own. If none can run it, it is trusted."""
-    slowest_s = max((result.time_ms or 0) for result in record.timed) / 1e3
+    slowest_s = max((result.time_ms or 0 for result in record.timed), default=0) / 1e3
     settings, described = state.settings, (state.spec, state.address.checksum)
     with contextlib.closing(worker.Worker()) as child:
         try:

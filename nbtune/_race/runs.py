@@ -6,50 +6,78 @@ import contextlib
 import functools
 import inspect
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._backends import Compiled, Device, Launch
 from .._backends.base import watch
-from .._backends.regions import assign
+from .._backends.kernel import LINKER_REFUSAL
+from .._call import Meta, ordered_launch
 from .._candidates import Entry
 from .._errors import TuningError
+from .._gpu import DriverError, bindings
 from .scratch import Scratch
 
-# What the driver and the linker say when a launcher's own kernel asks for too much.
-_REFUSALS = re.compile(
-    r"CUDA_ERROR_(LAUNCH_OUT_OF_RESOURCES|OUT_OF_MEMORY|COOPERATIVE_LAUNCH_TOO_LARGE|INVALID_VALUE)"
-    r"|uses too much|Register allocation failed|CUDA out of memory"
+Timer = Callable[[Launch], Any]
+
+_OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
+_REFUSALS = (
+    _OUT_OF_MEMORY,
+    "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
+    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
+    "CUDA_ERROR_INVALID_VALUE",
 )
+_CUDA_PACKAGES = ("numba", "numba_cuda_mlir", "cuda", "cupy_backends")
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether `error` says that a config does not fit, rather than that the program is wrong."""
-    return isinstance(error, TuningError | MemoryError) or bool(_REFUSALS.search(str(error)))
+    if isinstance(error, TuningError) or is_out_of_memory(error) or _status(error) in _REFUSALS:
+        return True
+    return _package(error) in _CUDA_PACKAGES and bool(LINKER_REFUSAL.search(str(error)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = (_package(error), type(error).__name__) == ("torch", "OutOfMemoryError")
+    return is_torchs or isinstance(error, MemoryError) or _status(error) == _OUT_OF_MEMORY
+
+
+def _package(error: BaseException) -> str:
+    return type(error).__module__.partition(".")[0]
+
+
+def _status(error: BaseException) -> str | None:
+    """The name of the driver's error code, whichever package made the call that failed."""
+    if isinstance(error, DriverError):
+        return error.name
+    if _package(error) not in _CUDA_PACKAGES:
+        return None
+    if isinstance(code := getattr(error, "code", getattr(error, "status", None)), int):
+        return next((each.name for each in bindings().CUresult if each == code), None)
+    return str(error).partition(":")[0]  # cuda.core's errors carry nothing but their text.
 
 
 class TrialRunner:
     """Runs entries on one scratch call, with Triton's hooks around each run."""
 
     def __init__(self, scratch: Scratch, device: Device) -> None:
-        self.scratch, self.device = scratch, device
+        self.scratch, self._device = scratch, device
         self._builds: dict[Any, Compiled] = {}
         self._launched: dict[Entry, list[Compiled]] = {}
 
     @contextlib.contextmanager
-    def _ready(self, entry: Entry, contents: Mapping[str, Any] | None = None) -> Iterator[Launch]:
+    def _ready(self, entry: Entry, set_outputs: Callable[[], object] = bool) -> Iterator[Launch]:
         scratch, options = self.scratch, entry.candidate.options
         call = scratch.reset()
-        for slot in scratch.slots if contents else ():
-            if contents and slot.label in contents:
-                assign(slot.view, contents[slot.label])
+        set_outputs()
         scratch.zero(options.reset_to_zero or ())
         meta = entry.bind(call)[0]
         if options.pre_hook:
             _hook(options.pre_hook, meta, "reset_only", False)
         try:
-            yield entry.prepare(scratch.upload(call), self._builds)
+            compiled, operands, placement, others = entry.resolve(call, self._builds)
+            launch = compiled.prepare(scratch.upload(operands), placement)
+            yield ordered_launch(launch, placement, others) if others else launch
         except Exception as error:
             if options.post_hook:
                 _hook(options.post_hook, meta, "exception", error)
@@ -57,15 +85,20 @@ class TrialRunner:
         if options.post_hook:
             _hook(options.post_hook, meta, "exception", None)
 
-    def run(self, entry: Entry, read: Callable[[Any], Any], contents: Any = None) -> Any:
-        """Run once, on outputs that first hold `contents`, and give `read` what is returned."""
-        with self._ready(entry, contents) as launch:
+    @contextlib.contextmanager
+    def running(self, entry: Entry, set_outputs: Callable[[], object] = bool) -> Iterator[object]:
+        """Run once after `set_outputs`, and give what is returned, while the outputs still hold."""
+        with self._ready(entry, set_outputs) as launch:
             returned = launch()
-            self.device.synchronize()
+            self._device.synchronize()
             self.scratch.download()
-            return read(returned)
+            yield returned
 
-    def time(self, entry: Entry, timer: Callable[[Launch], Any]) -> float:
+    def run(self, entry: Entry) -> None:
+        with self.running(entry):
+            pass
+
+    def time(self, entry: Entry, timer: Timer) -> float:
         outer, watch.kernels = watch.kernels, self._launched.setdefault(entry, [])
         watch.kernels.clear()
         try:
@@ -81,7 +114,7 @@ class TrialRunner:
         return {name: max(each[name] for each in used) for name in next(iter(used), ())}
 
 
-def users_timer(do_bench: Any) -> Any:
+def users_timer(do_bench: Timer) -> Timer:
     """`do_bench` as a function of the call alone. Triton's kind also needs `quantiles`."""
     with contextlib.suppress(TypeError, ValueError):
         wanted = inspect.signature(do_bench).parameters.get("quantiles")
@@ -102,7 +135,7 @@ def milliseconds(measured: Any) -> float:
     return ms
 
 
-def _hook(hook: Callable[..., Any], meta: Any, name: str, value: Any) -> None:
+def _hook(hook: Callable[..., Any], meta: Meta, name: str, value: object) -> None:
     """Call a hook with Triton's second argument, if it takes one."""
     for args, kwargs in (((meta,), {name: value}), ((meta, value), {})):
         try:

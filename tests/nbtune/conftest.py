@@ -1,6 +1,8 @@
 import pytest
+from numba import cuda
 
 import nbtune
+from tests import standin
 
 
 @pytest.fixture(autouse=True)
@@ -8,3 +10,12 @@ def cache_dir(tmp_path, monkeypatch):
     """Each test of the tuner starts with an empty cache, as do the processes that it starts."""
     monkeypatch.setenv("NBTUNE_CACHE_DIR", str(tmp_path / "cache"))
     return nbtune.current_settings().cache_dir
+
+
+@pytest.fixture
+def tight_memory():
+    """Leaves the stand-in 10 MB."""
+    cuda.current_context().memory_manager.deallocations.clear()
+    free, total = cuda.current_context().get_memory_info()
+    with standin.options(memory_bytes=total - free + 10_000_000):
+        yield

@@ -213,3 +213,104 @@ def test_what_is_written_but_not_compared_is_still_protected():
     with no_warnings():
         counted(np.zeros(1), count := np.zeros(1))
     assert count[0] == counted.best_config["A"]
+
+
+@njit
+def doubled(x, PARTS):
+    out = np.empty_like(x)
+    for i in range(min(x.size, abs(PARTS) * x.size // 8)):
+        out[i] = 2 * x[i]
+    return out
+
+
+def tensor_doubled(x, PARTS):
+    torch = pytest.importorskip("torch")
+    out, count = torch.empty(x.size), abs(PARTS) * x.size // 8
+    out[:count] = torch.from_numpy(2 * x[:count])
+    return {"size": x.size, "out": out.view(2, -1)}
+
+
+@pytest.mark.parametrize("parts", [(8, 9, 7), (7, 8), (7, -7, 8)])
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [(doubled, "f4"), (doubled, "i8"), (doubled.py_func, "f2"), (tensor_doubled, "f4")],
+)
+def test_a_config_that_leaves_part_of_a_new_array_unwritten_loses(function, dtype, parts):
+    kernel = autotune(space(PARTS=parts), ["x"], do_bench=lambda call: 1)(function)
+    for size in (64, 200, 4000, 20000):
+        x = (ramp(size, "i8") % 100 + 1).astype(dtype)
+        function(x, 8)  # Leaves the answer with the allocator.
+        with pytest.warns(CheckWarning, match="PARTS=7: the result.* nothing written for"):
+            kernel(x)
+        timed = [r.config["PARTS"] for r in kernel.explain(x).results if r.time_ms]
+        assert sorted(timed) == [count for count in parts if count >= 8]
+
+
+@pytest.mark.parametrize("value", [np.True_, np.uint8(0xA5), np.uint8(0)])
+def test_no_answer_hides_an_unwritten_part_by_looking_like_a_marker(value):
+    @autotune(space(COUNT=[3000, 3001, 2999]))
+    def full(COUNT):
+        out = np.empty(3000, value.dtype)
+        out[:COUNT] = value
+        return out
+
+    with pytest.warns(CheckWarning, match="COUNT=2999"):
+        full()
+
+
+def test_arrays_that_are_returned_but_not_new_keep_their_values():
+    table, rows = np.ones((64, 9)), iter(range(64))
+    returns = [lambda x, A: table, lambda x, A: table[next(rows)], lambda x, A: x[::2]]
+    for function in returns:
+        with no_warnings():
+            result = autotune(space(A=[1, 2]), do_bench=lambda call: 1)(function)(x := np.ones(9))
+        assert (result == 1).all() and (table == 1).all() and (x == 1).all()
+
+
+def spoiling(x, out, KIND):
+    """Doubles x, but for the element that `KIND` picks."""
+    for i in range(x.size):
+        out[i] = 2 * x[i]
+    if KIND < 0:
+        out[1] = np.nan
+    elif KIND == 1:
+        out[2] = 0
+
+
+@pytest.mark.parametrize("stale", [0.0, np.nan, "the answer"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_finite_result_beats_a_majority_with_nan(compiled, stale):
+    kernel = autotune(space(KIND=[-1, -2, -3, 0]))(njit(spoiling) if compiled else spoiling)
+    out = 2 * ramp() if stale == "the answer" else np.full(300, stale, "f4")
+    with pytest.warns(CheckWarning, match=r"KIND=-3: out differs .* nan for 4.0 at \[1\]"):
+        kernel(ramp(), out)
+    np.testing.assert_array_equal(out, 2 * ramp())
+
+
+def test_a_majority_keeps_the_nan_that_its_input_calls_for():
+    x = np.array([1, 2, np.nan], "f4")
+    with pytest.warns(CheckWarning, match="KIND=1"):
+        autotune(space(KIND=[1, 0, 2]))(spoiling)(x, out := np.zeros(3, "f4"))
+    np.testing.assert_array_equal(out, 2 * x)
+
+    @autotune(space(COUNT=[2, 4, 5]))
+    def root(x, out, COUNT):
+        with np.errstate(invalid="ignore"):
+            out[:COUNT] = np.sqrt(x[:COUNT])
+
+    with pytest.warns(CheckWarning, match="COUNT=2"):
+        root(np.array([1, 4, 9, -1.0]), out := np.zeros(4))
+    np.testing.assert_array_equal(out, [1, 2, 3, np.nan])
+
+
+def test_the_largest_group_is_found_among_many_that_disagree():
+    runs = []
+
+    @autotune(space(A=range(30)), do_bench=lambda call: 1)
+    def scatter(out, A):
+        runs.append(A)
+        out[:] = min(A, 28) + 1
+
+    with pytest.warns(CheckWarning):
+        scatter(out := np.zeros(9))
+    assert out[0] == 29 and len(runs) < 3 * 30

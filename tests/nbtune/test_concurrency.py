@@ -191,6 +191,42 @@ def test_a_config_that_faults_the_device_is_remembered():
     assert x[0] == 1 and list(errors_of(records()[0]).values()) == ["crash"]
 
 
+@pytest.mark.standin
+def test_a_mistake_in_a_call_is_not_held_against_the_config_that_met_it():
+    def make():
+        @autotune(space(block=[1, 2]), grid=1)
+        @cuda.jit
+        def poke(x, at):
+            if cuda.grid(1) == 0:
+                x[at] += 1
+
+        return poke
+
+    x = cuda.to_device(np.zeros(1))
+    with pytest.raises(TuningError, match="or a mistake in this call's arguments"):
+        make()(x, 1 << 40)
+    assert standin.take_fault() and "crash" not in errors_of(records()[0]).values()
+    with no_warnings():
+        make()(x, 0)
+    assert x[0] == 1 and len(records()[0].timed) == 2
+
+
+DYING = """
+    import os, sys, nbtune
+    @nbtune.autotune(nbtune.space(A=[1, 2]), do_bench=lambda call: call(), check=False)
+    def kernel(fatal, A):
+        return os._exit(3) if fatal in (A, 3) else A
+    print(kernel(int(sys.argv[1])))
+"""
+
+
+@pytest.mark.parametrize(("first", "second", "winner"), [(3, 0, "1\n"), (1, 1, "2\n")])
+def test_a_death_in_the_first_trial_counts_only_if_it_recurs(tmp_path, first, second, winner):
+    run(DYING, first, folder=tmp_path, status=3)
+    out, err = run(DYING, second, folder=tmp_path)
+    assert out == winner and ("A=1: the process hung or died" in err) == (second == 1)
+
+
 def captured(stream, launch):
     handle, mode = int(stream.handle), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
     assert not driver.cuStreamBeginCapture(handle, mode)[0]

@@ -1,5 +1,7 @@
 """What can be decorated, how it is launched, and what a key is made of."""
 
+import dataclasses
+import functools
 import inspect
 import logging
 import pickle
@@ -12,6 +14,7 @@ from numba import cuda, njit
 
 import nbtune
 from nbtune import Config, TuningError, autotune, bucket, constexpr, heuristics, space
+from nbtune._store.store import save_record
 from tests import standin
 from tests.nbtune.helpers import costed, errors_of, make_saxpy, ramp, records, run, saxpy_grid
 
@@ -127,8 +130,80 @@ def test_a_launch_line_that_keeps_its_old_block_is_pointed_out(block):
     with warnings.catch_warnings(action="error", category=nbtune.TuningWarning):
         make_saxpy(space(ITEMS=[1, 2], block=[64]))[5, block](1.0, x, y, 300)
     with pytest.warns(nbtune.TuningWarning, match=r"instead of its own.*saxpy\.forall"):
-        make_saxpy(space(ITEMS=[1], block=[64, 128]))[5, block](1.0, x, y, 300)
+        make_saxpy(space(ITEMS=[1], block=[32, 128]))[5, block](1.0, x, y, 300)
     np.testing.assert_array_equal(y.copy_to_host(), 3 * ramp())
+
+
+def doubling(configs, **options):
+    """Right only where T is the size of the block."""
+
+    @autotune(configs, **options)
+    @cuda.jit
+    def double(x, out, T):
+        for i in range(cuda.threadIdx.x, x.size, T):
+            out[i] += 2 * x[i]
+
+    return double
+
+
+SIZES = (64, 128, 32)
+TIED = [
+    {"configs": [Config(T=t, block=t) for t in SIZES]},
+    {"configs": space(T=SIZES, block=SIZES, where=lambda c: c["T"] == c["block"])},
+    {"configs": space(T=SIZES), "block": lambda meta: meta["T"]},
+    {"configs": space(T=SIZES), "heuristics": {"block": lambda meta: meta["T"]}},
+]
+
+
+@pytest.mark.parametrize(
+    ("mode", "tie"), [("tune", 0), ("off", 1), ("cached", 2), ("online", 3), ("tune", 2)]
+)
+def test_only_the_configs_that_have_the_callers_block_run(mode, tie):
+    kernel, x, out = doubling(**TIED[tie]), cuda.to_device(ramp(64)), cuda.to_device(ramp(64))
+    with nbtune.settings(mode=mode):
+        with pytest.warns(nbtune.TuningWarning, match="Only the configs .* block of 32"):
+            kernel[1, 32](x, out)
+        np.testing.assert_array_equal(out.copy_to_host(), 3 * ramp(64))
+        assert [choice.config["T"] for choice in kernel[1, 32].choices(x, out)] == [32]
+        for launch in (kernel[1, 48], kernel.forall(48, 48)):
+            with pytest.raises(ValueError, match="no config of double has a block of 48"):
+                launch(x, out)
+
+
+@pytest.mark.filterwarnings("ignore::nbtune.TuningWarning")
+@pytest.mark.parametrize("mode", ["tune", "cached"])
+def test_a_stored_winner_that_ran_with_another_block_is_not_believed(mode):
+    x, out = cuda.to_device(ramp(64)), cuda.to_device(np.zeros(64, "f4"))
+    doubling(**TIED[0])[1, 32](x, out)
+    [record] = records()
+    wrong = dataclasses.replace(record.winner, config={"T": 64, "block": 64})
+    record = record.with_results([wrong, record.winner.failed("check", "outvoted")])
+    save_record(nbtune.current_settings(), record)
+    with nbtune.settings(mode=mode):
+        doubling(**TIED[0])[1, 32](x, out)
+    np.testing.assert_array_equal(out.copy_to_host(), 4 * ramp(64))
+
+
+def test_configs_that_would_reach_nothing_are_refused():
+    def first(v, out):
+        out[0] = v[0]
+
+    def same(v):
+        return v
+
+    layout = ["void(float32[:], float32[:])"], "(n)->()"
+    functions = [
+        numba.guvectorize(*layout, target="cuda")(first),
+        numba.vectorize(["float32(float32)"], target="cuda")(same),
+        numba.guvectorize(layout[1])(first),
+        numba.vectorize(lambda v: v),
+        numba.stencil(lambda v: v[0]),
+        cuda.reduce(lambda a, b: a + b),
+    ]
+    for function in [*functions, functools.partial(functions[0])]:
+        for name in ("block", "TILE"):
+            with pytest.raises(ValueError, match=f"a config has '{name}'"):
+                autotune(space(**{name: [32, 64]}))(function)
 
 
 @pytest.mark.parametrize("configs", [space(ITEMS=[1, 2], block=[64]), space(ITEMS=[1, 2])])
@@ -410,7 +485,11 @@ def test_importing_nbtune_imports_nothing_heavy():
 
 def test_kernels_tune_under_numbas_simulator():
     source = """
-        import numpy as np
+        import dataclasses
+import functools
+import numba
+import numpy as np
+from nbtune._store.store import save_record
         from numba import cuda
         from tests.nbtune.helpers import make_saxpy, records, saxpy_grid
         configs = [dict(ITEMS=i, block=b) for i, b in ((1, 4), (2, 4), (1, 2048))]

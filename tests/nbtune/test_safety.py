@@ -1,6 +1,7 @@
 """The first call has exactly the effect of one launch."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import types
@@ -200,15 +201,6 @@ def test_tensors_change_once_and_those_that_need_grad_are_refused():
             kernel(torch.ones(5, requires_grad=True), x, 0.5, out)
 
 
-@pytest.fixture
-def tight_memory():
-    """Leaves the stand-in 10 MB."""
-    cuda.current_context().deallocations.clear()
-    free, total = cuda.current_context().get_memory_info()
-    with standin.options(memory_bytes=total - free + 10_000_000):
-        yield
-
-
 @pytest.mark.standin
 @pytest.mark.parametrize("kind", ["cuda", "cuda launcher"])
 @pytest.mark.parametrize("large", ["input", "output"])
@@ -221,17 +213,6 @@ def test_an_array_that_fills_most_of_the_device_tunes(tight_memory, kind, large)
     assert out[0] == 3 and len(records()[0].timed) == 2
     if (kind, large) == ("cuda", "input"):
         assert max(t.bytes for t in counted.transfers if t.kind == "memcpy") < 100_000
-
-
-def test_with_no_room_for_copies_the_call_runs_untuned(monkeypatch):
-    def no_room(size, share):
-        raise MemoryError("full")
-
-    monkeypatch.setattr("nbtune._backends.regions._check_host_room", no_room)
-    x = np.zeros(3)
-    with pytest.warns(nbtune.TuningWarning, match="untuned: its arguments cannot be copied"):
-        assert costed([2, 1])(x) == 2
-    assert x[0] == 1 and not records()
 
 
 class Subclass(np.ndarray):
@@ -361,17 +342,87 @@ def test_an_iterator_is_not_used_up():
         assert autotune(space(A=[1, 2]))(lambda items, A: sum(items))(iter([1, 2])) == 3
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_race_keeps_no_argument_alive(kind):
-    kernel, place = KINDS[kind]()
-    kernel(place(ramp(9)), place(ramp(9)), 0.5, place(ramp(9)))  # Numba's compiler makes cycles.
-    nbtune.clear("*")
-    arrays = [place(ramp(9)) for _ in range(3)]
-    watched = [weakref.ref(array) for array in arrays]
+@contextlib.contextmanager
+def no_collector():
     gc.disable()
     try:
+        yield
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", ["tune", "online"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_race_keeps_no_argument_alive(kind, mode):
+    kernel, place = KINDS[kind]()
+    if "cuda" in kind:  # numba-cuda's compiler holds on to the frames that called it.
+        kernel(place(ramp(9)), place(ramp(9)), 0.5, place(ramp(9)))
+        nbtune.clear("*")
+    arrays = [place(ramp(9)) for _ in range(3)]
+    watched = [weakref.ref(array) for array in arrays]
+    with no_collector(), nbtune.settings(mode=mode):
         kernel(*arrays[:2], 0.5, arrays[2])
         arrays.clear()
         assert [ref() is None for ref in watched] == [True] * 3
-    finally:
-        gc.enable()
+
+
+@pytest.mark.parametrize("reference", [None, lambda x, holder: x + 1])
+@pytest.mark.filterwarnings("ignore::nbtune.CheckWarning")
+def test_nor_does_one_with_objects_refusals_and_wrong_configs(reference):
+    class Holder:
+        pass
+
+    @autotune(space(A=["refused", "full", 1, 1.0, 2]), reference=reference)
+    def odd(x, holder, A):
+        if isinstance(A, str):
+            raise nbtune.TuningError("no") if A == "refused" else MemoryError
+        return x + A
+
+    x, holder = ramp(), Holder()
+    holder.part = ramp()[::2]
+    watched = [weakref.ref(each) for each in (x, holder, holder.part)]
+    with no_collector():
+        watched.append(weakref.ref(odd(x, holder)))
+        del x, holder
+        assert [ref() is None for ref in watched] == [True] * 4
+
+
+def test_nor_does_a_config_that_the_linker_refuses():
+    @autotune(space(SIZE=[1 << 20, 32], block=[32]), grid=1)
+    @cuda.jit
+    def shared(x, SIZE):
+        tile = cuda.shared.array(SIZE, np.float32)
+        tile[cuda.threadIdx.x] = 1
+        cuda.syncthreads()
+        x[cuda.threadIdx.x] = tile[int(x[cuda.threadIdx.x])]
+
+    watched = weakref.ref(x := cuda.to_device(ramp(32) - 1))
+    shared(x)
+    del x
+    gc.collect()
+    assert watched() is None and shared.best_config["SIZE"] == 32
+
+
+@pytest.mark.parametrize("nan", [float, np.float32, complex, lambda text: (1, float(text))])
+def test_a_nan_in_a_key_is_a_warm_call(nan, caplog):
+    kernel = autotune(space(A=[1, 2]), ["fill"])(lambda fill, A: None)
+    with caplog.at_level("DEBUG", "nbtune"):
+        kernel(nan("nan"))
+        assert caplog.records
+        caplog.clear()
+        kernel(nan("nan"))
+        assert not caplog.records and len(records()) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_a_tensor_carries_beside_its_memory_is_refused():
+    torch = pytest.importorskip("torch")
+    kernel, x = KINDS["njit"]()[0], torch.ones(5, dtype=torch.complex64) * 1j
+    kernel(x, x, 0.5, out := torch.zeros_like(x))
+    with pytest.raises(TypeError, match="resolve_conj"):
+        kernel(x.conj(), x, 0.5, out)
+    with pytest.raises(TypeError, match="resolve_neg"):
+        kernel(x.conj().imag, x.imag, 0.5, out)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="tangent"):
+        kernel(torch.autograd.forward_ad.make_dual(x, x), x, 0.5, out)
+    assert out.tolist() == [0.5 + 2j] * 5

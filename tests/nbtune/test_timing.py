@@ -9,7 +9,6 @@ import pytest
 from numba import cuda
 
 from nbtune import TuningError, autotune, space
-from nbtune._race import progress
 from nbtune._race.sampler import BUDGET_MS, Sampler
 from tests import standin
 from tests.nbtune.helpers import costed, errors_of, make_saxpy, ramp, records, saxpy_grid
@@ -107,7 +106,7 @@ def test_a_long_race_shows_progress_on_a_terminal_only(monkeypatch, is_terminal)
         def isatty(self):
             return is_terminal
 
-    monkeypatch.setattr(progress, "DELAY_S", 0)
+    monkeypatch.setattr("nbtune._race.trials._PROGRESS_DELAY_S", 0)
     monkeypatch.setattr("sys.stderr", stream := Stream())
     monkeypatch.setenv("TERM", "xterm")
     costed([2, 1])(ramp())
