@@ -19,7 +19,7 @@ import numpy as np
 
 from .. import _numba_cuda
 from .._arrays import DeviceView, View, address, is_inexact
-from .._backends.regions import Array, NoRoom, derived, identity, is_readonly, regions, share_bytes
+from .._backends.regions import NoRoom, derived, identity, is_readonly, regions, share_bytes
 from .._call import Call, leaves
 from .._candidates import Entry
 from .._options import Options
@@ -519,7 +519,8 @@ def _reversed(view: View) -> View:
 
 
 def _spelled(view: View, index: tuple[int, ...], marker: bytes) -> str:
-    value: Array = elements.read(derived(view, lambda array: array[(*index, ...)]))
+    place: Any = (*index, ...)
+    value = elements.read(derived(view, lambda array: array[place]))
     is_marker = not _is_narrow(view.dtype) and marker and not value.tobytes().replace(marker, b"")
     return "nothing written" if is_marker else str(value[()])
 

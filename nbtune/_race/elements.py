@@ -120,7 +120,7 @@ def sample(view: View, most: int = 4096) -> Array:
     if not view.size:
         return np.empty(0, view.dtype)
     view = fetch(view) if isinstance(view, DeviceView) and len(span(view)) <= CHUNK_BYTES else view
-    index = (*(slice(None, None, step) for step in steps), ...)
+    index: Any = (*(slice(None, None, step) for step in steps), ...)
     return read(derived(view, lambda array: array[index])).flatten()
 
 
@@ -246,7 +246,8 @@ def _launch(name: str, views: Sequence[View], width: int, **others: Any) -> None
     """Run one of `cuda_device`'s kernels over matching words of arrays of one shape."""
     from .._backends import cuda_device
 
-    first, axes = views[0], []
+    first = views[0]
+    axes: list[tuple[int, list[int]]] = []  # The fastest first, each with every array's step.
     pairs = [(first.shape[a], [v.strides[a] // width for v in views]) for a in axis_order(first)]
     for size, steps in [(first.dtype.itemsize // width, [1] * len(views)), *pairs[::-1]]:
         if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
@@ -255,10 +256,10 @@ def _launch(name: str, views: Sequence[View], width: int, **others: Any) -> None
             axes.append((size, steps))
     shape, steps_of = zip(*axes or [(1, [0] * len(views))], strict=True)
     operands = {"shape": shape, "size": (size := math.prod(shape)), **others}
-    for letter, view, steps in zip("abc", views, zip(*steps_of, strict=True), strict=False):
+    for letter, view, own_steps in zip("abc", views, zip(*steps_of, strict=True), strict=False):
         own, word = span(view), np.dtype(f"i{width}")
         operands[letter] = view_at(own.start, (len(own) // width,), (width,), word, view)
-        operands[f"{letter}_steps"] = *steps, (address(view) - own.start) // width
+        operands[f"{letter}_steps"] = *own_steps, (address(view) - own.start) // width
     grid = min(-(-size // _BLOCK), _MOST_BLOCKS), 1, 1
     placement = grid, (_BLOCK, 1, 1), 0, 0
     launch = cuda_device.own_launch(target_for, getattr(cuda_device, name), operands, placement)

@@ -16,7 +16,7 @@ from .._call import Meta, ordered_launch
 from .._candidates import Entry
 from .._errors import TuningError
 from .._gpu import DriverError, bindings
-from .scratch import Scratch
+from .scratch import ScratchCall
 
 Timer = Callable[[Launch], Any]
 
@@ -60,7 +60,7 @@ def _status(error: BaseException) -> str | None:
 class TrialRunner:
     """Runs entries on one scratch call, with Triton's hooks around each run."""
 
-    def __init__(self, scratch: Scratch, device: Device) -> None:
+    def __init__(self, scratch: ScratchCall, device: Device) -> None:
         self.scratch, self._device = scratch, device
         self._builds: dict[Any, Compiled] = {}
         self._launched: dict[Entry, list[Compiled]] = {}
@@ -114,7 +114,7 @@ class TrialRunner:
         return {name: max(each[name] for each in used) for name in next(iter(used), ())}
 
 
-def users_timer(do_bench: Timer) -> Timer:
+def users_timer(do_bench: Callable[..., Any]) -> Timer:
     """`do_bench` as a function of the call alone. Triton's kind also needs `quantiles`."""
     with contextlib.suppress(TypeError, ValueError):
         wanted = inspect.signature(do_bench).parameters.get("quantiles")

@@ -46,7 +46,7 @@ class Slot:
     movable: bool  # Whether we can make another array of its kind, to pass in its place.
 
 
-class Scratch:
+class ScratchCall:
     """A call that can be run again and again, while the caller's arguments keep their values.
 
     A written array is replaced by a copy. Where we cannot make one, as of a tensor, or where it
@@ -81,7 +81,7 @@ class Scratch:
         self._staged: Copies | None = None
         self._standing_in: dict[int, Any] = {}
 
-    def __enter__(self) -> Scratch:
+    def __enter__(self) -> ScratchCall:
         for region in regions(slot.view for slot in self.slots):
             self._protect(region)
         return self

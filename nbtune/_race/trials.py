@@ -27,7 +27,7 @@ from .._tuning_state import TuningState, Work, failure
 from .check import Verifier, tolerances
 from .runs import TrialRunner, is_out_of_memory, is_refusal, users_timer
 from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
-from .scratch import Scratch
+from .scratch import ScratchCall
 
 T = TypeVar("T")
 Watch = Callable[[Entry | None], None]
@@ -141,7 +141,7 @@ class TrialBatch:
                 protected.update(names)
         self._device.synchronize()  # An earlier fault of the caller's is not a config's.
         outputs = () if options.reference else noting.written  # It takes arguments as they are.
-        with Scratch(self._call, names, protected, outputs) as scratch:
+        with ScratchCall(self._call, names, protected, outputs) as scratch:
             if all(entry.candidate.target.needs_gpu for entry in builds):
                 scratch.stage()
             runner = TrialRunner(scratch, self._device)

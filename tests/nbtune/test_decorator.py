@@ -485,11 +485,7 @@ def test_importing_nbtune_imports_nothing_heavy():
 
 def test_kernels_tune_under_numbas_simulator():
     source = """
-        import dataclasses
-import functools
-import numba
-import numpy as np
-from nbtune._store.store import save_record
+        import numpy as np
         from numba import cuda
         from tests.nbtune.helpers import make_saxpy, records, saxpy_grid
         configs = [dict(ITEMS=i, block=b) for i, b in ((1, 4), (2, 4), (1, 2048))]
