@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from functools import lru_cache
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,10 @@ _frozen: dict[Hashable, tuple[Snapshot, Any]] = {}
 
 def frozen_operator(op: Any) -> Any:
     """`op` in a form that never changes. It is the same object until what `op` reads changes."""
-    if not callable(op):
+    if not callable(op) or not isinstance(op, Hashable):
         raise TypeError(f"op must be a function of two values, or a ufunc, not {op!r}")
     if type(function := getattr(op, "py_func", op)) is not FunctionType:
-        return op if isinstance(op, np.ufunc | BuiltinFunctionType) else _jit(op)
+        return op
     # A lambda that is written in the call is a new object each time.
     has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
     key = function if has_state else (function.__code__, id(function.__globals__))
@@ -67,8 +67,14 @@ def _jit(op: Callable[..., Any]) -> Any:
     """`op` for Numba, with all that it reads as it is now."""
     function = getattr(op, "py_func", op)
     if not isinstance(function, FunctionType):
-        return _jit(lambda a, b: op(a, b))
+        return _calling(op)
     return _jitted(Snapshot(function), function.__code__)
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _calling(op: Callable[..., Any]) -> Any:
+    """Known by `op` itself: a snapshot does not look into the closures of this library."""
+    return njit(error_model="numpy")(lambda a, b: op(a, b))
 
 
 @lru_cache(maxsize=_MOST_REMEMBERED)

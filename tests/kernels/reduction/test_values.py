@@ -8,7 +8,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
-from numba import njit
+from numba import njit, vectorize
 
 import kernels
 from kernels.reduction._reference import reference
@@ -244,6 +244,13 @@ def test_reduce_with_other_kinds_of_operator(device, op, identity, dtype, refere
     x = random(4, dtype)
     for _, result in every_result(kernels.reduce, device, x, op, identity):
         np.testing.assert_allclose(result, reference(x), 1e-6, strict=True)
+
+
+def test_operators_that_are_not_python_functions_are_told_apart():
+    x = np.array([12, 18, 30])
+    lowest = vectorize(["int64(int64, int64)"])(lambda a, b: min(a, b))
+    for op, identity, expected in (np.gcd, 0, 6), (np.lcm, 1, 180), (lowest, 99, 12):
+        assert kernels.reduce(x, op, identity, device="cpu") == expected
 
 
 def test_an_operator_sees_the_values_that_it_captures_now():
