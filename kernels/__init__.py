@@ -13,50 +13,72 @@ if __name__ == "kernels":  # In a checkout this folder hides `kernels.py`, and s
 
 if TYPE_CHECKING:
     from ._operands import release_memory
-    from .conv import depthwise
+    from ._torch import accelerate
+    from .conv import depthwise, depthwise1d, depthwise3d, depthwise_backward
     from .fusion import Plan, fuse
     from .gemm import matmul
     from .reduction import (
+        all,
+        any,
         argmax,
         argmin,
         layer_norm,
         log_softmax,
+        logsumexp,
         max,
         mean,
         min,
+        nanmax,
+        nanmean,
+        nanmin,
+        nansum,
         prod,
         reduce,
         rms_norm,
         softmax,
+        std,
         sum,
         var,
     )
 
 __all__ = [
     "Plan",
+    "accelerate",
+    "all",
+    "any",
     "argmax",
     "argmin",
     "depthwise",
+    "depthwise1d",
+    "depthwise3d",
+    "depthwise_backward",
     "fuse",
     "layer_norm",
     "log_softmax",
+    "logsumexp",
     "matmul",
     "max",
     "mean",
     "min",
+    "nanmax",
+    "nanmean",
+    "nanmin",
+    "nansum",
     "prod",
     "reduce",
     "release_memory",
     "rms_norm",
     "softmax",
+    "std",
     "sum",
     "var",
 ]
 
 # Each package is imported when one of its functions is first used.
 _PACKAGES = dict.fromkeys(__all__, "reduction")
-_PACKAGES.update(depthwise="conv", matmul="gemm", fuse="fusion", Plan="fusion")
-_PACKAGES.update(release_memory="_operands")
+_PACKAGES.update({name: "conv" for name in __all__ if name.startswith("depthwise")})
+_PACKAGES.update(matmul="gemm", fuse="fusion", Plan="fusion")
+_PACKAGES.update(release_memory="_operands", accelerate="_torch")
 
 
 def __getattr__(name: str) -> Any:

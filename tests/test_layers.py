@@ -20,7 +20,7 @@ TUNER = [
     "__init__ library",
     "_workloads",
     "_decorators _tuned _dispatch _lookup _online _explanation",
-    "_race _search",
+    "_race _search _advice",
     "_tuning_state _plans _spec _blocks _candidates _options _processes _tables",
     "_store _backends",
     "_source",
@@ -30,7 +30,7 @@ TUNER = [
 OPERATIONS = ["conv", "gemm", "reduction"]
 LIBRARY = [
     "__init__ _alias",
-    "fusion",
+    "_torch fusion",
     " ".join(OPERATIONS),
     "_operands _expr _tracing",
     "_codegen _simd primitives",
