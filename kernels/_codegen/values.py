@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -243,11 +245,28 @@ def lanewise(name: str, *operands: Number) -> Value:
 # Numba cannot take a float16 array. This union is float16 to NumPy, so the tuner compares outputs
 # as numbers, and a record of one uint16 to Numba.
 HALF = np.dtype((np.float16, [("half_bits", np.uint16)]))
+_BFLOAT_BITS = "bfloat_bits"
+_STORED_AS = {HALF.names: "float16", (_BFLOAT_BITS,): "bfloat16"}
+_BITS = {"float16": "u2", "bfloat16": "u2", "bool": "u1"}
+
+
+@cache
+def _bfloat_union(scalar: type) -> np.dtype:
+    """Like `HALF`, for ml_dtypes' bfloat16."""
+
+    def recipe(dtype: np.dtype) -> Any:
+        # Unpickled in NumPy's own way, the union would give its field to every bfloat16 array.
+        return (np.dtype, ((scalar, dtype.descr),)) if dtype.names else dtype.__reduce__()
+
+    copyreg.pickle(type(np.dtype(scalar)), recipe)
+    return np.dtype((scalar, [(_BFLOAT_BITS, np.uint16)]))
 
 
 def as_storage(array: np.ndarray) -> np.ndarray:
-    """The array as a kernel can take it: float16 is viewed as `HALF`, the rest is unchanged."""
-    return array.view(HALF) if array.dtype.type is np.float16 else array
+    """The array as a kernel can take it: 16-bit floats are viewed as unions, such as `HALF`."""
+    if (scalar := array.dtype.type).__name__ == "bfloat16":
+        return array.view(_bfloat_union(scalar))
+    return array.view(HALF) if scalar is np.float16 else array
 
 
 def reinterpret(value: Value, dtype: DTypeLike) -> Value:
@@ -288,6 +307,18 @@ def narrow(value: Value) -> Value:
     return convert(bits | word >> 16 & 0x8000, np.uint16)
 
 
+def widen_bfloat(bits: Value) -> Value:
+    """float32 from the uint16 bits of a bfloat16."""
+    return reinterpret(convert(bits, np.uint32) << 16, np.float32)
+
+
+def narrow_bfloat(value: Value) -> Value:
+    """The uint16 bits of the bfloat16 nearest to a float32, ties to even."""
+    word = reinterpret(value, np.uint32)
+    rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16
+    return convert(_select(value != value, 0x7FC0, rounded), np.uint16)
+
+
 class PointerValue:
     """The address of an element. Offsets count elements, and are neither checked nor wrapped.
 
@@ -296,20 +327,24 @@ class PointerValue:
 
     def __init__(self, address: ir.Value, dtype: DTypeLike) -> None:
         self.ir = builder().bitcast(address, BYTE_POINTER)
-        self.dtype = np.dtype(np.float16 if np.dtype(dtype).names == HALF.names else dtype)
-        self.bits = np.dtype({"float16": "u2", "bool": "u1"}.get(self.dtype.name, self.dtype))
+        self.dtype = np.dtype(_STORED_AS.get(np.dtype(dtype).names, dtype))
+        self.bits = np.dtype(_BITS.get(self.dtype.name, self.dtype))
 
     def typed(self, lanes: int | None = None) -> ir.Value:
         """The address as an LLVM pointer to one stored element, or to `lanes` of them."""
         return builder().bitcast(self.ir, llvm_type(self.bits, lanes).as_pointer())
 
     def decode(self, stored: ir.Value, lanes: int | None = None) -> Value:
-        """What was read from memory, in its compute dtype: float32 for float16."""
+        """What was read from memory, in its compute dtype: float32 for 16-bit floats."""
         value = Value(stored, self.bits, lanes)
+        if self.dtype.kind == "V":
+            return widen_bfloat(value)
         return widen(value) if self.dtype == np.float16 else convert(value, self.dtype)
 
     def encode(self, value: Number) -> Value:
         """A number or a vector as memory holds it."""
+        if self.dtype.kind == "V":
+            return narrow_bfloat(as_value(value, np.float32))
         if self.dtype == np.float16:
             return narrow(as_value(value, np.float32))
         return as_value(as_value(value, BOOL) if self.dtype == BOOL else value, self.bits)
