@@ -231,7 +231,7 @@ class _Readers(dict[type, Callable[[Any], View | None]]):
         elif kind.__module__.startswith("numba.cuda.simulator"):
             reader = _numba_cuda.simulated_contents
         elif torch and issubclass(kind, torch.Tensor):
-            reader = _from_tensor
+            reader = _no_memory if kind.__module__.startswith("torch._subclasses") else _from_tensor
         elif cupy and issubclass(kind, cupy.ndarray):
             reader = _from_cupy
         if len(self) >= 1024:
@@ -264,19 +264,27 @@ def _from_cupy(array: Any) -> DeviceView:
     return DeviceView.at(ptr, layout, array, stream if stream > 1 else LEGACY_STREAM)
 
 
+def _no_memory(tensor: Any) -> View:
+    raise TypeError(
+        f"a {type(tensor).__name__} has no memory, and this call is not a PyTorch operator, so it "
+        f"cannot be exported; wrap it in torch.library.custom_op"
+    )
+
+
 def _from_tensor(tensor: Any) -> View:
     torch = sys.modules["torch"]
-    if tensor.requires_grad:
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise TypeError(
-            "this tensor requires grad, and a Numba kernel would cut it from the graph; "
-            "pass tensor.detach(), or make the call inside a torch.autograd.Function"
+            "this tensor requires grad, and this call has no gradient, so it would cut the graph; "
+            "pass tensor.detach(), or make the call under torch.no_grad() or inside a "
+            "torch.autograd.Function"
         )
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError(
             "this tensor is a lazy conjugate or negation, whose memory holds other values; "
             "pass tensor.resolve_conj().resolve_neg()"
         )
-    # These two are PyTorch's only private parts in use. Their public forms take 1 and 3 us.
+    # The public forms of the two private parts below take 1 and 3 us.
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise TypeError("this tensor has a tangent, which a Numba kernel would drop; detach() it")

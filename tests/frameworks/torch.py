@@ -61,7 +61,7 @@ class Size(tuple):
 class Tensor:
     """Holds a `Strided` on a GPU, or a NumPy array on the host."""
 
-    layout, is_sparse = strided, False
+    layout, is_sparse, __torch_dispatch__ = strided, False, None
 
     def __init__(self, data, base=None):
         self._data, self.is_cuda = data, isinstance(data, Strided)
@@ -274,6 +274,10 @@ def zeros(*size, **options):
     return empty(*size, **options).zero_()
 
 
+def is_grad_enabled():
+    return True
+
+
 def from_numpy(array):
     return Tensor(array)
 
@@ -433,7 +437,13 @@ cuda = SimpleNamespace(
     stream=_on_stream,
     synchronize=_synchronize,
 )
-_C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: _current.on(index).handle)
+_C = SimpleNamespace(
+    _any_requires_grad=lambda *values: any(getattr(x, "requires_grad", False) for x in values),
+    _cuda_getCurrentRawStream=lambda index: _current.on(index).handle,
+    _is_any_autocast_enabled=lambda: False,
+    _is_tracing=lambda: False,
+    _len_torch_dispatch_stack=lambda: 0,
+)
 autograd = SimpleNamespace(
     graph=SimpleNamespace(increment_version=_increment_version),
     forward_ad=SimpleNamespace(_current_level=-1),
