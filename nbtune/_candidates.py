@@ -109,6 +109,10 @@ class Candidate:
             return (Entry(self, config) for config in self.configs)
         return iter(self._listed.values())
 
+    def entries_for(self, call: Call) -> Iterator[Entry]:
+        """The entries that are meant for a call that is launched in this way."""
+        return self.entries()
+
     @functools.cached_property
     def _listed(self) -> dict[str, Entry]:
         entries = (Entry(self, config) for config in self.configs)

@@ -25,6 +25,7 @@ from ._call import (
     numba_array_types,
 )
 from ._config import Bucket, bucketed, constant_key, key_value
+from ._dynamo import hide_from_dynamo
 from ._errors import Refused, TuningError, is_declining
 from ._gpu import current_device, has_several_devices
 from ._numba_cuda import type_code
@@ -226,7 +227,7 @@ def entry_for(
     exec(compile(source, f"<nbtune: call of {spec.name}>", "exec"), namespace)
     entry = namespace["entry"]
     entry.__name__ = entry.__qualname__ = spec.name
-    return entry
+    return hide_from_dynamo(entry)
 
 
 def _describe(i: int, name: str, keyed: bool) -> str:

@@ -73,6 +73,11 @@ class KernelSpec:
             parts += (own.prune_configs_by or {}).values()
         return checksum(tuple(parts), compiled=False)[:16]
 
+    def implied_key(self, call: Call) -> dict[str, object]:
+        """What a call's key holds besides `key=` and the constexprs."""
+        block = call.geometry.fixed_block
+        return {"[block]": block} if block else {}
+
     def entries(self) -> Iterator[Entry]:
         return (entry for candidate in self.candidates for entry in candidate.entries())
 

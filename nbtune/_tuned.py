@@ -19,6 +19,7 @@ from ._call import NOWHERE, Call, Geometry
 from ._candidates import Candidate, Entry
 from ._config import Config, Space
 from ._dispatch import entry_for
+from ._dynamo import hide_from_dynamo
 from ._errors import Refused, TuningError, is_declining
 from ._explanation import Explanation, explain
 from ._gpu import common_device, current_device, has_several_devices, on_device
@@ -156,6 +157,7 @@ class Tuned:
         check_names(self._options, self._spec.model, self.__name__)
         return self._spec
 
+    @hide_from_dynamo
     def _first_call(self, *args: Any, **kwargs: Any) -> Any:
         self.__call__ = entry = entry_for(self._ready_spec(), self._memory, self._launch)
         return entry(*args, **kwargs)
@@ -178,6 +180,7 @@ class Tuned:
         """Its spec and checksum, which are all that a workload needs of it."""
         return self._ready_spec(), self._checksum
 
+    @hide_from_dynamo
     def __getitem__(self, launch: Any) -> Placed:
         """`kernel[grid]` or `kernel[grid, block, stream, sharedmem]`. None leaves a part open."""
         parts = launch if type(launch) is tuple else (launch,)
@@ -188,6 +191,7 @@ class Tuned:
             )
         return Placed(self, _geometry(Geometry, parts + _OPEN[len(parts) :]))
 
+    @hide_from_dynamo
     def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Placed:
         """Launch one thread for each of `ntasks`, in blocks of the config's size."""
         if isinstance(ntasks, tuple | list):
@@ -260,7 +264,7 @@ class Tuned:
                         raise
             return self(*args)
 
-        return launch
+        return hide_from_dynamo(launch)
 
     def _direct_plan(self, args: tuple[Any, ...]) -> tuple[LaunchPlan | None, Any]:
         """The plan whose `direct` makes a call that was just made, and what picks its arguments."""
@@ -299,6 +303,7 @@ class Placed:
             )
         self._tuned, self._at = tuned, at
 
+    @hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._tuned.__call__(*args, nb_at_=self._at, **kwargs)
 

@@ -24,7 +24,7 @@ TUNER = [
     "_tuning_state _plans _spec _blocks _candidates _options _processes _tables",
     "_store _backends",
     "_source",
-    "_arrays _call _config _settings _errors _gpu _driver _numba _numba_cuda"
+    "_arrays _call _config _settings _errors _gpu _driver _dynamo _numba _numba_cuda"
     " _numpy_compat _pickling _replayable _threads _version",
 ]
 OPERATIONS = ["conv", "gemm", "reduction"]
@@ -33,7 +33,7 @@ LIBRARY = [
     "_torch fusion",
     " ".join(OPERATIONS),
     "_operands _expr _tracing",
-    "_codegen _simd primitives",
+    "_codegen _simd _sizes primitives",
 ]
 LEVELS = {
     f"{package}.{name}": level
