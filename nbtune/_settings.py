@@ -16,7 +16,7 @@ _CHOICES = {
     "mode": ("tune", "off", "cached", "strict", "online"),
     "device": ("auto", "cuda", "cpu"),
 }
-_VARIABLES = ("cache_dir", "mode", "results", "device", "verbose")
+_VARIABLES = ("cache_dir", "mode", "results", "device", "verbose", "bundle")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Settings:
     results: Path | None
     device: str
     verbose: bool
+    bundle: Path | None = None
     _recorder: Any = dataclasses.field(default=None, repr=False)
 
 
@@ -39,7 +40,7 @@ _of_main_thread: list[_Overrides] = []
 # `os.environ.get` takes 0.6 us for a name that is unset; the dict behind it takes 0.03 us.
 ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _lookup = ENVIRONMENT.get
-_CACHE_DIR, _MODE, _RESULTS, _DEVICE, _VERBOSE = (
+_CACHE_DIR, _MODE, _RESULTS, _DEVICE, _VERBOSE, _BUNDLE = (
     os.environ.encodekey(f"NBTUNE_{name.upper()}") for name in _VARIABLES
 )
 DECIDING_VARIABLES = _CACHE_DIR, _MODE, _RESULTS, _DEVICE  # What a call launches depends on these.
@@ -67,8 +68,8 @@ TOKEN_SOURCE = "nb_overrides_() if nb_shared_ else nb_own_(), " + ", ".join(
 
 
 def current_settings() -> Settings:
-    """Return the settings in force: `cache_dir`, `mode`, `results`, `device` and `verbose`."""
-    return _resolve(token(), _lookup(_DEVICE), _lookup(_VERBOSE))
+    """The settings in force: `cache_dir`, `mode`, `results`, `bundle`, `device` and `verbose`."""
+    return _resolve(token(), _lookup(_DEVICE), _lookup(_VERBOSE), _lookup(_BUNDLE))
 
 
 @functools.lru_cache(maxsize=64)
@@ -103,6 +104,7 @@ def settings(
     cache_dir: str | os.PathLike[str] | None = None,
     mode: str | None = None,
     results: str | os.PathLike[str] | None = None,
+    bundle: str | os.PathLike[str] | None = None,
     device: str | None = None,
     verbose: bool | None = None,
 ) -> contextlib.AbstractContextManager[Settings]:
@@ -111,7 +113,7 @@ def settings(
     The block covers the thread or task that enters it. Threads that are in no block of their own
     follow the main thread.
     """
-    given = zip(_VARIABLES, (cache_dir, mode, results, device, verbose), strict=True)
+    given = zip(_VARIABLES, (cache_dir, mode, results, device, verbose, bundle), strict=True)
     return override(**{k: _parse(k, value, k) for k, value in given if value is not None})
 
 

@@ -5,24 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ._backends import device_for
+from ._backends import Compiled, Target, device_for
+from ._backends.toolchain import toolchain_of
 from ._blocks import BlockChoice
 from ._call import Call, type_name
 from ._candidates import Entry
 from ._config import Bucket, bucketed, frozen, key_value, spelled
 from ._errors import CheckWarning, TuningError, warn
 from ._pickling import SCRIPT
+from ._replayable import invocation, outermost
 from ._settings import current_settings
-from ._source.checksum import checksum
+from ._source.checksum import KernelChecksum, checksum
+from ._source.extensions import LIBRARY
 from ._source.naming import plain
 from ._spec import KernelSpec
-from ._store import locks
+from ._store import code, locks, uses
 from ._store.records import PER_CALL, Address, Record, Result
 from ._store.store import load_record, save_record
 from ._tables import as_text, race_rows, race_title
@@ -56,17 +60,62 @@ def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Resul
     return entry.result.failed(stage, str(reason), crashes)
 
 
+def note_use(owner: uses.Owner, kernel: str, target: Target, compiled: Compiled) -> None:
+    """Tell `nbtune bundle` that `owner` needs this code."""
+    if code.is_saved(settings := current_settings()):
+        digest = None if compiled.not_stored else getattr(compiled, "digest", None)
+        toolchain = toolchain_of(target) if digest else {}
+        uses.note(
+            settings.cache_dir, uses.Use(owner, kernel, digest, compiled.not_stored, toolchain)
+        )
+
+
+def _users_call() -> dict[str, str]:
+    """The call of a replayable function that this thread is in, as `Record.caller`."""
+    if (frame := outermost()) is None:
+        return {}
+    function, args, kwargs = invocation(frame)
+    name = function.__name__
+    found = {"": "the function" if name.startswith("_") else name}
+    for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items():
+        if name != "stream":
+            found |= _in_words(name, value)
+    return found
+
+
+def _in_words(name: str, value: object) -> dict[str, str]:
+    if (shape := getattr(value, "shape", ())) and hasattr(value, "dtype"):
+        return {name: f"{value.dtype}[{', '.join(map(str, shape))}]"}
+    if isinstance(value, tuple | list) and any(hasattr(item, "shape") for item in value):
+        parts = (_in_words(f"{name}[{i}]", item) for i, item in enumerate(value[:_NAMED]))
+        return {place: text for part in parts for place, text in part.items()}
+    items = value if isinstance(value, tuple) else [value]
+    return {name: repr(value)} if all(isinstance(item, int | str) for item in items) else {}
+
+
 class TuningState:
     """One call of a kernel, with the device that it runs on and the `address` of its record.
 
-    `source` is the kernel's checksum. It holds the call's arguments, so nothing should keep it.
+    It holds the call's arguments, so nothing should keep it.
     """
 
-    def __init__(self, spec: KernelSpec, source: str, call: Call) -> None:
+    def __init__(self, spec: KernelSpec, checksum: str, call: Call) -> None:
         self.spec, self.call, self.options = spec, call, spec.options
         self.settings = current_settings()
         self.device = device_for(call, [candidate.target for candidate in spec.candidates])
-        self.address = Address(spec.name, source, self.device.name, self._types(), self._key())
+        self.address = Address(spec.name, checksum, self.device.name, self._types(), self._key())
+        is_split = isinstance(checksum, KernelChecksum)
+        self.source, self.tools = (checksum.source, checksum.tools) if is_split else ("", {})
+        self.is_librarys = f"{spec.module}.".startswith(f"{LIBRARY}.")
+        self._caller = _users_call() if self.is_librarys else {}
+
+    @functools.cached_property
+    def thread_part(self) -> str | None:
+        """The part of the key that is the shape of the library's `team`: a row for each thread."""
+        for index, part in enumerate((self.options.key or ()) if self.is_librarys else ()):
+            if getattr(part, "__name__", part) in ("team", "_team"):
+                return f"key{index}" if callable(part) else "team"
+        return None
 
     def _types(self) -> dict[str, str]:
         operands = self.call.operands
@@ -167,7 +216,12 @@ class TuningState:
         module = (self.spec.module or "").removeprefix("nbtune.")  # Stored as `kernels...`.
         module = "__main__" if module in (SCRIPT, "__mp_main__") else module
         options = self._failure_options
-        return dataclasses.replace(record, results=results, module=module, options=options)
+        known = {
+            "source": self.source,
+            "tools": self.tools,
+            "caller": record.caller or self._caller,
+        }
+        return dataclasses.replace(record, results=results, module=module, options=options, **known)
 
     def ranking(self, record: Record | None) -> list[Entry]:
         """The entries that `record` has a time for, the fastest first."""
@@ -181,6 +235,13 @@ class TuningState:
                 entry.prepare(self.call)
                 return entry
         return None
+
+    def note_code(self, entry: Entry) -> uses.Owner:
+        """Tell `nbtune bundle` of the code that `entry` needs if it wins, before any call has."""
+        owner = uses.Owner(self.address.text, entry.result.id)
+        with contextlib.suppress(TuningError):
+            note_use(owner, self.spec.name, entry.candidate.target, entry.build(self.call))
+        return owner
 
     def settled(self, record: Record, has_leader: bool) -> set[str]:
         """The ids of the configs that need no trial. With no leader, failures get another."""
@@ -241,11 +302,15 @@ class TuningState:
             grid, advice = self.call.geometry.grid, ""
             if grid is not None and not callable(grid):
                 advice = f"A grid of {grid} may not suit every config: make it a function of meta. "
+            advice += (
+                "If the outputs may differ, set rtol= and atol=, name the results in outputs= and "
+                "all else that it writes in restore_value=, or pass check=False."
+            )
+            if self.is_librarys:
+                advice = "The call runs one of the others. Please report this as a fault of nbtune."
             warn(
                 f"{self.title}: these configs disagree with {basis}, and were left out:\n"
-                f"{listed(wrong, _NAMED)}\n{advice}If the outputs may differ, set rtol= and atol=, "
-                f"name the results in outputs= and all else that it writes in restore_value=, or "
-                f"pass check=False.",
+                f"{listed(wrong, _NAMED)}\n{advice}",
                 CheckWarning,
             )
 

@@ -145,6 +145,19 @@ def _add_shipping(command: _Command) -> None:
     _pattern(export)
     text = f"leave out superseded checksums. {_NAMESAKES}"
     export.add_argument("--skip-superseded", action="store_true", help=text)
+    bundle = command(
+        "bundle",
+        "bundle.bundle",
+        "write the winners and their compiled code to one file",
+        "Name the file in NBTUNE_BUNDLE. It is machine code: trust it as you would a wheel.",
+    )
+    bundle.add_argument("file", type=_path, metavar="FILE", help="the bundle to write")
+    _pattern(bundle)
+    bundle.add_argument("--skip-superseded", action="store_true", help=text)
+    text = "take in this bundle too, such as one for another device; may be repeated"
+    bundle.add_argument(
+        "--merge", type=_path, action="append", default=[], metavar="BUNDLE", help=text
+    )
     merge = command(
         "import",
         "results.merge",

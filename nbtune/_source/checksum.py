@@ -13,7 +13,7 @@ import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -63,11 +63,50 @@ def checksum(value: Any, *, compiled: bool = True) -> str:
     return _Checksum(value, compiled).digest
 
 
+class Versions:
+    """The tools that compile a function, by name. They count for a checksum, but not its `source`.
+
+    Stored checksums hold the values as tuples, in this order and nesting, so neither may change.
+    """
+
+    THREADS = "threads"
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._named = named
+
+    def values(self) -> tuple[Any, ...]:
+        return tuple(Versions(v).values() if type(v) is dict else v for v in self._named.values())
+
+    def in_words(self) -> dict[str, str]:
+        found = {}
+        for name, value in self._named.items():
+            if type(value) is dict:
+                found |= Versions(value).in_words()
+            elif value:
+                found[name] = ".".join(map(str, value)) if type(value) is tuple else str(value)
+        return found
+
+
+class KernelChecksum(str):
+    """A tuned kernel's checksum, with its two parts: that of its `source`, and its `tools`."""
+
+    source: str
+    tools: dict[str, str]
+
+    @classmethod
+    def of(cls, kernel: object) -> KernelChecksum:
+        walk = _Checksum(kernel, compiled=False)
+        found = cls(walk.digest[:32])
+        found.source, found.tools = walk.source.hexdigest()[:32], walk.tools
+        return found
+
+
 class _Checksum:
     """Walks from one value through all that it refers to."""
 
     def __init__(self, value: Any, compiled: bool) -> None:
-        self._hash = hashlib.sha256()
+        self._hash, self.source = hashlib.sha256(), hashlib.sha256()
+        self.tools: dict[str, str] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         registries = _numba.typing_registries()
         self._overloads = _overloads(
@@ -77,13 +116,21 @@ class _Checksum:
         self.digest = self._hash.hexdigest()
 
     def _add(self, *parts: Any) -> None:
-        self._hash.update(repr(parts).encode())
+        self._update(repr(parts).encode())
+
+    def _update(self, content: bytes) -> None:
+        self._hash.update(content)
+        self.source.update(content)
 
     def _visit(self, value: Any, compiled: bool) -> None:
         value = as_checksummed(value)
         kind = type(value)
         if kind in _SCALARS:
             self._add(value)
+        elif kind is Versions:
+            source = self.source.copy()
+            self._visit(value.values(), compiled)
+            self.source, self.tools = source, self.tools | value.in_words()
         elif isinstance(value, enum.Enum):
             self._add(kind.__name__, value.name)
             self._visit(value.value, compiled)
@@ -112,7 +159,7 @@ class _Checksum:
         if numpy and isinstance(value, numpy.ndarray | numpy.generic):
             self._add(str(value.dtype), value.shape)
             if (compiled or isinstance(value, numpy.generic)) and not value.dtype.hasobject:
-                self._hash.update(value.tobytes())
+                self._update(value.tobytes())
         elif (numpy and isinstance(value, numpy.dtype)) or _is_numba_value(value):
             self._add(str(value))
         else:

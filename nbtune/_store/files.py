@@ -32,15 +32,26 @@ def read_document(
     Each is parsed only when it is asked for, so a caller that refuses one pays for no more. The
     file is known to be good only once the last has been taken.
     """
+    yield from parse_document(_content(path), str(path), kind, newest, name, most_values)
+
+
+def _content(path: Path) -> bytes:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size  # A pipe does not tell its size.
         content = file.read(MAX_BYTES + 1 if size <= MAX_BYTES else 0)
     if max(size, len(content)) > MAX_BYTES:
         raise FormatError(f"{path} is larger than {MAX_BYTES >> 20} MiB; split it")
+    return content
+
+
+def parse_document(
+    content: bytes, path: str, kind: str, newest: int, name: str, most_values: float = math.inf
+) -> Iterator[Any]:
+    """As `read_document`, for the bytes of the file that messages call `path`."""
     try:
         reader: _Reader = json.loads(content, cls=_Reader, most_values=most_values)
         del content
-        yield from _items(reader, str(path), kind, newest, name)
+        yield from _items(reader, path, kind, newest, name)
     except UnicodeDecodeError as error:
         message = f"{path}: byte {error.start} is not valid text; save the file as UTF-8"
         raise FormatError(message) from None
@@ -193,25 +204,33 @@ def _is_too_deep(value: object) -> bool:
 
 def write_document(path: Path, kind: str, version: int, name: str, items: Sequence[object]) -> None:
     """Write a readable file whose one list is `items`. A failure leaves the old file whole."""
+    write_text(path, document_text(path, kind, version, name, items))
+
+
+def document_text(path: Path, kind: str, version: int, name: str, items: Sequence[object]) -> str:
     text = _render({"format": kind, "version": version, name: list(items)}, depth=0) + "\n"
     if len(text) > MAX_BYTES:
         raise FormatError(
             f"{path} would be larger than the {MAX_BYTES >> 20} MiB that can be read back; "
             f"write fewer {name} to each file"
         )
-    write_text(path, text)
+    return text
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file in one step, keeping its permissions and any link that leads to it."""
     if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_text(text, encoding="utf-8", newline="\n")
+        path.write_bytes(content)
         return
     check_writable(path)
     target = Path(os.path.realpath(path))
     try:
         with replacing(target) as draft:
-            draft.write_text(text, encoding="utf-8", newline="\n")
+            draft.write_bytes(content)
             with contextlib.suppress(OSError):
                 draft.chmod(target.stat().st_mode)
     except OSError as error:
@@ -252,6 +271,10 @@ def _render(value: object, depth: int) -> str:
 
 
 def write_results(path: Path, records: Iterable[Record]) -> None:
+    write_text(path, results_text(path, records))
+
+
+def results_text(path: Path, records: Iterable[Record]) -> str:
     items = [record.to_json() for record in sorted(records, key=lambda r: r.address.text)]
     for item in items:
         if _count_values(json.dumps(item)) > MAX_RECORD_VALUES:
@@ -259,12 +282,18 @@ def write_results(path: Path, records: Iterable[Record]) -> None:
                 f"a race of {item['kernel']} has {len(item['results']):,} configs, too many to be "
                 f"read back from {path}; leave it out with a pattern, or tune it with max_trials="
             )
-    write_document(path, _RESULTS_FORMAT, _RESULTS_VERSION, "records", items)
+    return document_text(path, _RESULTS_FORMAT, _RESULTS_VERSION, "records", items)
 
 
 def read_results(path: Path) -> list[Record]:
     """The records of an exported file. The first bad one ends the reading."""
-    items = read_document(path, _RESULTS_FORMAT, _RESULTS_VERSION, "records", MAX_RECORD_VALUES)
+    return parse_results(_content(path), str(path))
+
+
+def parse_results(content: bytes, path: str) -> list[Record]:
+    kind = _RESULTS_FORMAT, _RESULTS_VERSION
+    items = parse_document(content, path, *kind, "records", MAX_RECORD_VALUES)
+    del content
     return [Record.from_json(item, f"{path}: records[{i}]") for i, item in enumerate(items)]
 
 

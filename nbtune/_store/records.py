@@ -59,6 +59,7 @@ class Result:
     error: str | None = None
     crashes: int = 0
     removed: bool = False  # The config is no longer in the kernel's list.
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # A winner's, for advice.
 
     @functools.cached_property
     def id(self) -> str:
@@ -92,6 +93,10 @@ class Record:
     budgeted: bool = False  # Tuned under a workload's budget: untried configs start no race.
     flops: float | None = None
     nbytes: float | None = None
+    source: str = ""  # The checksum less the versions of the tools, which are in `tools`.
+    tools: dict[str, str] = dataclasses.field(default_factory=dict)
+    # For the library's kernels: the user's arguments in words, and under "" the function's name.
+    caller: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def timed(self) -> list[Result]:
@@ -141,6 +146,7 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _RECORD}
+        fields |= {name: value for name in _IF_KNOWN if (value := getattr(self, name))}
         results = [
             {k: v for k in _RESULT if (v := getattr(r, k)) or k in _ALWAYS} for r in self.results
         ]
@@ -161,15 +167,21 @@ class Record:
                 raise FormatError(f"{where} needs either time_ms and relative, or an error")
             fields_of(result.resources, dict.fromkeys(result.resources, int), f"{where}.resources")
             results.append(result)
-        return cls(address, tuple(results), **fields_of(data, _RECORD, place))
+        fields = fields_of(data, _RECORD | _IF_KNOWN, place)
+        for name in fields.keys() & {"tools", "caller"}:
+            fields[name] = fields_of(
+                fields[name], dict.fromkeys(fields[name], str), f"{place}.{name}"
+            )
+        return cls(address, tuple(results), **fields)
 
 
 _ADDRESS = {"kernel": str, "checksum": str, "device": str, "types": dict, "key": dict}
 _RECORD = {"module": str, "tuned_at": float, "check": str, "options": str, "budgeted": bool}
 _RECORD |= {"flops": float, "nbytes": float}
+_IF_KNOWN = {"source": str, "tools": dict, "caller": dict}
 _RESULT = {"config": dict, "candidate": str, "time_ms": float, "spread_ms": float, "samples": int}
 _RESULT |= {"relative": float, "resources": dict, "stage": str, "error": str, "crashes": int}
-_RESULT |= {"removed": bool}
+_RESULT |= {"removed": bool, "facts": dict}
 _ALWAYS = ("config", "time_ms", "error")
 _NAMES = {str: "text", dict: "an object", list: "a list", bool: "true or false"}
 _NAMES |= {int: "a whole number of 0 or more", float: "a number of 0 or more"}

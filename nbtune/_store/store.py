@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._errors import CacheWarning, warn
 from .._settings import Settings
-from . import CODE, LOCKS, RESULTS, database, own_files
+from . import CODE, LOCKS, RESULTS, database, own_files, uses
 from .files import replacing
 from .locks import Lock
 from .records import Address, FormatError, NewerFormat, Record
@@ -86,6 +86,8 @@ class Store:
             with database.transaction(self.database) as cache:
                 for record in records:
                     cache.delete(record.address.text)
+                    with contextlib.suppress(OSError):
+                        uses.path_of(self.root, record.address.text).unlink()
 
     def try_writing(self) -> None:
         """Raise what `put` would raise on the database as it is, and change no record."""

@@ -161,7 +161,9 @@ def test_explain_says_where_a_winner_comes_from_and_launches_nothing():
     assert found.source.startswith("memory") and x[0] == 1
     assert [(r.time_ms, r.stage) for r in found.results] == [(1, None), (2, None), (None, "when")]
     assert "COST=2 2 ms" in " ".join(str(found).split()) and "<td" in found._repr_html_()
-    assert kernel.explain(np.zeros(4)).reason == "new key (1 other tuned on this device)"
+    assert kernel.explain(np.zeros(4)).reason == (
+        "new key: against the one key tuned on this device, the shape of x is (4), not (3)"
+    )
 
 
 def test_names_stay_text_in_tables():

@@ -46,7 +46,7 @@ def test_version_path_and_help(store):
     assert run("--cache-dir", "other", "path").out == elsewhere
     assert run("path", "--cache-dir", "other").out == elsewhere
     commands = re.findall(r"^    (\w+)  ", run("--help").out, re.M)
-    assert len(commands) == 11
+    assert len(commands) == 12
     for command in commands:
         assert run(command, "--help").out.startswith(f"usage: nbtune {command}")
 

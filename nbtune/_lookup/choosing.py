@@ -1,21 +1,24 @@
-"""A key that memory does not know: the results file, the cache, and then what the mode says."""
+"""The plan for a key that memory does not know: a stored one, or else what the mode says."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
-from ._candidates import Entry
-from ._config import canonical, spelled
-from ._errors import KeyGrowthWarning, Refused, TuningError, warn
-from ._online import online_plan
-from ._plans import LaunchPlan, Memory
-from ._race import is_finished, run_race
-from ._store import files
-from ._store.records import Record, nearest_first
-from ._store.store import TROUBLE, Store, report_trouble
-from ._tuning_state import TuningState, failure
+from .._candidates import Entry
+from .._config import canonical, spelled
+from .._errors import KeyGrowthWarning, Refused, TuningError, warn
+from .._online import online_plan
+from .._plans import LaunchPlan, Memory
+from .._race import is_finished, run_race
+from .._store.records import Record, nearest_first
+from .._store.store import TROUBLE, Store
+from .._store.uses import on_behalf_of
+from .._tuning_state import TuningState, failure
+from .misses import change_since, why_missing
+from .noting import OutlivedPlan, RankedPlan
+from .stored import has_source, outlived, records_of, shipped
 
 MANY_KEYS = 20
 _BARRING = ("build", "run", "check", "crash")
@@ -26,30 +29,30 @@ def stored_plan(state: TuningState) -> LaunchPlan | None:
     mode = state.settings.mode
     if mode == "off":
         return untuned(state, "mode off: the first valid config")
-    shipped = state.trusted(files.shipped(state.settings.results).get(state.address.text))
-    if shipped and state.prepare_leader(shipped):
-        return LaunchPlan(state.ranking(shipped), f"the results file {state.settings.results}")
+    for record, place in shipped(state):
+        if state.prepare_leader(record):
+            return RankedPlan(state, record, place)
     stored = state.stored()
-    if stored and mode in ("cached", "strict"):
-        if state.prepare_leader(stored):
-            return LaunchPlan(state.ranking(stored), "the cache")
+    if mode in ("cached", "strict"):
+        if stored and state.prepare_leader(stored):
+            return RankedPlan(state, stored, "the cache")
+        for record in outlived(state):
+            if state.prepare_leader(record := _without(record, known_bad(stored))):
+                return OutlivedPlan(state, record, change_since(state, record))
     elif stored and is_finished(state, record := state.current(stored)):
-        if record.results != stored.results:
-            _note_removals(state, stored, record)
-        return LaunchPlan(state.ranking(record), "the cache")
+        _bring_up_to_date(state, stored, record)
+        return RankedPlan(state, record, "the cache")
     barred = known_bad(stored)
     if stored and stored.budgeted and not state.prepare_leader(stored) and mode != "strict":
         with contextlib.suppress(TuningError):
             return untuned(state, "a budget that found no winner: the first valid config", barred)
     if mode != "cached":
         return None
-    for record in nearest_first(same_source(state), state.address):
-        record = dataclasses.replace(
-            record, results=tuple(r for r in record.results if r.id not in barred)
-        )
-        if state.prepare_leader(record):
+    here = (r for r in records_of(state) if r.address.device == state.address.device)
+    for record in nearest_first((r for r in here if has_source(state, r)), state.address):
+        if state.prepare_leader(record := _without(record, barred)):
             source = f"the nearest stored key, {spelled(record.address.key)}"
-            return LaunchPlan(state.ranking(record), source)
+            return RankedPlan(state, record, source)
     return untuned(state, "mode cached, with nothing stored: the first valid config", barred)
 
 
@@ -58,26 +61,20 @@ def known_bad(record: Record | None) -> set[str]:
     return {r.id for r in record.results if r.stage in _BARRING} if record else set()
 
 
-def _note_removals(state: TuningState, stored: Record, record: Record) -> None:
-    """Let `nbtune list` show the winner that is in use."""
+def _without(record: Record, barred: Container[str]) -> Record:
+    return dataclasses.replace(
+        record, results=tuple(r for r in record.results if r.id not in barred)
+    )
+
+
+def _bring_up_to_date(state: TuningState, stored: Record, record: Record) -> None:
+    """Let `nbtune list` show the winner in use, and an old release's record outlive an upgrade."""
     if stored.winner != record.winner and len(record.results) == len(stored.results):
         state.save(record)
-
-
-def records_of(state: TuningState) -> list[Record]:
-    """Every record of a kernel by this name, from the results file and the cache."""
-    name, settings = state.address.kernel, state.settings
-    records = [r for r in files.shipped(settings.results).values() if r.address.kernel == name]
-    try:
-        records += Store(settings.cache_dir).records(name)
-    except TROUBLE as error:
-        report_trouble(settings.cache_dir, error)
-    return records
-
-
-def same_source(state: TuningState) -> Iterable[Record]:
-    """The records that differ from this call's in their key or types alone."""
-    return (record for record in records_of(state) if record.address[:3] == state.address[:3])
+    elif record.source and not stored.source:
+        with contextlib.suppress(*TROUBLE):  # A cache that is only read needs no warning.
+            dated = dataclasses.replace(stored, source=record.source, tools=record.tools)
+            Store(state.settings.cache_dir).put(dated)
 
 
 def untuned(state: TuningState, source: str, barred: Container[str] = ()) -> LaunchPlan:
@@ -126,15 +123,22 @@ def raced_plan(state: TuningState, memory: Memory) -> LaunchPlan:
         return _once(untuned(state, "a capture: the first valid config"))
     if _does_nothing(state):
         return _once(untuned(state, "an empty grid: the first valid config"))
-    _watch_growth(state, memory)
+    if not state.is_librarys:  # Only a kernel's author can change its key.
+        _watch_growth(state, memory)
     if mode == "online":
         return online_plan(state, memory)
     try:
-        return LaunchPlan(state.ranking(run_race(state)), "a race in this process")
+        with on_behalf_of(None):  # The call that follows shows what the winner launches.
+            return RankedPlan(state, run_race(state), "a race in this process")
     except MemoryError as error:
+        advice = "Name what it writes with outputs=, or give others with inputs=."
+        if state.is_librarys:
+            advice = (
+                "Free some memory, or tune it beforehand with `nbtune record` and `nbtune tune`."
+            )
         warn(
             f"{state.title} runs its first valid config, untuned: its arguments cannot be "
-            f"copied ({error}). Name what it writes with outputs=, or give others with inputs=."
+            f"copied ({error}). {advice}"
         )
         return untuned(
             state, "no copies to race on: the first valid config", known_bad(state.stored())
@@ -161,17 +165,23 @@ def _watch_growth(state: TuningState, memory: Memory) -> None:
     fixed = canonical([address.types, [address.key[name] for name in spec.constexprs]])
     seen = memory.key_values
     for name, value in address.key.items():
-        if name in spec.constexprs or name.startswith("bucket(") or "growth" in memory.warned:
+        if (
+            name in spec.constexprs
+            or name.startswith(("bucket(", "["))
+            or "growth" in memory.warned
+        ):
             continue
         if isinstance(value, str):  # A label, which cannot be rounded.
             continue
         seen[fixed, name].add(canonical(value))
         if len(seen[fixed, name]) == MANY_KEYS:
             memory.warned.add("growth")
-            argument = name if name in state.call.arguments else "n"
+            fix = f'key=[bucket("{name}")]'
+            if name not in state.call.arguments:
+                name, fix = f"key[{name.removeprefix('key')}]", "round what that function returns"
             warn(
                 f"{spec.name} has been tuned for {MANY_KEYS} values of {name}. If it changes "
-                f'at every call, let nearby sizes share a winner: key=[bucket("{argument}")].',
+                f"at every call, let nearby sizes share a winner: {fix}.",
                 KeyGrowthWarning,
             )
 
@@ -181,26 +191,3 @@ def check_block(state: TuningState, memory: Memory) -> None:
     if state.blocks.warning and "block" not in memory.warned:
         memory.warned.add("block")
         warn(state.blocks.warning)
-
-
-def why_missing(state: TuningState) -> str:
-    """What sets this call apart from those that have been tuned."""
-    address, records = state.address, records_of(state)
-    for record in (record for record in records if record.address.text == address.text):
-        if not state.ranking(record):
-            return "none of today's configs has a time for this key"
-        if not state.prepare_leader(record):
-            return "no config that was timed for this key is legal for this call"
-        return "new configs or a stricter check: the race is not finished"
-    stored = [record.address for record in records]
-    same_key = [a for a in stored if (a.types, a.key) == (address.types, address.key)]
-    if same_key and all(a.device != address.device for a in same_key):
-        devices = ", ".join(sorted({a.device for a in same_key}))
-        return f"other device: this key was tuned on {devices}"
-    if same_key or (stored and all(a.checksum != address.checksum for a in stored)):
-        return (
-            "changed source: the kernel, something it calls or captures, its jit options or the "
-            "compiler is not what was tuned"
-        )
-    others = sum(a[:3] == address[:3] for a in stored)
-    return f"new key ({others} other{'s' * (others != 1)} tuned on this device)"
