@@ -7,11 +7,13 @@ import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from .._settings import Settings
 from . import files
 from .records import FormatError, NewerFormat, Record, latest
 from .uses import Use
 
 _FORMAT, _VERSION = "nbtune bundle", 1
+_MAGIC = b"PK"
 _INDEX, _RESULTS = "bundle.json", "results.json"
 
 
@@ -26,7 +28,7 @@ class Bundle:
 
         self.path, content = path, path.read_bytes()
         self.failures: dict[str, str] = {}  # Why code that fits could not be loaded, by digest.
-        if not content.startswith(b"PK"):
+        if not content.startswith(_MAGIC):
             raise FormatError(f"{path} is not a bundle: {_what_else(content)}")
         try:
             self._archive = archive = zipfile.ZipFile(io.BytesIO(content))
@@ -78,6 +80,21 @@ def named(path: Path | None) -> Bundle | None:
 @functools.lru_cache(maxsize=2)
 def _opened(path: Path, *_version: int) -> Bundle:
     return Bundle(path)
+
+
+def shipped_records(settings: Settings) -> dict[str, Record]:
+    """The records that calls find before the cache's, by address."""
+    found = named(settings.bundle)
+    return (found.records if found else {}) | files.shipped(settings.results)
+
+
+def read_records(path: Path) -> list[Record]:
+    """The records of a bundle or of an exported file."""
+    if path.is_file():  # A pipe can be read only once.
+        with open(path, "rb") as file:
+            if file.read(len(_MAGIC)) == _MAGIC:
+                return list(Bundle(path).records.values())
+    return files.read_results(path)
 
 
 def write(
