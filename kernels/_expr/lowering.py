@@ -20,7 +20,17 @@ from numba.extending import intrinsic
 from .._codegen import Value, bitcast, cast, each_lane, fma, loop, maximum, minimum, on_cuda, where
 from .._codegen.internals import Signature, TargetContext, Typed, TypingContext, cgutils, from_dtype
 from .._codegen.staging import VectorType
-from .._codegen.values import as_value, builder, emitting, llvm_type, narrow, spread, widen
+from .._codegen.values import (
+    as_value,
+    builder,
+    emitting,
+    llvm_type,
+    narrow,
+    narrow_bfloat,
+    spread,
+    widen,
+    widen_bfloat,
+)
 from .functions import function
 from .graph import ARITY, COMPARISONS, HALVES, is_float
 from .program import Instruction, Program, ProgramType
@@ -48,7 +58,7 @@ def _ptx_convert(instruction: str, constraints: str, value: Value, dtype: type) 
 def decode(value: Value, name: str) -> Value:
     """From the boundary to a register."""
     if name == "bfloat16":
-        return bitcast(cast(value, np.uint32) << 16, np.float32)
+        return widen_bfloat(value)
     if name == "float16" and on_cuda():
         return _ptx_convert("cvt.f32.f16", "=f,h", value, np.float32)
     return widen(value) if name == "float16" else value
@@ -57,9 +67,7 @@ def decode(value: Value, name: str) -> Value:
 def encode(value: Value, name: str) -> Value:
     """From a register to the boundary, rounding to nearest even."""
     if name == "bfloat16":
-        word = bitcast(value, np.uint32)
-        rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16
-        return cast(where(value != value, 0x7FC0, rounded), np.uint16)
+        return narrow_bfloat(value)
     if name == "float16" and on_cuda():
         return _ptx_convert("cvt.rn.f16.f32", "=h,f", value, np.uint16)
     return narrow(value) if name == "float16" else value

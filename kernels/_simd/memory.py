@@ -153,7 +153,7 @@ def load(
     mask: Integer | None = None,
     fill: Number | None = None,
 ) -> Value:
-    """The `lanes` elements from `source[offset]`; float16 arrives as float32.
+    """The `lanes` elements from `source[offset]`; 16-bit floats arrive as float32.
 
     Lanes that `mask` turns off hold `fill`, or zero.
     """

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from nbtune import replayable
-from nbtune.library import Layout
 
 from .. import _expr
-from .._operands import Bound, Layouts, Operation, flat
+from .._operands import Bound, Layouts, Operation
 from .._tracing import TRACE, traced
-from ._plan import Ints, computed_in, problem_of, result_shape
+from ._plan import Ints, computed_in, result_shape
+from ._product import bind_product
 
 PRECISIONS = ("ieee", "tf32")
 
@@ -34,8 +34,8 @@ def matmul(
     """`activation(a @ b + bias)` in one pass, with the shapes and dtypes of `np.matmul`.
 
     Args:
-        a, b: Vectors, matrices, or batches that broadcast, with any strides. Floats, integers or
-            booleans; bfloat16 needs CUDA. 16-bit floats are summed in float32.
+        a, b: Vectors, matrices, or batches that broadcast, with any strides. Floats, complex
+            numbers, integers or booleans. 16-bit floats are summed in float32.
         bias: A number, or an array that broadcasts to the result. It takes part in promotion.
         activation: "relu", "relu6", "gelu", "silu" or "hardswish".
         precision: "tf32" lets tensor cores round float32 inputs to 10 bits of fraction, on sm_80
@@ -49,7 +49,7 @@ def matmul(
     """
     if TRACE.get():
         return traced(matmul, locals())
-    if bias is None or type(bias) not in (bool, int, float):
+    if bias is None or type(bias) not in (bool, int, float, complex):
         return _call((activation, precision, None), out, stream, device, (a, b, bias))
     return _call((activation, precision, bias), out, stream, device, (a, b, None))
 
@@ -69,7 +69,14 @@ def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
     if bias is not None:
         _check_bias(a.shape, b.shape, bias.shape)
     kind = bias.dtype if bias else None if number is None else type(number)
-    epilogue, dtype = epilogue_for(layouts.device is not None, a.dtype, b.dtype, kind, activation)
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        if activation is not None:
+            raise TypeError(f"activation {activation!r} needs real numbers, but a @ b is complex")
+        from ._complex import ComplexProduct  # It imports the reductions' kernels.
+
+        dtype = _result_dtype(a.dtype, b.dtype, kind)
+        return ComplexProduct(layouts, dtype, number, precision == "tf32")
+    epilogue, dtype = epilogue_for(a.dtype, b.dtype, kind, activation)
     shape = result_shape(a.shape, b.shape)
     out = layouts.output(
         shape, dtype, None, lambda out: shape[-1] == 1 or out.strides[-1] == dtype.itemsize
@@ -87,44 +94,6 @@ def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
 _call = Operation(bind, ["a", "b", "bias"]).call
 
 
-def bind_product(
-    out: Layout,
-    inputs: Sequence[Any],
-    epilogue: _expr.Program,
-    tf32: bool = False,
-    is_smooth: bool = False,
-) -> Bound:
-    """`out[...] = epilogue(a @ b, *operands)`, for the inputs a, b and the operands. Not checked.
-
-    `out` has the product's shape and dense rows. Operands broadcast to it, or are scalars of more
-    than 16 bits, and each is cast to the dtype of its input of the epilogue. The product of 16-bit
-    floats is not rounded to them unless that input is. A race compares the configs' results only
-    if the epilogue `is_smooth`, as a bias and an activation are.
-    """
-    if not out.size:
-        return Bound([out], inputs)
-    a, b, *operands = inputs
-    layouts = tuple(
-        (each.shape, each.strides, each.dtype) if isinstance(each, Layout) else ((), (), each)
-        for each in (a, b, out, *operands)
-    )
-    if on_gpu := out.device is not None:
-        from ._cuda import prepare
-    else:
-        from ._cpu import prepare
-    aligned = on_gpu and not a.misalignment, on_gpu and not b.misalignment
-    problem = problem_of(layouts, aligned, epilogue, tf32 and on_gpu, is_smooth)
-    tuned, completed = prepare(problem)
-
-    def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
-        out, a, b, *rest = (
-            x if isinstance(x, np.generic) else flat(x) for x in (*outputs, *inputs)
-        )
-        return completed(b, a, out, *rest) if problem.swapped else completed(a, b, out, *rest)
-
-    return Bound([out], inputs, tuned, arguments)
-
-
 def _check_bias(a: Ints, b: Ints, bias: Ints) -> None:
     shape = result_shape(a, b)
     sizes = zip(reversed(bias), reversed(shape), strict=False)
@@ -134,12 +103,18 @@ def _check_bias(a: Ints, b: Ints, bias: Ints) -> None:
 
 @lru_cache(maxsize=None, typed=True)  # typed, because float == np.dtype("float64")
 def epilogue_for(
-    cuda: bool, a: np.dtype, b: np.dtype, bias: np.dtype | type | None, activation: str | None
+    a: np.dtype, b: np.dtype, bias: np.dtype | type | None, activation: str | None
 ) -> tuple[_expr.Program, np.dtype]:
     """The epilogue and the result's dtype. A Python number, given by its type, does not widen."""
+    if (result := _result_dtype(a, b, bias)).kind == "c":
+        raise TypeError("bias is complex, but a and b are real; make one of them complex too")
+    return _expr.epilogue(computed_in(result), bias is not None, activation), result
+
+
+def _result_dtype(a: np.dtype, b: np.dtype, bias: np.dtype | type | None) -> np.dtype:
     for name, dtype in (("a", a), ("b", b), ("bias", bias)):
-        if isinstance(dtype, np.dtype):
-            _check_dtype(name, dtype, cuda)
+        if isinstance(dtype, np.dtype) and dtype.itemsize > (16 if dtype.kind == "c" else 8):
+            raise TypeError(f"{name} must have at most double precision, but is {dtype}")
     try:
         result = np.promote_types(a, b)
         if bias is not None:
@@ -147,12 +122,4 @@ def epilogue_for(
     except TypeError:
         given = ", ".join(str(dtype) for dtype in (a, b, bias) if dtype is not None)
         raise TypeError(f"NumPy has no common dtype for {given}; cast them to one") from None
-    return _expr.epilogue(computed_in(result), bias is not None, activation), result
-
-
-def _check_dtype(name: str, dtype: np.dtype, cuda: bool) -> None:
-    if dtype.name == "bfloat16":
-        if not cuda:
-            raise TypeError(f"{name} is bfloat16, which needs CUDA; on the CPU, cast it to float32")
-    elif dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise TypeError(f"{name} must be boolean, integer or real, up to 64 bits, not {dtype}")
+    return result

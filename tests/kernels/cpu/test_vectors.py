@@ -3,10 +3,12 @@
 import ctypes
 import mmap
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numba import njit
@@ -71,6 +73,22 @@ def test_every_float16_converts_exactly_and_ties_round_to_even():
     copy(x, as_storage(out), x.size)
     with np.errstate(over="ignore", invalid="ignore"):
         np.testing.assert_array_equal(out, x.astype(np.float16))
+
+
+def test_every_bfloat16_converts_exactly_and_ties_round_to_even():
+    upper = np.arange(1 << 16, dtype=np.uint32) << 16
+    x = (upper[:, None] | np.array([0, 0x7FFF, 0x8000, 0x8001], np.uint32)).ravel().view(np.float32)
+    out, back = np.empty(x.size, ml_dtypes.bfloat16), np.empty_like(x)
+    copy(x, as_storage(out), x.size)
+    copy(as_storage(out), back, x.size)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(back, x.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+def test_pickling_bfloat16_storage_leaves_the_plain_dtype_alone():
+    x = np.ones(3, ml_dtypes.bfloat16)
+    assert pickle.loads(pickle.dumps(as_storage(x))).dtype.names == as_storage(x).dtype.names
+    assert pickle.loads(pickle.dumps(x)).dtype.names is x.dtype.names is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")

@@ -133,6 +133,14 @@ def test_tf32_and_bfloat16(dtype, layouts, shape):
 
 
 @pytest.mark.sweep
+def test_cpu_bfloat16():
+    shapes = [(37, 129, 527), (7, 67, 33), (1, 129, 127)]
+    labels = check_shapes("cpu", shapes, BF16)
+    labels |= check_shapes("cpu", shapes, BF16, ("rows", "columns"))
+    assert all(ran(labels, _cpu_kernel.CONFIGS))
+
+
+@pytest.mark.sweep
 def test_every_matrix_vector_config():
     labels = check_shapes("cuda", [(1, 127, 1000), (7, 129, 1000)], layouts=("rows", "columns"))
     assert all(ran(labels, _cuda_fma.VECTOR))

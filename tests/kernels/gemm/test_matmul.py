@@ -58,11 +58,19 @@ def test_more_mixed_dtypes(device, left, right):
     check(device, a, b)
 
 
-def test_bfloat16_runs_on_cuda_and_says_so_on_the_cpu():
-    a, b = pair(33, 24, 72, BF16)
-    check("cuda", a, b, random((24,), BF16))
-    with pytest.raises(TypeError, match="a is bfloat16, which needs CUDA"):
-        kernels.matmul(a, b, device="cpu")
+@both_devices
+def test_bfloat16_runs(device):
+    check(device, *pair(33, 24, 72, BF16), random((24,), BF16))
+
+
+def test_bfloat16_tensors_on_the_cpu():
+    torch = pytest.importorskip("torch")
+    arrays = *pair(33, 24, 72, BF16), random((24,), BF16)
+    a, b, bias = (torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) for x in arrays)
+    result = kernels.matmul(a, b, bias=bias, device="cpu")
+    assert result.dtype == torch.bfloat16
+    reference, _, tolerance = expected(*arrays)
+    assert_close(result.float().numpy(), reference, **tolerance)
 
 
 @both_devices
@@ -146,7 +154,9 @@ A, B = pair(2, 4, 3)
         (A, 2.0, {}, ValueError, r"shapes \(2, 3\) and \(\): .* at least one axis"),
         (np.ones((2, 2, 3)), np.ones((5, 3, 4)), {}, ValueError, r"\(2, 2, 3\) and \(5, 3, 4\)"),
         (A, None, {}, TypeError, "b must be an array"),
-        (A, B.astype("c8"), {}, TypeError, "b must be .* not complex64"),
+        (A, B.astype("c8"), {"activation": "relu"}, TypeError, "'relu' needs real numbers"),
+        (A, B, {"bias": 1j}, TypeError, "bias is complex, but a and b are real"),
+        (A, B.astype(np.clongdouble), {}, TypeError, "b must have at most double precision"),
         (A, B, {"bias": np.ones(3)}, ValueError, r"bias of shape \(3,\) .* shape \(2, 4\)"),
         (A, B, {"bias": np.ones((2, 2, 4))}, ValueError, "bias of shape"),
         (A, B, {"activation": "tanh"}, ValueError, "activation must be None or one of"),
