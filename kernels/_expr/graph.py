@@ -35,7 +35,8 @@ ARITY = {
 }
 
 # Operations over a whole row, of two arguments each. Only kernels.reduction runs them.
-REDUCTIONS = ("reduce", "argmax", "argmin")
+PRODUCT_PARTS = ("product_real", "product_imaginary")  # of complex numbers, given their parts
+REDUCTIONS = ("reduce", "argmax", "argmin", *PRODUCT_PARTS)
 
 # What "reduce" can combine with: the table's associative and commutative operations, and
 # OPERATOR, a function that is supplied beside the program.
@@ -227,6 +228,11 @@ def reduce(x: Expr, combiner: str, identity: Real) -> Expr:
     if x.dtype in HALVES:
         return reduce(x.astype("float32"), combiner, identity).astype(x.dtype)
     return Expr("reduce", (x, constant(identity, x.dtype)), x.dtype, combiner)
+
+
+def complex_product(real: Expr, imaginary: Expr) -> list[Expr]:
+    """The parts of a row's product, from those of its elements. Only kernels.reduction runs it."""
+    return [Expr(op, (real, imaginary), real.dtype) for op in PRODUCT_PARTS]
 
 
 def first_extreme(op: str, x: Expr, index: Expr) -> Expr:

@@ -24,6 +24,7 @@ from .graph import (
     DTYPES,
     HALVES,
     OPERATOR,
+    PRODUCT_PARTS,
     REDUCTIONS,
     Expr,
     constant,
@@ -210,6 +211,8 @@ def _is_well_typed(step: Instruction, args: list[str]) -> bool:
         return False
     if op == "position":
         return not args and dtype in ("int32", "int64")
+    if op in PRODUCT_PARTS:
+        return args == [dtype, dtype] and is_float(dtype)
     if op in REDUCTIONS:
         return args[1:] == [dtype] and dtype in ("int32", "int64")
     if op not in ARITY:

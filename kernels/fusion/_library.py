@@ -71,12 +71,14 @@ def _accumulating(name: str) -> Callable[..., Node]:
     def run(
         a: Node, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
     ) -> Node:
+        if name.startswith("nan") and dtype is not None and not is_float(np.dtype(dtype).name):
+            raise untraceable(f"np.{name} with dtype={np.dtype(dtype)}", "convert its result")
         return _node(name, _recipe(name, a, axis, keepdims=keepdims), a, dtype=dtype)
 
     return run
 
 
-def _spread(name: str, build: Build) -> Callable[..., Node]:
+def _spread(name: str) -> Callable[..., Node]:
     def run(
         a: Node,
         axis: Axes = None,
@@ -85,14 +87,9 @@ def _spread(name: str, build: Build) -> Callable[..., Node]:
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Node:
-        recipe = _recipe("var", a, axis, keepdims=keepdims, ddof=ddof)
-        return _node(name, recipe._replace(build=build), a, dtype=dtype)
+        return _node(name, _recipe(name, a, axis, keepdims=keepdims, ddof=ddof), a, dtype=dtype)
 
     return run
-
-
-def _deviation(x: Expr, count: Expr, divisor: Expr) -> Expr:
-    return operate("sqrt", programs.variance(x, count, divisor))
 
 
 _NORMS: dict[float, Build] = {
@@ -129,21 +126,20 @@ def reduce_with(
 def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Axes = 0, **options: Any) -> Node:
     """`ufunc.reduce`."""
     same = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+    same |= {np.fmax: np.nanmax, np.fmin: np.nanmin}
     if ufunc in same:
         return FUNCTIONS[same[ufunc]](a, axis, **options)
+    if ufunc is np.logaddexp and is_float(a.dtype.name):
+        return LIBRARY["logsumexp"](a, axis, **options)
     is_known = ufunc.__name__ in COMBINERS and getattr(np, ufunc.__name__) is ufunc
     if not is_known or ufunc.identity is None or options.pop("dtype", None) is not None:
         raise untraceable(f"{ufunc.__name__}.reduce", "use kernels.reduce, with an identity")
     return reduce_with(a, ufunc, ufunc.identity, axis, **options)
 
 
-def _like_numpys(function: Any) -> Callable[..., Node]:
-    return lambda x, axis=None, **options: FUNCTIONS[function](array(x), axis, **options)
-
-
-def _exponential(name: str) -> Callable[..., Node]:
-    def run(x: Given, axis: Axes = -1) -> Node:
-        return _node(name, _recipe(name, x := array(x), axis), x)
+def _reducing(name: str) -> Callable[..., Node]:
+    def run(x: Given, axis: Axes = None, **options: Any) -> Node:
+        return _node(name, _recipe(name, x := array(x), axis, **options), x)
 
     return run
 
@@ -166,7 +162,7 @@ def rms_norm(x: Given, weight: Given | None = None, eps: float = 1e-6) -> Node:
 def product(a: Given, b: Given) -> Node:
     """`a @ b`."""
     a, b = array(a), array(b)
-    total = variable(epilogue_for(True, a.dtype, b.dtype, None, None)[1])
+    total = variable(epilogue_for(a.dtype, b.dtype, None, None)[1])
     return make("matmul", a, b, program=Program.of([total], [total]), tf32=False)
 
 
@@ -199,7 +195,7 @@ def matmul(
     bias = None if bias is None else operand(bias)
     kind = None if bias is None else kind_of(bias)
     kind = np.dtype(kind) if isinstance(kind, str) else kind
-    epilogue, dtype = epilogue_for(True, a.dtype, b.dtype, kind, activation)
+    epilogue, dtype = epilogue_for(a.dtype, b.dtype, kind, activation)
     operands = [] if bias is None else [scalar(bias, dtype) if is_scalar(bias) else bias]
     inputs = [variable(epilogue.inputs[0]), *(variable(node.dtype) for node in operands)]
     [result] = epilogue(*(x.astype(name) for x, name in zip(inputs, epilogue.inputs, strict=True)))
@@ -235,28 +231,27 @@ FUNCTIONS: dict[Any, Callable[..., Node]] = {
     np.sum: _accumulating("sum"),
     np.prod: _accumulating("prod"),
     np.mean: _accumulating("mean"),
-    np.var: _spread("var", programs.variance),
-    np.std: _spread("std", _deviation),
+    np.var: _spread("var"),
+    np.std: _spread("std"),
+    np.nansum: _accumulating("nansum"),
+    np.nanmean: _accumulating("nanmean"),
+    np.nanmax: _plain("nanmax"),
+    np.nanmin: _plain("nanmin"),
     **dict.fromkeys([np.max, np.amax], _plain("max")),
     **dict.fromkeys([np.min, np.amin], _plain("min")),
     np.ptp: _plain("ptp", "max", lambda x: programs.largest(x) - programs.smallest(x)),
     np.argmax: _plain("argmax"),
     np.argmin: _plain("argmin"),
-    np.any: _plain("any", "sum", lambda x: reduce(x.astype(bool), "logical_or", False)),
-    np.all: _plain("all", "sum", lambda x: reduce(x.astype(bool), "logical_and", True)),
+    np.any: _plain("any"),
+    np.all: _plain("all"),
     np.count_nonzero: _plain("count_nonzero", "sum", lambda x: programs.total(x.astype(bool))),
     np.linalg.norm: norm,
     np.dot: dot,
     np.outer: outer,
 }
 LIBRARY: dict[str, Callable[..., Node]] = {
-    **{
-        name: _like_numpys(getattr(np, name))
-        for name in ("sum", "prod", "mean", "var", "max", "min", "argmax", "argmin")
-    },
+    **{name: _reducing(name) for name in RULES},
     "reduce": reduce_with,
-    "softmax": _exponential("softmax"),
-    "log_softmax": _exponential("log_softmax"),
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
     "matmul": matmul,

@@ -20,7 +20,7 @@ from ._rules import RULES, Axes, dtype_name, rows_of
 
 _OPTIONS = {
     **dict.fromkeys(RULES, ("axis", "keepdims")),
-    "var": ("axis", "keepdims", "ddof"),
+    **dict.fromkeys(("var", "std"), ("axis", "keepdims", "ddof")),
     **dict.fromkeys(("softmax", "log_softmax"), ("axis",)),
     **dict.fromkeys(("layer_norm", "rms_norm"), ("eps",)),
 }
@@ -139,6 +139,23 @@ def var(
 
 
 @replayable
+def std(
+    x: Array,
+    axis: Axes = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """The square root of `var`, as `np.std`."""
+    if TRACE.get():
+        return traced(std, locals())
+    return _CALLS["std"]((axis, keepdims, ddof), out, stream, device, (x,))
+
+
+@replayable
 def max(
     x: Array,
     axis: Axes = None,
@@ -203,6 +220,118 @@ def argmin(
     if TRACE.get():
         return traced(argmin, locals())
     return _CALLS["argmin"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def any(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """Whether any element over the given axes is not zero, as `np.any`. NaN is not zero."""
+    if TRACE.get():
+        return traced(any, locals())
+    return _CALLS["any"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def all(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """Whether no element over the given axes is zero, as `np.all`."""
+    if TRACE.get():
+        return traced(all, locals())
+    return _CALLS["all"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def logsumexp(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`log(sum(exp(x)))` over the given axes, without overflow. No elements give -inf."""
+    if TRACE.get():
+        return traced(logsumexp, locals())
+    return _CALLS["logsumexp"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def nansum(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """The `sum` of the elements that are not NaN, as `np.nansum`."""
+    if TRACE.get():
+        return traced(nansum, locals())
+    return _CALLS["nansum"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def nanmean(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """The `mean` of the elements that are not NaN, as `np.nanmean`: NaN if there are none."""
+    if TRACE.get():
+        return traced(nanmean, locals())
+    return _CALLS["nanmean"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def nanmax(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """The largest value that is not NaN, as `np.nanmax`: NaN if there is none."""
+    if TRACE.get():
+        return traced(nanmax, locals())
+    return _CALLS["nanmax"]((axis, keepdims), out, stream, device, (x,))
+
+
+@replayable
+def nanmin(
+    x: Array,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Array = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """The smallest value that is not NaN, as `np.nanmin`: NaN if there is none."""
+    if TRACE.get():
+        return traced(nanmin, locals())
+    return _CALLS["nanmin"]((axis, keepdims), out, stream, device, (x,))
 
 
 @replayable

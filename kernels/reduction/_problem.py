@@ -15,16 +15,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._expr import REDUCTIONS, Expr, Program, constant, dtype_of, is_float, variable
+from .._expr import PRODUCT_PARTS, REDUCTIONS, Expr, Program, constant, dtype_of, is_float, variable
 
 EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
+COMPLEX_PRODUCT = "complex_multiply"
 
 # Operations that cost more than storing their result and loading it again.
 COSTLY = frozenset({"exp", "log", "tanh", "erf", "power", "sin", "cos", "expm1", "log1p"})
 
 
 class Reduction(NamedTuple):
-    """`op` is a combiner, "argmax" or "argmin". Those two keep a value and its index."""
+    """`op` is a combiner, or works on two values.
+
+    "argmax" and "argmin" keep a value and its index, and `COMPLEX_PRODUCT` a number's two parts.
+    """
 
     op: str
     dtypes: tuple[str, ...]
@@ -115,6 +119,13 @@ def _reductions(nodes: list[Expr]) -> tuple[list[Reduction], list[Expr], list[in
     found: dict[object, int] = {}
     for node in sorted(nodes, key=lambda node: node.op == "reduce"):
         x, second = node.args
+        if node.op in PRODUCT_PARTS:
+            first = found.setdefault((COMPLEX_PRODUCT, id(x), id(second)), len(terms))
+            if first == len(terms):
+                reductions.append(Reduction(COMPLEX_PRODUCT, (x.dtype, x.dtype), (1.0, 0.0)))
+                terms += [x, second]
+            found[id(node)] = first + PRODUCT_PARTS.index(node.op)
+            continue
         if node.op in EXTREMES:
             start = worst(EXTREMES[node.op], x.dtype)
             reductions.append(Reduction(node.op, (x.dtype, node.dtype), (start, 0)))

@@ -49,6 +49,14 @@ def smallest(x: Expr) -> Expr:
     return reduce(x, "minimum", worst("minimum", x.dtype))
 
 
+def any_true(x: Expr) -> Expr:
+    return reduce(x.astype(bool), "logical_or", False)
+
+
+def all_true(x: Expr) -> Expr:
+    return reduce(x.astype(bool), "logical_and", True)
+
+
 def index_of(op: str, x: Expr, long: bool = False) -> Expr:
     """`op` is "argmax" or "argmin". Indices take 32 bits on the way, unless rows are `long`."""
     return first_extreme(op, x, position("int64" if long else "int32")).astype(np.intp)
@@ -63,15 +71,40 @@ def _centred(x: Expr, count: Expr) -> tuple[Expr, Expr, Expr]:
 
     Near 10**4 a float32 mean is only good to 10**-3. The second pass recovers the rest.
     """
-    deviation = _working(x) - average(_working(x), count)
-    drift, squares = total(deviation), total(deviation * deviation)
+    offset = _working(x) - average(_working(x), count)
+    drift, squares = total(offset), total(offset * offset)
     corrected = squares - drift * (drift / count)
     squares = where(squares < math.inf, where(corrected > 0, corrected, 0), squares)
-    return deviation, drift / count, squares
+    return offset, drift / count, squares
 
 
 def variance(x: Expr, count: Expr, divisor: Expr) -> Expr:
     return _like(_centred(x, count)[2] / divisor, x)
+
+
+def deviation(x: Expr, count: Expr, divisor: Expr) -> Expr:
+    return _like(sqrt(_centred(x, count)[2] / divisor), x)
+
+
+def nan_total(x: Expr) -> Expr:
+    return total(where(x == x, x, 0) if is_float(x.dtype) else x)
+
+
+def _average_where(is_counted: Expr, x: Expr) -> Expr:
+    y = _working(x)
+    return _like(total(where(is_counted, y, 0)) / total(is_counted.astype(y.dtype)), x)
+
+
+def nan_average(x: Expr) -> Expr:
+    return _average_where(x == x, x)
+
+
+def nan_largest(x: Expr) -> Expr:
+    return reduce(x, "fmax", math.nan) if is_float(x.dtype) else largest(x)
+
+
+def nan_smallest(x: Expr) -> Expr:
+    return reduce(x, "fmin", math.nan) if is_float(x.dtype) else smallest(x)
 
 
 def complex_total(real: Expr, imaginary: Expr) -> list[Expr]:
@@ -84,6 +117,30 @@ def complex_average(real: Expr, imaginary: Expr, count: Expr) -> list[Expr]:
 
 def complex_variance(real: Expr, imaginary: Expr, count: Expr, divisor: Expr) -> Expr:
     return (_centred(real, count)[2] + _centred(imaginary, count)[2]) / divisor
+
+
+def complex_deviation(real: Expr, imaginary: Expr, count: Expr, divisor: Expr) -> Expr:
+    return sqrt(complex_variance(real, imaginary, count, divisor))
+
+
+def _is_number(real: Expr, imaginary: Expr) -> Expr:
+    return (real == real) & (imaginary == imaginary)
+
+
+def complex_nan_total(*parts: Expr) -> list[Expr]:
+    return [total(where(_is_number(*parts), part, 0)) for part in parts]
+
+
+def complex_nan_average(*parts: Expr) -> list[Expr]:
+    return [_average_where(_is_number(*parts), part) for part in parts]
+
+
+def complex_any(real: Expr, imaginary: Expr) -> Expr:
+    return any_true((real != 0) | (imaginary != 0))
+
+
+def complex_all(real: Expr, imaginary: Expr) -> Expr:
+    return all_true((real != 0) | (imaginary != 0))
 
 
 def _shifted(x: Expr) -> Expr:
@@ -100,6 +157,12 @@ def log_softmax(x: Expr) -> Expr:
     return _like(shifted - log(total(exp(shifted))), x)
 
 
+def log_total_exp(x: Expr) -> Expr:
+    y = _working(x)
+    shift = where(abs(top := largest(y)) < math.inf, top, 0)  # inf - inf would be NaN
+    return _like(log(total(exp(y - shift))) + shift, x)
+
+
 def _affine(y: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
     if weight is None:
         return y if bias is None else y + bias.astype(y.dtype)
@@ -110,9 +173,9 @@ def _affine(y: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
 def layer_norm(
     x: Expr, count: Expr, eps: Expr, weight: Expr | None = None, bias: Expr | None = None
 ) -> Expr:
-    deviation, drift, squares = _centred(x, count)
+    offset, drift, squares = _centred(x, count)
     scale = 1 / sqrt(squares / count + eps)
-    return _like(_affine((deviation - drift) * scale, weight, bias), x)
+    return _like(_affine((offset - drift) * scale, weight, bias), x)
 
 
 def rms_norm(x: Expr, count: Expr, eps: Expr, weight: Expr | None = None) -> Expr:

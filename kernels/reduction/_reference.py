@@ -15,6 +15,10 @@ def _log_softmax(x: np.ndarray, axis: Axes = -1) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def _logsumexp(x: np.ndarray, axis: Axes = None, keepdims: bool = False) -> np.ndarray:
+    return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+
+
 def _normalised_axes(*parameters: np.ndarray | None) -> Axes:
     return tuple(range(-max(1, *(0 if each is None else each.ndim for each in parameters)), 0))
 
@@ -38,6 +42,7 @@ def _layer_norm(
 _NOT_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "softmax": lambda x, axis=-1: np.exp(_log_softmax(x, axis)),
     "log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
 }

@@ -1,7 +1,8 @@
 """Runs any row program. The public functions come here, and so can fused code.
 
-A row program is a `kernels._expr.Program` that may hold `reduce`, `first_extreme` and `position`.
-All its reductions run over the same axes, and their results broadcast back over the row:
+A row program is a `kernels._expr.Program` that may hold `reduce`, `first_extreme`,
+`complex_product` and `position`. All its reductions run over the same axes, and their results
+broadcast back over the row:
 
     x, mask = variable("float32"), variable("float32")
     shifted = x + mask - reduce(x + mask, "maximum", -np.inf)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from .._expr import DTYPES, Program, dtype_of, variable
+from .._expr import DTYPES, Program, complex_product, dtype_of, variable
 from .._operands import order_of
 from . import _programs as programs
 
@@ -115,6 +115,12 @@ _FOR_COMPLEX: dict[Build, Build] = {
     programs.total: programs.complex_total,
     programs.average: programs.complex_average,
     programs.variance: programs.complex_variance,
+    programs.deviation: programs.complex_deviation,
+    programs.product: complex_product,
+    programs.nan_total: programs.complex_nan_total,
+    programs.nan_average: programs.complex_nan_average,
+    programs.any_true: programs.complex_any,
+    programs.all_true: programs.complex_all,
 }
 
 
@@ -156,15 +162,19 @@ def _mean(x: Shaped, axis: Axes = None, keepdims: bool = False) -> Recipe:
     return Recipe(rows, programs.average, (rows.length,), warning)
 
 
-def _variance(x: Shaped, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Recipe:
+def _nan_mean(x: Shaped, axis: Axes = None, keepdims: bool = False) -> Recipe:
+    return _mean(x, axis, keepdims)._replace(build=programs.nan_average, numbers=())
+
+
+def _spread(
+    build: Build, x: Shaped, axis: Axes = None, keepdims: bool = False, ddof: float = 0
+) -> Recipe:
     rows = rows_of(x, axis, "kept" if keepdims else "dropped")
     # A NumPy scalar would subtract in its own dtype, which may be too narrow for the length.
     divisor = rows.length - (float(ddof) if isinstance(_real("ddof", ddof), np.generic) else ddof)
     if divisor <= 0:
-        return Recipe(
-            rows, programs.variance, (rows.length, 0), "Degrees of freedom <= 0 for slice"
-        )
-    return Recipe(rows, programs.variance, (rows.length, divisor))
+        return Recipe(rows, build, (rows.length, 0), "Degrees of freedom <= 0 for slice")
+    return Recipe(rows, build, (rows.length, divisor))
 
 
 def _extreme(
@@ -214,7 +224,15 @@ RULES: dict[str, Callable[..., Recipe]] = {
     "sum": partial(_plain, programs.total),
     "prod": partial(_plain, programs.product),
     "mean": _mean,
-    "var": _variance,
+    "var": partial(_spread, programs.variance),
+    "std": partial(_spread, programs.deviation),
+    "any": partial(_plain, programs.any_true),
+    "all": partial(_plain, programs.all_true),
+    "logsumexp": partial(_plain, programs.log_total_exp),
+    "nansum": partial(_plain, programs.nan_total),
+    "nanmean": _nan_mean,
+    "nanmax": partial(_extreme, "fmax", programs.nan_largest),
+    "nanmin": partial(_extreme, "fmin", programs.nan_smallest),
     "max": partial(_extreme, "maximum", programs.largest),
     "min": partial(_extreme, "minimum", programs.smallest),
     "argmax": partial(_position, "argmax"),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._codegen.staging import ConstantType
-from .._expr import Expr, Program, dtype_of, reduce, variable
+from .._expr import PRODUCT_PARTS, Expr, Program, complex_product, dtype_of, reduce, variable
 from ._problem import EXTREMES, JointAxis, RowGraph, RowProblem, worst
 
 SCRATCH_ALIGNMENT = 16
@@ -148,7 +148,7 @@ class _Splitter:
                 for term, slot in zip(terms, slots, strict=True):
                     partials.append(self._fresh(term, self.parts))
                     received.append(partials[-1]._replace(value=slot))
-                args = slots if node.op in EXTREMES else [slots[0], node.args[1]]
+                args = [slots[0], node.args[1]] if node.op == "reduce" else slots
                 merged.append(Expr(node.op, tuple(args), node.dtype, node.detail))
             tasks.append(self._task(inputs, partials))
             if nodes is graph.rounds[-1] and not graph.full:
@@ -166,7 +166,9 @@ class _Splitter:
 
     @staticmethod
     def _terms(node: Expr) -> list[Expr]:
-        """What a part hands on: the reduction itself, after the extreme if that is an index."""
+        """What a part hands on: the reduction itself, with any other value that merging needs."""
+        if node.op in PRODUCT_PARTS:
+            return complex_product(*node.args)
         if node.op not in EXTREMES:
             return [node]
         x, combiner = node.args[0], EXTREMES[node.op]

@@ -28,7 +28,7 @@ from .._codegen.internals import TargetContext, from_dtype
 from .._codegen.staging import wrap
 from .._codegen.values import as_value, builder, spread
 from .._expr import OPERATIONS, OPERATOR, evaluate
-from ._problem import EXTREMES, JointAxis, Reduction, Stage, stages_of
+from ._problem import COMPLEX_PRODUCT, EXTREMES, JointAxis, Reduction, Stage, stages_of
 from ._schedule import RowSpec
 
 State = list[Value]  # the partial results of one stage's reductions
@@ -113,6 +113,8 @@ class Accumulator:
         for reduction, x, y in zip(self._reductions, self._split(a), self._split(b), strict=True):
             if reduction.op.startswith("arg"):
                 state += _first_extreme(reduction.op, x, y, ordered)
+            elif reduction.op == COMPLEX_PRODUCT:
+                state += [x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]]
             elif len(x) == 2:
                 state += _two_sum(x, y)
             elif reduction.op in EXTREMES.values() and x[0].dtype.kind == "f" and not on_cuda():

@@ -43,6 +43,8 @@ LINES = """
     x.mean(1), h.mean(), i.mean(0), x.mean(0, dtype="f8"), x.var(1, ddof=1), x.std(ddof=n), u.std(0)
     odd.max(), np.amin(x, 1), np.ptp(x, 0), x.argmax(), x.T.argmin(), odd.argmax(), i.argmin(0)
     (x > 0).any(1), np.all(u, keepdims=True), np.count_nonzero(i > 0, axis=1), (x > 0).sum(n - 1)
+    np.nansum(odd[::4]), np.nanmean(odd[::4], dtype="f8"), np.nanmax(odd), np.nanmin(i, 0)
+    np.fmax.reduce(odd), np.fmin.reduce(x, 1), np.logaddexp.reduce(x, 1), np.nanmean(u, 1)
     np.add.reduce(x), np.maximum.reduce(x, axis=None), np.logical_xor.reduce(x > 0, 1)
     np.bitwise_and.reduce(u, keepdims=True), np.multiply.reduce(x, 2, dtype=float)
     np.linalg.norm(x), np.linalg.norm(m, "fro"), np.linalg.norm(i, 1, 0), np.linalg.norm(v, np.inf)
@@ -62,6 +64,8 @@ LINES = """
     {"a": x + 1, "b": [x + 1, None, "text"]}
     kernels.sum(x, (0, 1)), kernels.prod(x * 2, 1), kernels.mean(u), kernels.var(x, 1, ddof=1)
     kernels.max(x=x, keepdims=True), kernels.argmin(x, (0, 2)), kernels.reduce(x, np.hypot, 0, 1)
+    kernels.std(x, 1, ddof=n), kernels.any(x > 1, 0), kernels.all(u), kernels.logsumexp(x * s, 1)
+    kernels.nansum(x, 0), kernels.nanmean(x), kernels.nanmax(odd), kernels.nanmin(x, keepdims=True)
     kernels.softmax(x, 1), kernels.log_softmax(x * s), kernels.softmax(TABLE) + x
     kernels.layer_norm(x, v, v * 2, s), kernels.layer_norm(x, bias=TABLE), kernels.rms_norm(h)
     kernels.matmul(x, m, bias=s, activation="silu") * 2, kernels.matmul(i, i.T, bias=m[0])

@@ -90,15 +90,15 @@ def check(name, device, *args, only=None, **options):
         expected = reference(name, *args, **options)
         dtype = x.dtype if is_float(x) and is_float(expected) else expected.dtype
         rtol, atol = 8 * EPSILON.get(dtype.name, 0), 0
-        if name in ("sum", "mean"):
+        if name.removeprefix("nan") in ("sum", "mean"):
             # Cancellation leaves an error in proportion to the terms, not to the result.
             scale = np.nan_to_num(abs(x.astype(float)), posinf=0)
             atol = min(rtol, 2.0**-20) / 4 * reference(name, scale, *args[1:], **options)
         elif name == "prod":
             rtol *= max(1, (x.size / expected.size) ** 0.5)
-        elif name in ("max", "min"):
+        elif name.removeprefix("nan") in ("max", "min"):
             rtol = 0
-        elif name.endswith(("softmax", "norm")):
+        elif name.endswith(("softmax", "norm", "logsumexp")):
             atol = rtol * (1e-3 if name == "softmax" else 1)
     ran = set()
     function = getattr(kernels, name)

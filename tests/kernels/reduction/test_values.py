@@ -176,11 +176,67 @@ def test_dtypes(device, name, dtype):
 
 
 @cuda_in_the_sweep
-@pytest.mark.parametrize("name", ["sum", pytest.param("mean", marks=sweep), "var"])
+@pytest.mark.parametrize(
+    "name", ["sum", "var", *map(swept, ["mean", "std", "nansum", "nanmean", "any", "all"])]
+)
 def test_complex_numbers(device, name):
     x = random((3, 4)).view(np.complex64) + 5
+    if name not in ("sum", "mean", "var", "std"):
+        x[0], x[1] = [complex(1, np.nan), 2j], 0
     for _, result in every_result(getattr(kernels, name), device, x, 1):
         np.testing.assert_allclose(result, getattr(np, name)(x, 1), 1e-6, strict=True)
+
+
+def layouts_in_turn(*names):
+    """Each name on both devices. The first layout of the first name is not in the sweep."""
+    return pytest.mark.parametrize(
+        ("device", "name", "shape", "axis"),
+        [
+            pytest.param(device, name, *layout, marks=[sweep] * bool(row + column + turn))
+            for row, name in enumerate(names)
+            for turn, device in enumerate(["cpu", "cuda"])
+            for column, layout in enumerate([ALONG, IN_PARTS, ACROSS])
+            if len(names) == 1 or column == (row + turn) % 3
+        ],
+    )
+
+
+@layouts_in_turn("prod")
+def test_complex_products_of_units_are_exact(device, name, shape, axis):
+    x = np.array([1, 1j, -1, -1j], np.complex64)[random(shape, np.uint8) % 4]
+    np.moveaxis(x, axis, -1)[:, [3, -1]] = 2 + 3j, 1 - 5j
+    for choice, result in every_result(kernels.prod, device, x, axis):
+        np.testing.assert_array_equal(result, x.prod(axis), str(choice), strict=True)
+
+
+@layouts_in_turn("nanmean", "nanmax", "nansum", "nanmin")
+def test_nan_is_left_out(device, name, shape, axis):
+    x, rows = rows_along(shape, axis)
+    rows[0, -1] = rows[1, :-1] = rows[2] = rows[3, ::3] = rows[4, 0] = np.nan
+    rows[4, 1:], rows[5, 7] = -np.inf, np.inf
+    check(name, device, x, axis=axis)
+
+
+@layouts_in_turn("logsumexp")
+def test_logsumexp_of_huge_and_infinite_values(device, name, shape, axis):
+    x, rows = rows_along(shape, axis)
+    rows[0] += 1e4
+    rows[1, :-3] = rows[2] = -np.inf
+    rows[3, 9], rows[4, 9] = np.inf, np.nan
+    check(name, device, x, axis=axis)
+
+
+@layouts_in_turn("any", "all")
+def test_one_element_decides_any_and_all(device, name, shape, axis):
+    x, rows = rows_along(shape, axis)
+    rows[:4] = 0 if name == "any" else np.nan
+    rows[0, 0] = rows[1, -1] = rows[2, 67] = np.nan if name == "any" else -0.0
+    check(name, device, x, axis=axis)
+
+
+@cuda_in_the_sweep
+def test_std_is_right_where_the_variance_overflows_its_dtype(device):
+    check("std", device, random((6, 300), np.float16) * np.float16(1000), axis=1, ddof=1)
 
 
 def outcome(function, *args, **options):
@@ -201,6 +257,16 @@ def test_empty_input_does_what_numpy_does(device, name):
         x = np.empty(shape, np.float32)
         expected = outcome(getattr(np, name), x, axis)
         assert outcome(getattr(kernels, name), x, axis, device=device) == expected
+
+
+@sweep
+@pytest.mark.filterwarnings("ignore:Mean of empty|Degrees of freedom")
+def test_the_other_reductions_of_nothing():
+    x = np.empty((2, 0), np.float32)
+    for name in ("std", "any", "all", "logsumexp", "nansum", "nanmean"):
+        check(name, "cpu", x, axis=1)
+    for name in ("nanmin", "nanmax"):
+        assert outcome(getattr(kernels, name), x, 1) == outcome(getattr(np, name), x, 1)
 
 
 @both_devices
