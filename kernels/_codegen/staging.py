@@ -178,11 +178,15 @@ def _emit(
     kinds: Sequence[types.Type],
     values: Sequence[ir.Value],
 ) -> tuple[types.Type, ir.Value]:
-    with emitting(into):
-        arguments = [unwrap(context, *pair) for pair in zip(kinds, values, strict=True)]
-        if kinds and isinstance(kinds[-1], types.StarArgTuple | types.StarArgUniTuple):
-            arguments.extend(arguments.pop())
-        return wrap(context, function(*arguments))
+    try:
+        with emitting(into):
+            arguments = [unwrap(context, *pair) for pair in zip(kinds, values, strict=True)]
+            if kinds and isinstance(kinds[-1], types.StarArgTuple | types.StarArgUniTuple):
+                arguments.extend(arguments.pop())
+            return wrap(context, function(*arguments))
+    except (TypeError, ValueError, IndexError) as error:
+        frame = inspect.trace(0)[-1]
+        raise TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
 
 
 @lru_cache(maxsize=4096)
@@ -192,14 +196,10 @@ def _result_type(function: Callable[..., Any], kinds: tuple[types.Type, ...]) ->
     signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(kind) for kind in kinds])
     draft = ir.Function(ir.Module(), signature, "draft")
     into = ir.IRBuilder(draft.append_basic_block())
-    try:
-        # CUDA kernels get here too. If the CPU's context loads its registries while the target is
-        # CUDA, Numba drops the CPU's overloads for good, and `np.empty` no longer compiles.
-        with target_override("cpu"):
-            return _emit(function, context, into, kinds, draft.args)[0]
-    except (TypeError, ValueError, IndexError) as error:
-        frame = inspect.trace(0)[-1]
-        raise TypingError(f"{error} ({frame.filename}:{frame.lineno})") from error
+    # CUDA kernels get here too. If the CPU's context loads its registries while the target is
+    # CUDA, Numba drops the CPU's overloads for good, and `np.empty` no longer compiles.
+    with target_override("cpu"):
+        return _emit(function, context, into, kinds, draft.args)[0]
 
 
 def _register(
@@ -233,8 +233,11 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
     It may call any Python, other staged functions included, and returns None, a number, a Value,
     a PointerValue or nested lists of them, which the kernel sees as tuples. Branch and loop on
     run-time values in the kernel, or here with `where`, `when` and `loop`.
+
+    It is run twice, first to learn the type of its result, unless it is declared `-> None`.
     """
     parameters = inspect.signature(function)
+    gives_nothing = parameters.return_annotation in (None, "None")
 
     def typer(
         _: object, args: Sequence[types.Type], keywords: dict[str, types.Type]
@@ -247,17 +250,15 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
             lambda index, parameter, default: types.Omitted(default),
             lambda index, parameter, rest: types.StarArgTuple(rest),
         )
-        return _result_type(function, tuple(kinds))(*kinds).replace(pysig=parameters)
+        result = types.none if gives_nothing else _result_type(function, tuple(kinds))
+        return result(*kinds).replace(pysig=parameters)
 
     _register(function, typer, (types.VarArg(types.Any),))
     return function
 
 
 def statement(function: Callable[..., None]) -> Any:
-    """Like `staged`, for a function that returns nothing and takes Numba's context first.
-
-    It is emitted once, where `staged` emits a draft to learn the result's type.
-    """
+    """Like `staged`, for a function that returns nothing and takes Numba's context first."""
 
     @intrinsic
     def call(typing_context: TypingContext, *arguments: types.Type) -> Typed:
