@@ -19,6 +19,7 @@ from ._gpu import (
     on_device,
     ordered,
 )
+from ._race.ahead import compiling_ahead
 
 __all__ = [
     "PER_THREAD_STREAM",
@@ -31,6 +32,7 @@ __all__ = [
     "capture_of",
     "choose_stream",
     "common_device",
+    "compiling_ahead",
     "current_device",
     "dense_strides",
     "despite_capture",

@@ -1,12 +1,10 @@
-"""Tells a listener of code that is neither in memory nor stored, before it is compiled."""
+"""Lets a caller hear of code that is neither in memory nor stored, before it is compiled."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import contextvars
 import functools
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,35 +24,37 @@ class Unbuilt(NamedTuple):
     operands: Meta
     digest: str | None
 
+    def build(self) -> Compiled:
+        with handled_by(None):
+            return self.target.compile(self.constants, self.operands)
+
 
 class _Missing(Exception):
     """Carries a digest out of the compiler's lock."""
 
 
-Hearer = Callable[[Unbuilt], None]
-
-hearer: contextvars.ContextVar[Hearer | None] = contextvars.ContextVar("hearer", default=None)
-recent_seconds: collections.deque[float] = collections.deque(maxlen=4)  # Of those it heard of.
+Handler = Callable[[Unbuilt], Compiled]
+handler: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("handler", default=None)
 
 
 @contextlib.contextmanager
-def heard_by(function: Hearer | None) -> Iterator[None]:
-    """Call `function` before each compilation in the block. It may raise, to prevent that."""
-    outer = hearer.set(function)
+def handled_by(function: Handler | None) -> Iterator[None]:
+    """Leave each compilation in the block to `function`, which builds it or raises."""
+    outer = handler.set(function)
     try:
         yield
     finally:
-        hearer.reset(outer)
+        handler.reset(outer)
 
 
 def check(digest: str | None) -> None:
     """For a `reported` method to call once it knows that the code is not in memory."""
-    if hearer.get() and not (digest and code.load(digest)):
+    if handler.get() and not (digest and code.load(digest)):
         raise _Missing(digest)
 
 
 def reported(compile: Compile[T]) -> Compile[T]:
-    """Decorates `Target.compile`."""
+    """Decorates `Target.compile`, whose two arguments must be all that another process needs."""
 
     @functools.wraps(compile)
     def wrapper(target: T, constants: Mapping[str, Any], operands: Meta) -> Compiled:
@@ -62,12 +62,6 @@ def reported(compile: Compile[T]) -> Compile[T]:
             return compile(target, constants, operands)
         except _Missing as missing:
             unbuilt = Unbuilt(target, constants, operands, missing.args[0])
-        if hear := hearer.get():
-            hear(unbuilt)
-        with heard_by(None):
-            began = time.thread_time()
-            compiled = compile(target, constants, operands)
-            recent_seconds.append(time.thread_time() - began)
-        return compiled
+        return (handler.get() or Unbuilt.build)(unbuilt)
 
     return wrapper

@@ -85,13 +85,19 @@ def outline(value: Any, fill: Callable[[object, View], Fill] = lambda *array: "r
     return mapped(value, outlined)
 
 
-def make(value: Any) -> Any:
-    """`value` with an array in place of each outline. Those that overlapped do so again."""
+def make(value: Any, uses_gpu: bool = True) -> Any:
+    """`value` with an array in place of each outline. Those that overlapped do so again.
+
+    Unless it `uses_gpu`, a GPU's arrays have no memory behind them, and serve only to compile for.
+    """
     outlines = [leaf for leaf in leaves(value) if isinstance(leaf, ArrayOutline)]
     arrays: dict[ArrayOutline, Any] = {}
     random = np.random.default_rng(0)
     for buffer, gpu in dict.fromkeys((each.buffer, each.gpu) for each in outlines):
         sharing = [each for each in outlines if (each.buffer, each.gpu) == (buffer, gpu)]
+        if gpu is not None and not uses_gpu:
+            arrays.update((each, _without_memory(each)) for each in sharing)
+            continue
         with on_gpu(gpu):
             arrays.update(zip(sharing, _in_one_buffer(sharing, random), strict=True))
 
@@ -137,6 +143,11 @@ def _gpu_count() -> int:
     except ImportError:
         return 0
     return len(cuda.gpus) if cuda.is_available() else 0
+
+
+def _without_memory(array: ArrayOutline) -> DeviceView:
+    layout = array.shape, array.strides, array.dtype
+    return DeviceView(_ALIGNMENT + array.offset, *layout, None, array.readonly, device=array.gpu)
 
 
 def _in_one_buffer(outlines: Sequence[ArrayOutline], random: np.random.Generator) -> list[Any]:

@@ -47,9 +47,13 @@ class Unportable(Exception):
 
 
 class Worker:
-    """Starts when it is first needed, and again after it dies. One call runs at a time."""
+    """Starts when it is first needed, and again after it dies. One call runs at a time.
 
-    def __init__(self) -> None:
+    What it prints goes to standard error, or nowhere if it `is_quiet`.
+    """
+
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
         self._child: _Child | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -62,7 +66,7 @@ class Worker:
             try:
                 if self._child is None or self._child.process.poll() is not None:
                     self._stop()
-                    self._child = _Child()
+                    self._child = _Child(self._is_quiet)
                 with contextlib.suppress(OSError):  # If it has died, waiting will say so.
                     self._child.calls.send_bytes(request)
                 reply = self._wait(self._child, timeout, time.monotonic() + seconds)
@@ -121,15 +125,19 @@ class _Child:
     writing one wakes no thread while a config is timed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_quiet: bool) -> None:
         (self.calls, calls), (self.notes, notes) = Pipe(), Pipe(duplex=False)
         with calls, notes:
             handles = [calls.fileno(), notes.fileno()]
             paths = map(os.path.abspath, sys.path)
             command = [sys.executable, "-c", _START, *map(str, handles), *paths]
-            # What the functions print goes to standard error.
+            output = subprocess.DEVNULL if is_quiet else 2
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=2, **_inheriting(handles)
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                **_inheriting(handles),
             )
 
     def kill(self) -> None:
@@ -150,6 +158,12 @@ def _inheriting(handles: list[int]) -> dict[str, Any]:
 
 def _ending(status: int) -> str:
     return (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
+
+
+def can_start_workers() -> bool:
+    """False in a worker, and where `sys.executable` is a program that only embeds Python."""
+    is_python = os.path.basename(sys.executable or "").lower().startswith("python")
+    return is_python and _notes is None and not getattr(sys, "frozen", False)
 
 
 def note(text: str) -> None:

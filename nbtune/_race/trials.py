@@ -24,6 +24,7 @@ from .._store import locks
 from .._store.records import Record, Result
 from .._tables import printable
 from .._tuning_state import TuningState, Work, failure
+from .ahead import building
 from .check import Verifier, tolerances
 from .runs import TrialRunner, is_out_of_memory, is_refusal, users_timer
 from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
@@ -90,10 +91,12 @@ class TrialBatch:
 
     def _build(self, entries: Sequence[Entry]) -> dict[Entry, Compiled]:
         builds = {}
-        for done, entry in enumerate(entries):
-            self._progress.show("compiling", done / len(entries))
-            if built := self._attempt(entry, functools.partial(entry.build, self._call), "build"):
-                builds[entry] = built
+        with building(entries, self._call):
+            for done, entry in enumerate(entries):
+                self._progress.show("compiling", done / len(entries))
+                build = functools.partial(entry.build, self._call)
+                if built := self._attempt(entry, build, "build"):
+                    builds[entry] = built
         for entry in builds:  # A second loop, so that linking overlaps compiling.
             self._attempt(entry, functools.partial(entry.prepare, self._call), "build")
         return {entry: builds[entry] for entry in self._standing(builds)}
