@@ -6,6 +6,7 @@
 from ._arrays import DeviceView, Layout, address, dense_strides, extent, view_of
 from ._backends.binding import Binding
 from ._backends.native import functions as _functions
+from ._dynamo import hide_from_dynamo
 from ._errors import warn
 from ._gpu import (
     PER_THREAD_STREAM,
@@ -37,6 +38,7 @@ __all__ = [
     "dense_strides",
     "despite_capture",
     "extent",
+    "hide_from_dynamo",
     "on_device",
     "ordered",
     "signature",
