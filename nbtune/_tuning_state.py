@@ -131,8 +131,7 @@ class TuningState:
             else:
                 key[part] = key_value(operands[part])
         key |= {name: frozen(call.arguments[name], name) for name in self.spec.constexprs}
-        if call.geometry.fixed_block:
-            key["[block]"] = call.geometry.fixed_block
+        key |= self.spec.implied_key(call)
         return {name: plain(value) for name, value in key.items()}
 
     @functools.cached_property
@@ -259,7 +258,7 @@ class TuningState:
         wanted: list[Entry] = []
         ruled_out: list[Result] = []
         for candidate in self.spec.candidates:
-            entries = list(candidate.entries())
+            entries = list(candidate.entries_for(self.call))
             if all(entry.result.id in settled for entry in entries):
                 continue
             legal = [entry for entry in entries if self.is_legal(entry)]

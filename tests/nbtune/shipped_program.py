@@ -1,4 +1,4 @@
-"""A program to ship: `python FILE cpu|cuda [library]` checks its results and counts compilations."""
+"""A program to ship: `python FILE cpu|cuda [library]` checks results and lists compilations."""
 
 import json
 import sys
