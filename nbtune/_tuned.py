@@ -23,11 +23,11 @@ from ._dynamo import hide_from_dynamo
 from ._errors import Refused, TuningError, is_declining
 from ._explanation import Explanation, explain
 from ._gpu import common_device, current_device, has_several_devices, on_device
-from ._lookup import check_block, first_valid, raced_plan, stored_plan
+from ._lookup import check_block, first_valid, only_plan, raced_plan, stored_plan
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
 from ._settings import current_settings, token
-from ._source.checksum import checksum
+from ._source.checksum import KernelChecksum, Versions
 from ._spec import KernelSpec, check_names
 from ._store.store import Store, forget_unsaved, matches
 from ._tuning_state import TuningState, log
@@ -75,7 +75,7 @@ class Tuned:
         while plan is None or (result := plan.launch(call, memory)) is UNABLE:
             with binding.suspended(), self._hinting(call):
                 if not (state := self._tuning_state(call) if self._races else None):
-                    plan = LaunchPlan(list(self._spec.entries()), "its only config")
+                    plan = only_plan(self._spec)
                 elif recorder := state.settings._recorder:
                     plan = recorder.plan_for(self, state, first_valid(state), memory)
                 else:
@@ -165,13 +165,18 @@ class Tuned:
     def _checksummed(self) -> tuple[Any, ...]:
         """What decides the result, apart from the configs."""
         return tuple(
-            (c.name, c.target.function, c.target.versions(), tuple(sorted(c.heuristics.items())))
+            (
+                c.name,
+                c.target.function,
+                Versions(c.target.versions()),
+                tuple(sorted(c.heuristics.items())),
+            )
             for c in sorted(self._candidates, key=lambda candidate: candidate.name or "")
         )
 
     @functools.cached_property
     def _checksum(self) -> str:
-        return checksum(self, compiled=False)[:32]
+        return KernelChecksum.of(self)
 
     def _tuning_state(self, call: Call) -> TuningState:
         return TuningState(self._spec, self._checksum, call)

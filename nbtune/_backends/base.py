@@ -39,6 +39,7 @@ class Compiled(abc.ABC):
     """
 
     access: Access | None = None  # None where the code cannot be read: it may do anything.
+    digest: str | None = None  # What its code is stored under.
     not_stored: str | None = None  # Why each process has to compile it again.
 
     @abc.abstractmethod
@@ -96,9 +97,9 @@ class Target(abc.ABC):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.python)
 
-    def versions(self) -> tuple[Any, ...]:
-        """The compilers and switches that decide what code the function becomes."""
-        return ()
+    def versions(self) -> dict[str, Any]:
+        """The compilers and switches that decide what code the function becomes. See `Versions`."""
+        return {}
 
     def machine(self, operands: Meta) -> Any:
         """What else the machine code depends on."""

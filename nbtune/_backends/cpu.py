@@ -15,6 +15,7 @@ from .. import _numba
 from .._arrays import DeviceView, is_numba_array
 from .._call import Meta, Placement
 from .._config import cdiv
+from .._source.checksum import Versions
 from .._store import code
 from . import access, native, packing
 from .base import Access, Compiled, Launch, PackedLaunch
@@ -24,9 +25,9 @@ register_jitable(cdiv)
 
 
 class CpuFunction(Jitted):
-    def versions(self) -> tuple[Any, ...]:
+    def versions(self) -> dict[str, Any]:
         parallel = self.function.targetoptions.get("parallel")
-        return *super().versions(), parallel and numba.config.NUMBA_NUM_THREADS
+        return super().versions() | {Versions.THREADS: parallel and numba.config.NUMBA_NUM_THREADS}
 
     def typeof(self, operand: Any) -> Any:
         if isinstance(operand, DeviceView) or is_numba_array(operand):

@@ -43,11 +43,11 @@ class CudaKernel(Jitted):
         refuse_device_function(dispatcher)
         super().__init__(dispatcher)
 
-    def versions(self) -> tuple[Any, ...]:
+    def versions(self) -> dict[str, Any]:
         packages = ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
         packages_12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
-        installed = tuple(map(installed_version, packages + packages_12))
-        return *super().versions(), installed, _numba_cuda.nvvm_version()
+        installed = {name: installed_version(name) for name in packages + packages_12}
+        return super().versions() | {"packages": installed, "NVVM": _numba_cuda.nvvm_version()}
 
     def typeof(self, operand: Any) -> Any:
         if isinstance(operand, DeviceView):

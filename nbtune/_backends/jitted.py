@@ -23,6 +23,7 @@ from .. import _numba
 from .._config import constant_key
 from .._errors import TuningError
 from .._gpu import current_device, on_device
+from .._source.checksum import Versions
 from .._source.folding import fold
 from .._source.inputs import Inputs
 from .._store import code
@@ -55,10 +56,14 @@ class Jitted(Target):
         self._built: dict[tuple[object, ...], Compiled] = {}
         self._parameters = tuple(self.signature().parameters.values())
 
-    def versions(self) -> tuple[Any, ...]:
+    def versions(self) -> dict[str, Any]:
         switches = ("OPT", "BOUNDSCHECK", "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")
-        config = tuple(repr(getattr(numba.config, name)) for name in switches)
-        return sys.version_info[:2], numba.__version__, installed_version("llvmlite"), config
+        return {
+            "Python": sys.version_info[:2],
+            "Numba": numba.__version__,
+            "llvmlite": installed_version("llvmlite"),
+            "switches": {f"NUMBA_{name}": repr(getattr(numba.config, name)) for name in switches},
+        }
 
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         if not has_small_stack() or _numba.is_compiling():
@@ -77,11 +82,13 @@ class Jitted(Target):
         types = self.argument_types(runtime, operands)
         names = tuple(p.name for p in runtime)
         machine = self.machine(operands)
+        # Parallel code asks for the count of threads when it runs.
+        versions = Versions(self.versions() | {Versions.THREADS: None}).values()
         with _numba.compiler_lock():
             inputs = Inputs(
                 function,
                 self.function,
-                facts=(self.versions(), machine, __version__, types),
+                facts=(versions, machine, __version__, types),
                 reason=self.never_stored or _unportable(names, types),
             )
             key = inputs.digest or (constant_key(tuple(constants.items())), machine), types
@@ -95,6 +102,7 @@ class Jitted(Target):
                     raise
                 finally:
                     inputs.compiled()
+                build.digest = inputs.digest
                 build.not_stored = inputs.reason or build.not_stored
                 self._built[key] = build
             return self._built[key]

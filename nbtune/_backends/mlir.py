@@ -24,9 +24,9 @@ class MlirKernel(Jitted):
             )
         super().__init__(dispatcher)
 
-    def versions(self) -> tuple[Any, ...]:
+    def versions(self) -> dict[str, Any]:
         packages = ("numba-cuda-mlir", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12")
-        return *super().versions(), tuple(map(installed_version, packages))
+        return super().versions() | {"packages": {n: installed_version(n) for n in packages}}
 
     def typeof(self, operand: Any) -> Any:
         from numba_cuda_mlir.descriptor import typeof
