@@ -69,10 +69,15 @@ def _resolves_late(library: Any) -> bool:
 
 def compile_or_rebuild(dispatcher: Dispatcher, signature: Any, state: Any) -> CompileResult:
     """Give `dispatcher` its first code: what `pickle_result` saved, or else new code."""
+    from llvmlite.binding import address_of_symbol, parse_bitcode
     from numba.core import caching, compiler
+    from numba.core.runtime import rtsys
 
     def rebuild(signature: Any, context: Any) -> CompileResult:
-        context.refresh()
+        outline = parse_bitcode(state[0][2][1])
+        rtsys.initialize(context)
+        if not all(address_of_symbol(symbol.name) for symbol in _needs(outline)):
+            context.refresh()  # 0.2 s of imports, of which some define symbols.
         return compiler.CompileResult._rebuild(context, *state)
 
     if state:
@@ -80,6 +85,12 @@ def compile_or_rebuild(dispatcher: Dispatcher, signature: Any, state: Any) -> Co
     dispatcher.compile(signature)
     dispatcher._cache = caching.NullCache()
     return next(iter(dispatcher.overloads.values()))
+
+
+def _needs(module: Any) -> list[Any]:
+    """The functions and variables that an LLVM module must be linked to."""
+    symbols = (*module.functions, *module.global_variables)
+    return [each for each in symbols if each.is_declaration and not each.name.startswith("llvm.")]
 
 
 def holds_addresses(result: CompileResult) -> bool:
@@ -91,9 +102,21 @@ def holds_addresses(result: CompileResult) -> bool:
 
 def pickle_result(result: CompileResult, *extras: object) -> bytes:
     """A pickle of (the state that `compile_or_rebuild` takes, *extras)."""
+    from llvmlite import binding, ir
     from numba.core import serialize
 
-    return serialize.dumps((result._reduce(), *extras))
+    (name, kind, (machine_code, _)), *rest = result._reduce()
+    module, outline = result.library._final_module, ir.Module()
+    # Numba keeps all the bitcode, to inline it into callers. There are none, so the names of what
+    # it defines and needs will do, which halves the file and is much quicker to load.
+    plain = ir.FunctionType(ir.VoidType(), [])
+    for function in module.functions:
+        if not function.is_declaration and function.linkage == binding.Linkage.external:
+            ir.IRBuilder(ir.Function(outline, plain, function.name).append_basic_block()).ret_void()
+    for symbol in _needs(module):
+        ir.Function(outline, plain, symbol.name)
+    library = name, kind, (machine_code, binding.parse_assembly(str(outline)).as_bitcode())
+    return serialize.dumps(((library, *rest), *extras))
 
 
 def copies_a_class(pickled: bytes) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from ._gpu import bindings, numba_cuda
@@ -66,6 +66,18 @@ def tuple_type(items: list[NumbaType], kind: type) -> NumbaType:
     from numba.cuda import types
 
     return types.BaseTuple.from_types(items, kind)
+
+
+def compile_without_context(capability: tuple[int, int]) -> None:
+    """Let this process compile and link for such a GPU, and nothing else, from now on.
+
+    Numba would make a context, which takes hundreds of megabytes of the GPU, to ask for its model.
+    """
+    from numba.cuda.cudadrv import devices
+
+    context = SimpleNamespace(device=SimpleNamespace(compute_capability=capability))
+    devices._runtime.get_or_create_context = lambda device: context
+    devices._DeviceContextManager.__exit__ = lambda *arguments: None
 
 
 def compile_kernel(function: FunctionType, types: tuple[NumbaType, ...], **options: Any) -> Kernel:

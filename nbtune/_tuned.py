@@ -26,6 +26,7 @@ from ._gpu import common_device, current_device, has_several_devices, on_device
 from ._lookup import check_block, first_valid, only_plan, raced_plan, stored_plan
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
+from ._race import ahead
 from ._settings import current_settings, token
 from ._source.checksum import KernelChecksum, Versions
 from ._spec import KernelSpec, check_names
@@ -72,6 +73,9 @@ class Tuned:
             with on_device(device):
                 return self._launch((key, device), call)
         plan = memory.plans.get(key)  # Memory,
+        if plan is None and ahead.is_rehearsing():
+            state = self._tuning_state(call) if self._races else None
+            return ahead.rehearse_call(self._spec, call, state, stored_plan)
         while plan is None or (result := plan.launch(call, memory)) is UNABLE:
             with binding.suspended(), self._hinting(call):
                 if not (state := self._tuning_state(call) if self._races else None):

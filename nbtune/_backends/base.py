@@ -64,6 +64,9 @@ class Compiled(abc.ABC):
         """
         return None
 
+    def wait_until_stored(self) -> None:  # noqa: B027
+        """Wait for the part of the build that goes on in the background, if any."""
+
     def resources(self) -> dict[str, int]:
         """Registers and memory that the code uses."""
         return {}

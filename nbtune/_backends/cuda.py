@@ -106,6 +106,9 @@ class _LinkedKernel(CompiledKernel):
             return None
         return packing.Packer(parameters)
 
+    def wait_until_stored(self) -> None:
+        self._linked.result()
+
     def load(self) -> Limits:
         with linking():
             self.not_stored = self._linked.result() or self.not_stored

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import gc
 import importlib.metadata
 import inspect
 import linecache
@@ -13,7 +14,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ from .._source.inputs import Inputs
 from .._store import code
 from .._threads import has_small_stack, on_large_stack
 from .._version import __version__
+from . import scouting
 from .base import Compiled, Target
 
 if TYPE_CHECKING:
@@ -65,6 +67,7 @@ class Jitted(Target):
             "switches": {f"NUMBA_{name}": repr(getattr(numba.config, name)) for name in switches},
         }
 
+    @scouting.reported
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         if not has_small_stack() or _numba.is_compiling():
             return self._compile(constants, operands)
@@ -84,7 +87,7 @@ class Jitted(Target):
         machine = self.machine(operands)
         # Parallel code asks for the count of threads when it runs.
         versions = Versions(self.versions() | {Versions.THREADS: None}).values()
-        with _numba.compiler_lock():
+        with _numba.compiler_lock(), _collector_paused():
             inputs = Inputs(
                 function,
                 self.function,
@@ -93,6 +96,7 @@ class Jitted(Target):
             )
             key = inputs.digest or (constant_key(tuple(constants.items())), machine), types
             if key not in self._built:
+                scouting.check(inputs.digest)
                 # Its name must differ from those of the code that other processes stored.
                 function.__qualname__ += f"_{(inputs.digest or 'unstored')[:12]}"
                 try:
@@ -142,6 +146,18 @@ class Jitted(Target):
         digest: str | None,
     ) -> Compiled:
         """Compile `function`, or load it from disk under `digest` if there is one."""
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for garbage among a compiler's objects, all still in use, is a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def saver(digest: str) -> Callable[[Callable[[], bytes]], str | None]:

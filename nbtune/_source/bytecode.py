@@ -11,7 +11,7 @@ import dis
 import inspect
 import itertools
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,33 @@ _PARTS = {
 }
 _FLOW_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_STOPS = frozenset(_FLOW_ENDS + _ALWAYS_JUMPS)
+_WITH_ARGUMENT = frozenset(
+    dis.opname[number] for number in getattr(dis, "hasarg", range(dis.HAVE_ARGUMENT, 256))
+)
+_NAME_SHIFTS = {
+    "LOAD_GLOBAL": 1,
+    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
+    "LOAD_SUPER_ATTR": 2,
+}
+_COMPARE_SHIFT = {11: 0, 12: 4}.get(sys.version_info[1], 5)
+
+_Lookup = Callable[[CodeType, int], Any]
+_variable: _Lookup = CodeType._varname_from_oparg  # type: ignore[attr-defined]
+
+
+def _name_lookup(shift: int) -> _Lookup:
+    return lambda code, arg: code.co_names[arg >> shift]
+
+
+# For the operations whose argument stands for something, what looks that up.
+_VALUES: dict[str, _Lookup] = {
+    **{dis.opname[n]: lambda code, arg: code.co_consts[arg] for n in dis.hasconst},
+    **{dis.opname[n]: _name_lookup(_NAME_SHIFTS.get(dis.opname[n], 0)) for n in dis.hasname},
+    **{dis.opname[n]: _variable for n in dis.haslocal + dis.hasfree if dis.opname[n] not in _PARTS},
+    "COMPARE_OP": lambda code, arg: dis.cmp_op[arg >> _COMPARE_SHIFT],
+    "BINARY_OP": lambda code, arg: dis._nb_ops[arg][1],  # type: ignore[attr-defined]
+}
 
 
 class Handler(NamedTuple):
@@ -35,7 +62,7 @@ class Handler(NamedTuple):
     lasti: bool
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Op:
     """One operation. `value` is the constant or the name that it refers to."""
 
@@ -62,31 +89,41 @@ def decode(code: CodeType) -> list[Op]:
             f"nbtune edits bytecode, and does not know that of Python {sys.version_info[0]}."
             f"{sys.version_info[1]}; use Python 3.11, 3.12 or 3.13, or a later release of nbtune"
         )
+    # `dis.get_instructions` would take three times as long, and a start reads 50,000 of them.
+    raw, positions = code.co_code, list(code.co_positions())
+    numbers = raw[::2]
+    starts = [unit for unit, number in enumerate(numbers) if number]  # The rest are caches.
     ops: list[Op] = []
-    offsets: list[int] = []
-    for instruction in dis.get_instructions(code):
-        name = instruction.opname
-        line = instruction.positions.lineno if instruction.positions else None
-        if name in _PARTS:
-            parts = zip(_PARTS[name], instruction.argval, strict=True)
-            ops += [Op(part, variable, line=line) for part, variable in parts]
-        elif name == "KW_NAMES":  # Python 3.11's `dis` does not look this constant up.
-            ops.append(Op(name, code.co_consts[instruction.arg or 0], line=line))
+    at: dict[int, Op] = {}
+    jumps: list[tuple[Op, int]] = []
+    extension = 0
+    for unit, following in zip(starts, [*starts[1:], len(numbers)], strict=True):
+        name, line = dis.opname[numbers[unit]], positions[unit][0]
+        arg, extension = raw[2 * unit + 1] | extension, 0
+        if name in _VALUES:
+            op = Op(name, _VALUES[name](code, arg), 0 if name == "KW_NAMES" else arg, line)
+        elif name in _JUMPS:
+            op = Op(name, line=line)
+            jumps.append((op, following - arg if "JUMP_BACKWARD" in name else following + arg))
+        elif name in _PARTS:
+            op = at[unit] = Op(_PARTS[name][0], _variable(code, arg >> 4), line=line)
+            ops += op, Op(_PARTS[name][1], _variable(code, arg & 15), line=line)
+            continue
+        elif name == "EXTENDED_ARG":
+            op, extension = Op("NOP", arg, arg, line), arg << 8
         else:
-            value = instruction.argval
-            if name == "BINARY_OP":
-                value = instruction.argrepr
-            name = "NOP" if name == "EXTENDED_ARG" else name
-            ops.append(Op(name, value, instruction.arg or 0, line))
-        offsets += [instruction.offset] * (len(ops) - len(offsets))
-    at = dict(zip(reversed(offsets), reversed(ops), strict=True))
-    entries = dis.Bytecode(code).exception_entries if code.co_exceptiontable else ()  # type: ignore[attr-defined]
-    for op, offset in zip(ops, offsets, strict=True):
-        if op.name in _JUMPS:
-            op.target, op.value, op.arg = at[op.value], None, 0
-        for entry in entries:
-            if entry.start <= offset < entry.end:
-                op.handler = Handler(at[entry.target], entry.depth, entry.lasti)
+            op = Op(name, arg, arg, line) if name in _WITH_ARGUMENT else Op(name, None, 0, line)
+        at[unit] = op
+        ops.append(op)
+    for op, unit in jumps:
+        op.target = at[unit]
+    if code.co_exceptiontable:
+        index = {op: number for number, op in enumerate(ops)}
+        for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+            handler = Handler(at[entry.target // 2], entry.depth, entry.lasti)
+            end = index[at[entry.end // 2]] if entry.end < len(raw) else len(ops)
+            for op in ops[index[at[entry.start // 2]] : end]:
+                op.handler = handler
     return tidy(ops)
 
 
@@ -102,11 +139,16 @@ def tidy(ops: list[Op]) -> list[Op]:
     reached: set[Op] = set()
     pending = [ops[0]]
     while pending:
-        if (op := pending.pop()) not in reached:
+        for op in itertools.islice(ops, position[pending.pop()], None):
+            if op in reached:
+                break
             reached.add(op)
-            pending += filter(None, (op.target, op.handler and op.handler.target))
-            if op.name not in _FLOW_ENDS + _ALWAYS_JUMPS:
-                pending += ops[position[op] + 1 : position[op] + 2]
+            if op.target:
+                pending.append(op.target)
+            if op.handler:
+                pending.append(op.handler.target)
+            if op.name in _STOPS:
+                break
     kept: list[Op] = []
     successor: dict[Op, Op] = {}
     for op in filter(reached.__contains__, reversed(ops)):
