@@ -7,9 +7,8 @@ from typing import Any
 
 from ._config import Config, spelled
 from ._errors import TuningError
-from ._lookup import stored_plan, why_missing
+from ._lookup import record_for, stored_plan, why_missing, why_not_bundled
 from ._plans import Memory
-from ._store import files
 from ._store.records import Record, Result
 from ._tables import as_html, as_text, race_rows
 from ._tuning_state import TuningState
@@ -22,7 +21,8 @@ class Explanation:
     `config` and `candidate` are what the call would launch, and `source` is where that comes from.
     All three are None if it would race or raise; `reason` then says why. Each of `results` has
     `config`, `candidate`, `time_ms`, `spread_ms`, `samples`, `resources`, `stage` and `error`.
-    If every process has to compile `config` again, `not_stored` says why.
+    If every process has to compile `config` again, `not_stored` says why. If there is a bundle
+    and it lacks the code, `not_bundled` does.
     """
 
     kernel: str
@@ -38,6 +38,7 @@ class Explanation:
     _lines: list[str]
     _record: Record
     not_stored: str | None = None
+    not_bundled: str | None = None
 
     def __repr__(self) -> str:
         return as_text(self._lines, race_rows(self._record))
@@ -49,8 +50,8 @@ class Explanation:
 def explain(state: TuningState, memory: Memory) -> Explanation:
     spec, call = state.spec, state.call
     address, settings = state.address, state.settings
-    record = files.shipped(settings.results).get(address.text) or state.stored() or Record(address)
-    entry = source = reason = not_stored = None
+    record = record_for(state)
+    entry = source = reason = not_stored = not_bundled = None
     try:
         if (plan := stored_plan(state)) and (prepared := plan.prepare(call)):
             entry, source = prepared[0], plan.source
@@ -63,6 +64,8 @@ def explain(state: TuningState, memory: Memory) -> Explanation:
         lines.append(f"launches {entry.result.label}, from {source}")
         if not_stored := entry.build(call).not_stored:
             lines.append(f"compiled again in each process: {not_stored}")
+        if not_bundled := why_not_bundled(state, entry):
+            lines.append(f"not from the bundle: {not_bundled}")
     else:
         reason = reason or why_missing(state)
         lines += f"no winner: {reason}".splitlines()
@@ -74,6 +77,7 @@ def explain(state: TuningState, memory: Memory) -> Explanation:
         reason=reason,
         results=record.results,
         not_stored=not_stored,
+        not_bundled=not_bundled,
         _lines=lines,
         _record=record,
     )
