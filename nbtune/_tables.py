@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, str]
 _MOST_SKIPPED = 3  # More configs than this that were never tried share one row.
-_RACE_COLUMNS = ("config", "time", "spread", "GFLOP/s", "GB/s", "note")
+_RACE_COLUMNS = ("config", "time", "spread", "GFLOP/s", "GB/s", "of a copy", "note")
 _TEXT_COLUMNS = ("config", "note", "kernel", "key", "device", "done")
 
 
@@ -38,6 +38,18 @@ def rate(amount: float | None, ms: float | None) -> str:
         return ""
     value = amount / ms / 1e6
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def copy_share(record: Record, ms: float | None) -> float | None:
+    """The bandwidth of a run that takes `ms` over that of a copy, if the race has measured one."""
+    copy = next((r.facts["copy_gb_s"] for r in record.results if "copy_gb_s" in r.facts), None)
+    if not (record.nbytes and ms and isinstance(copy, int | float) and 0 < copy < 1e300):
+        return None
+    return record.nbytes / ms / 1e6 / copy
 
 
 def race_title(record: Record) -> str:
@@ -68,6 +80,7 @@ def race_rows(record: Record) -> list[Row]:
                 "spread": f"{result.spread_ms / ms:.0%}" if ms and result.spread_ms else "",
                 "GFLOP/s": rate(record.flops, ms),
                 "GB/s": rate(record.nbytes, ms),
+                "of a copy": "" if (share := copy_share(record, ms)) is None else percent(share),
                 "note": note,
             }
         )
@@ -94,17 +107,21 @@ def rich_table(rows: Sequence[Row]) -> Table:
     return table
 
 
-def as_text(lines: Sequence[str], rows: Sequence[Row]) -> str:
-    """Some lines and then a table, with no colour and no wrapping."""
+def advice_lines(advice: Sequence[str]) -> list[str]:
+    return [f"advice: {sentence}" for sentence in advice]
+
+
+def as_text(lines: Sequence[str], rows: Sequence[Row], advice: Sequence[str] = ()) -> str:
+    """Some lines, a table and advice, with no colour and no wrapping."""
     from rich.console import Console
 
     file = io.StringIO()
     Console(file=file, width=10_000, color_system=None, force_jupyter=False).print(rich_table(rows))
-    table = [line.rstrip() for line in file.getvalue().splitlines()]
-    return "\n".join([*map(printable, lines), *table]).rstrip()
+    table = [line.rstrip() for line in file.getvalue().splitlines() if line.strip()]
+    return "\n".join([*map(printable, lines), *table, *advice_lines(advice)]).rstrip()
 
 
-def as_html(lines: Sequence[str], rows: Sequence[Row]) -> str:
+def as_html(lines: Sequence[str], rows: Sequence[Row], advice: Sequence[str] = ()) -> str:
     def cells(tag: str, row: Row) -> str:
         sides = ("left" if name in _TEXT_COLUMNS else "right" for name in row)
         return "".join(
@@ -115,4 +132,6 @@ def as_html(lines: Sequence[str], rows: Sequence[Row]) -> str:
     head = cells("th", {name: name for name in rows[0]}) if rows else ""
     body = "".join(f"<tr>{cells('td', row)}</tr>" for row in rows)
     text = "<br>".join(html.escape(printable(line)) for line in lines)
-    return f"<p>{text}</p><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    after = "".join(f"<p>{html.escape(line)}</p>" for line in advice_lines(advice))
+    return f"<p>{text}</p>{table}{after}"

@@ -8,12 +8,13 @@ import time
 from argparse import Namespace
 from collections.abc import Iterable
 
+from .._advice.sentences import advice_on
 from .._config import spelled
 from .._settings import current_settings
-from .._store import files
+from .._store import bundle, files
 from .._store.records import ChecksumHistory, Record, in_reading_order, latest
 from .._store.store import Store, matches
-from .._tables import Row, duration, race_rows, race_title
+from .._tables import Row, advice_lines, duration, race_rows, race_title
 from .output import Mistake, complain, count, print_json, print_table, say, when
 
 
@@ -24,10 +25,10 @@ class _Selection:
         self._pattern = args.pattern
         if args.source:
             self._place, self._shipped = args.source, {}
-            found = latest(files.read_results(args.source))
+            found = latest(bundle.read_records(args.source))
         else:
             store = _cache()
-            self._place, self._shipped = store.root, files.shipped(current_settings().results)
+            self._place, self._shipped = store.root, bundle.shipped_records(current_settings())
             found = latest(store.records()) | self._shipped
         self._all = list(found.values())
         self._history = ChecksumHistory(self._all)
@@ -98,7 +99,7 @@ def show(args: Namespace) -> None:
     selection = _Selection(args)
     records = selection.required()
     if args.json:
-        print_json([selection.summary(r) | {"results": [*map(vars, r.results)]} for r in records])
+        print_json([selection.summary(record) | _details(record) for record in records])
         return
     for index, record in enumerate(records):
         if index:
@@ -108,8 +109,14 @@ def show(args: Namespace) -> None:
         facts = [spelled(record.address.types), origin, *selection.notes(record)]
         say("; ".join(filter(None, facts)))
         print_table(race_rows(record))
+        for line in advice_lines(advice_on(record)):
+            say(line)
         if not record.results:
             say("No config has been tried yet.")
+
+
+def _details(record: Record) -> dict[str, object]:
+    return {"results": [*map(vars, record.results)], "advice": advice_on(record)}
 
 
 def report(args: Namespace) -> None:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._advice.sentences import advice_on
 from .._config import spelled
 from .._store.records import ChecksumHistory, Record, Result, in_reading_order
 from .._tables import duration, printable, rate
@@ -176,6 +177,7 @@ def _race(record: Record, costs: dict[str, Slowdowns], labels: dict[str, int]) -
         "ms": winner.time_ms if winner else None,
         "gain": round(ratio(record.gain, 1), 3) if winner else None,
         "effects": [[printable(name), round(effect, 3)] for effect, name in reversed(effects)],
+        "advice": advice_on(record),
         "results": [
             [labels.setdefault(result.label, len(labels)), *_result(record, result, winner)]
             for result in record.results

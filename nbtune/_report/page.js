@@ -115,13 +115,18 @@ function drawResults(kernel, race) {
 
 const noWinner = (race) => (race.results.length ? "no config works" : "not tuned yet");
 
+// The user's own lines stand between backticks.
+const drawSentence = (sentence) =>
+  h("li", sentence.split("`").map((part, index) => (index % 2 ? h("code", part) : part)));
+
 function drawRace(kernel, race, open) {
   const winner = race.winner === null ? null : unpack(race.results[race.winner]);
   const bandwidth = winner?.gbytes && `${winner.gbytes} GB/s`;
   const rate = winner?.gflops ? `${winner.gflops} GFLOP/s` : bandwidth;
   const types = kernel.typesDiffer && h("div.soft", race.types);
+  const hint = race.advice.length && h("span.chip.warn", "advice");
   const summary = [
-    h("div", h("code", race.key || "(no key)"), types),
+    h("div", h("code", race.key || "(no key)"), hint && [" ", hint], types),
     winner ? h("code", kernel.configs[winner.config]) : h("span.bad", noWinner(race)),
     h("span.number", winner?.time),
     h("span.number", rate),
@@ -136,6 +141,7 @@ function drawRace(kernel, race, open) {
       "div",
       h("p.soft", facts.filter(Boolean).join(" \u00b7 ")),
       kernel.races.length > 1 && effects.length && h("p.soft", "What mattered here: ", effects),
+      race.advice.length && h("ul.advice", race.advice.map(drawSentence)),
       race.results.length && drawResults(kernel, race),
     );
   };
@@ -263,7 +269,7 @@ for (const kernel of kernels) {
   kernel.typesDiffer = kernel.races.some((race) => race.types !== kernel.races[0].types);
   for (const race of kernel.races) {
     const winner = kernel.configs[race.results[race.winner]?.[0]] ?? noWinner(race);
-    race.text = [race.key, race.types, winner].join(" ").toLowerCase();
+    race.text = [race.key, race.types, winner, ...race.advice].join(" ").toLowerCase();
   }
 }
 drawTotals();
