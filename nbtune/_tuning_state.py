@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ._backends import Compiled, Target, device_for
-from ._backends.toolchain import toolchain_of
+from ._backends.toolchain import file_of, toolchain_of
 from ._blocks import BlockChoice
 from ._call import Call, type_name
 from ._candidates import Entry
@@ -64,10 +64,8 @@ def note_use(owner: uses.Owner, kernel: str, target: Target, compiled: Compiled)
     """Tell `nbtune bundle` that `owner` needs this code."""
     if code.is_saved(settings := current_settings()):
         digest = None if compiled.not_stored else getattr(compiled, "digest", None)
-        toolchain = toolchain_of(target) if digest else {}
-        uses.note(
-            settings.cache_dir, uses.Use(owner, kernel, digest, compiled.not_stored, toolchain)
-        )
+        made = (toolchain_of(target), file_of(target)) if digest else ({}, {})
+        uses.note(settings.cache_dir, uses.Use(owner, kernel, digest, compiled.not_stored, *made))
 
 
 def _users_call() -> dict[str, str]:

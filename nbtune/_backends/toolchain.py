@@ -5,7 +5,10 @@ Whether code fits is never decided here: its digest does that.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -38,6 +41,34 @@ def toolchain_here(on_gpu: bool, capability: tuple[int, int] | None = None) -> d
         from numba import njit as jit  # type: ignore[no-redef]
 
     return toolchain_of(target_for(jit(lambda: None)), capability)
+
+
+def changes(then: Mapping[str, str], now: Mapping[str, str], verb: str) -> list[str]:
+    """A phrase for each tool that differs."""
+    found = []
+    for name in (name for name in now | dict(then) if then.get(name) != now.get(name)):
+        old, new = then.get(name, "none"), now.get(name, "none")
+        if name == Versions.THREADS:
+            found.append(f"{verb} with {old} thread{'s' * (old != '1')}, now {new}")
+        elif name.startswith("the "):
+            found.append(f"{name} was {old}, now {new}")
+        else:
+            found.append(f"{verb} with {name} {old}, now {new}")
+    return found
+
+
+def file_of(target: Target) -> dict[str, str]:
+    """The file that defines a function, as a path from `sys.path`, with a digest of its text."""
+    path, module = Path(target.python.__code__.co_filename), target.python.__module__ or ""
+    depth = module.removeprefix("nbtune.").count(".") + 1 + (path.stem == "__init__")
+    digest = file_digest(path)
+    return {"/".join(path.parts[-depth:]): digest} if digest else {}
+
+
+def file_digest(path: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return _short(path.read_bytes())
+    return None
 
 
 def _short(value: object) -> str:

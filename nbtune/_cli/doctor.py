@@ -19,7 +19,7 @@ from typing import NamedTuple
 from .. import __version__
 from .._driver import Driver, find_driver, toolkit_for
 from .._settings import current_settings
-from .._store import CODE, LOCKS, RESULTS, database, files
+from .._store import CODE, LOCKS, RESULTS, bundle, database, files
 from .._store.store import TROUBLE, Store
 from .output import count, print_json, say
 
@@ -75,6 +75,8 @@ def _examine() -> Iterator[tuple[str, Finding]]:
     yield "kernels", check_name_clash()
     if numpy.status == numba.status == "ok":
         on_gpu = gpu.status == compiler.status == "ok"
+        if finding := check_bundle(driver if on_gpu else None):
+            yield "bundle", finding
         yield "test kernel", check_kernel("GPU" if on_gpu else "CPU", driver)
     else:
         yield "test kernel", Finding("note", "not run, since NumPy and Numba must work first")
@@ -193,6 +195,30 @@ def check_settings() -> Finding:
     if settings.results:
         detail += f", {count(len(shipped), 'result')} in {settings.results}"
     return Finding("ok", detail)
+
+
+def check_bundle(driver: Driver | None) -> Finding | None:
+    """None if no bundle is named. `driver` is None unless the GPUs work."""
+    from .bundle_check import misfits
+
+    try:
+        found = bundle.named(current_settings().bundle)
+    except TROUBLE as error:
+        return Finding("fail", str(error), "put a whole bundle there, or unset NBTUNE_BUNDLE")
+    except ValueError:  # `check_settings` has said so.
+        return None
+    if found is None:
+        return None
+    kernels = count(len({use.digest for use in found.uses} - {None}), "compiled kernel")
+    detail = f"{found.path}, with {count(len(found.records), 'winner')} and {kernels}"
+    try:
+        reasons = list(misfits(found, driver))
+    except Exception as error:  # The test kernel tells more of a compiler that does not load.
+        return Finding("note", f"{detail}; whether it fits is unknown: {error}")
+    if not reasons:
+        return Finding("ok", detail)
+    fix = "run the program here, then `nbtune bundle NEW --merge OLD`; until then it is compiled again"
+    return Finding("note", f"{detail}; {'; '.join(reasons)}", fix)
 
 
 def check_cache() -> Finding:

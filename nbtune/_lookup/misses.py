@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from .._backends.toolchain import GPU, toolchain_here, toolchain_of
+from .._backends.toolchain import GPU, changes, toolchain_here, toolchain_of
 from .._candidates import Entry
 from .._config import canonical
-from .._source.checksum import Versions
 from .._store import bundle
 from .._store.records import Record, nearest_first
 from .._tuning_state import TuningState
@@ -82,20 +81,6 @@ def change_since(state: TuningState, record: Record) -> str:
     return "; ".join(found) or "the tools of a kernel that it launches have changed"
 
 
-def changes(then: Mapping[str, str], now: Mapping[str, str], verb: str) -> list[str]:
-    """A phrase for each tool that differs."""
-    found = []
-    for name in (name for name in now | dict(then) if then.get(name) != now.get(name)):
-        old, new = then.get(name, "none"), now.get(name, "none")
-        if name == Versions.THREADS:
-            found.append(f"{verb} with {old} thread{'s' * (old != '1')}, now {new}")
-        elif name.startswith("the "):
-            found.append(f"{name} was {old}, now {new}")
-        else:
-            found.append(f"{verb} with {name} {old}, now {new}")
-    return found
-
-
 def _differences(state: TuningState, own: Record, other: Record) -> list[str]:
     """The user's arguments that differ, or else the parts of the key, and then the tools."""
     found = []
@@ -129,6 +114,8 @@ def _part(state: TuningState, name: str) -> str:
     """What a part of a stored key stands for."""
     if name == "[block]":
         return "the block that the caller gives"
+    if name.startswith("["):
+        return name.strip("[]")
     if name in state.call.arguments:
         return f"the shape of {name}" if getattr(state.call.arguments[name], "shape", ()) else name
     if found := re.fullmatch(r"bucket\((.*)\)", name):

@@ -60,7 +60,10 @@ class OutlivedPlan(RankedPlan):
         self._change, self._root = change, state.settings.cache_dir
 
     def launch(self, call: Call, memory: Memory) -> Any:
-        if not self._noted and _said.setdefault((self._root, self._change), self) is self:
+        if (
+            not self._noted
+            and _said.setdefault((self._root, self._change), mine := object()) is mine
+        ):
             warn(
                 f"nbtune uses winners that were tuned under other conditions, first for "
                 f"{self.kernel}: {self._change}. Other configs may be faster now; to race again, "

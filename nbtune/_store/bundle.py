@@ -13,7 +13,6 @@ from .records import FormatError, NewerFormat, Record, latest
 from .uses import Use
 
 _FORMAT, _VERSION = "nbtune bundle", 1
-_MAGIC = b"PK"
 _INDEX, _RESULTS = "bundle.json", "results.json"
 
 
@@ -28,7 +27,7 @@ class Bundle:
 
         self.path, content = path, path.read_bytes()
         self.failures: dict[str, str] = {}  # Why code that fits could not be loaded, by digest.
-        if not content.startswith(_MAGIC):
+        if not content.startswith(files.ZIP_START):
             raise FormatError(f"{path} is not a bundle: {_what_else(content)}")
         try:
             self._archive = archive = zipfile.ZipFile(io.BytesIO(content))
@@ -92,7 +91,7 @@ def read_records(path: Path) -> list[Record]:
     """The records of a bundle or of an exported file."""
     if path.is_file():  # A pipe can be read only once.
         with open(path, "rb") as file:
-            if file.read(len(_MAGIC)) == _MAGIC:
+            if file.read(len(files.ZIP_START)) == files.ZIP_START:
                 return list(Bundle(path).records.values())
     return files.read_results(path)
 

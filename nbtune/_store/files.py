@@ -17,6 +17,7 @@ from .records import FormatError, Record, check_version, fields_of, latest
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 64
+ZIP_START = b"PK"
 MAX_RECORD_VALUES = 4_000_000  # Some 300,000 configs.
 _MAX_FIELDS = 64
 _RESULTS_FORMAT, _RESULTS_VERSION = "nbtune results", 1
@@ -291,6 +292,8 @@ def read_results(path: Path) -> list[Record]:
 
 
 def parse_results(content: bytes, path: str) -> list[Record]:
+    if content.startswith(ZIP_START):
+        raise FormatError(f"{path} is not exported results; if it is a bundle, use NBTUNE_BUNDLE")
     kind = _RESULTS_FORMAT, _RESULTS_VERSION
     items = parse_document(content, path, *kind, "records", MAX_RECORD_VALUES)
     del content

@@ -36,13 +36,14 @@ class Use(NamedTuple):
     digest: str | None
     not_stored: str | None
     toolchain: dict[str, str]  # What it was compiled by and for.
+    files: dict[str, str]  # The one that defines it, if any, with a digest of its text.
 
     def to_json(self) -> dict[str, object]:
         return self.owner._asdict() | {name: getattr(self, name) for name in self._fields[1:]}
 
     @classmethod
     def from_json(cls, data: object, place: str) -> Use:
-        needed = {"address": str, "config": str, "kernel": str, "toolchain": dict}
+        needed = {"address": str, "config": str, "kernel": str, "toolchain": dict, "files": dict}
         found = fields_of(data, needed | {"digest": str, "not_stored": str}, place, needed)
         owner = Owner(found["address"], found["config"])
         return cls(owner, *(found.get(name) for name in cls._fields[1:]))  # type: ignore[arg-type]
