@@ -65,7 +65,7 @@ def _add_browsing(command: _Command) -> None:
     _pattern(report)
     _output(report, default="report.html", help="where to write it (default: %(default)s)")
     for parser in (listing, show, report):
-        text = "read this exported file, and not the cache"
+        text = "read this exported file or bundle, and not the cache"
         parser.add_argument("--from", dest="source", type=_path, metavar="FILE", help=text)
     for parser in (listing, show):
         _json(parser)

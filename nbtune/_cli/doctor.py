@@ -217,7 +217,7 @@ def check_bundle(driver: Driver | None) -> Finding | None:
         return Finding("note", f"{detail}; whether it fits is unknown: {error}")
     if not reasons:
         return Finding("ok", detail)
-    fix = "run the program here, then `nbtune bundle NEW --merge OLD`; until then it is compiled again"
+    fix = "run the program here with NBTUNE_MODE=tune, then `nbtune bundle NEW --merge OLD`"
     return Finding("note", f"{detail}; {'; '.join(reasons)}", fix)
 
 

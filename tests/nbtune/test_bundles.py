@@ -330,7 +330,8 @@ def test_code_for_another_processor_is_compiled_again(cost_bundle):
     source = """
         from nbtune._cli import doctor
         from tests.nbtune.test_bundles import make_cost
-        print(make_cost()(0), make_cost().explain(0).not_bundled, doctor.check_bundle(None), sep="\\n")
+        kernel = make_cost()
+        print(kernel(0), kernel.explain(0).not_bundled, doctor.check_bundle(None), sep="\\n")
     """
     env = standin.environment() | {"NBTUNE_BUNDLE": "b", "NBTUNE_MODE": "strict"}
     result, *reasons = run(source, env=env | {"NUMBA_CPU_NAME": "generic"})[0].splitlines()
