@@ -63,7 +63,7 @@ def failure(entry: Entry, stage: str, reason: object, crashes: int = 0) -> Resul
 def note_use(owner: uses.Owner, kernel: str, target: Target, compiled: Compiled) -> None:
     """Tell `nbtune bundle` that `owner` needs this code."""
     if code.is_saved(settings := current_settings()):
-        digest = None if compiled.not_stored else getattr(compiled, "digest", None)
+        digest = None if compiled.not_stored else compiled.digest
         made = (toolchain_of(target), file_of(target)) if digest else ({}, {})
         uses.note(settings.cache_dir, uses.Use(owner, kernel, digest, compiled.not_stored, *made))
 

@@ -1,4 +1,4 @@
-"""A program to ship: `python FILE cpu|cuda [library]` checks results and lists compilations."""
+"""A program to ship: it checks its results on NBTUNE_DEVICE, and lists what it compiled."""
 
 import json
 import sys
@@ -101,10 +101,9 @@ def count_compilations():
 
 
 if __name__ == "__main__":
-    compiled, device = count_compilations(), sys.argv[1]
+    compiled, device = count_compilations(), nbtune.current_settings().device
     moves = (cuda.to_device, lambda x: x.copy_to_host()) if device == "cuda" else (np.asarray,) * 2
-    with nbtune.settings(device=device):
-        own_kernels(*moves)
-        if "library" in sys.argv:
-            library(*moves)
+    own_kernels(*moves)
+    if "library" in sys.argv:
+        library(*moves)
     print(json.dumps(compiled))

@@ -173,7 +173,7 @@ def test_doctor_names_an_edited_file_and_foreign_winners(cache_dir, monkeypatch)
 
 def test_code_that_cannot_be_stored_is_warned_of():
     make = autotune(space(A=[1]), name="opaque")
-    make(njit(lambda values, A: len(values)))(range(2))
+    make(njit(lambda values, A: values.start))(slice(2))
     assert "opaque will be compiled at each start: the type of values" in command("bundle", "b").err
 
 
@@ -273,11 +273,12 @@ def another_user():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_whole_way_compiles_nothing_elsewhere(public_folder, cache_dir, device):
-    source, arguments = Path(shipped_program.__file__).read_text(), (device, "library")
+def test_the_whole_way_compiles_nothing_elsewhere(public_folder, cache_dir, device, monkeypatch):
+    monkeypatch.setenv("NBTUNE_DEVICE", device)
+    source = Path(shipped_program.__file__).read_text()
     Path("program.py").write_text(source)
     for step in (
-        ["record", "-o", "workload.json", "program.py", *arguments],
+        ["record", "-o", "workload.json", "program.py", "library"],
         ["tune", "workload.json", "--max-trials-per-task=2", "--strategy=exhaustive"],
     ):
         run("import sys, nbtune._cli as cli; sys.exit(cli.main(sys.argv[1:]))", *step)
@@ -289,12 +290,12 @@ def test_the_whole_way_compiles_nothing_elsewhere(public_folder, cache_dir, devi
     env = standin.environment() | {"HOME": str(home), "NBTUNE_MODE": "strict"}
     env = {name: v for name, v in env.items() if name not in ("NBTUNE_CACHE_DIR", "XDG_CACHE_HOME")}
     place = {"folder": public_folder, "cwd": public_folder, **another_user()}
-    out, err = run(source, *arguments, env=env | {"NBTUNE_BUNDLE": "b"}, **place)
+    out, err = run(source, "library", env=env | {"NBTUNE_BUNDLE": "b"}, **place)
     assert json.loads(out) == [] and "nbtune" not in err and not any(home.iterdir())
 
     # The cache serves as well, when it is copied as an image's layers are.
     image = shutil.copytree(cache_dir, public_folder / "image")
-    out, err = run(source, *arguments, env=env | {"NBTUNE_CACHE_DIR": str(image)}, **place)
+    out, err = run(source, env=env | {"NBTUNE_CACHE_DIR": str(image)}, **place)
     assert json.loads(out) == [] and "nbtune" not in err
 
 

@@ -122,7 +122,7 @@ def test_what_cannot_be_outlived_is_named(cache_dir, fields, reason):
     ("key", "argument", "difference"),
     [
         (["x"], np.zeros((3, 5)), "the shape of x is (3, 5), not (3, 4)"),
-        (["x"], np.zeros((3, 4), "f4"), "the type of x is float32[:,::1], not float64[:,::1]"),
+        (["x"], np.zeros((3, 4), "f4"), "the type of x is float32[2d C], not float64[2d C]"),
         ([bucket("x")], np.zeros((3, 9)), "the shape of x, rounded up, is (4, 16), not (4, 4)"),
         ([lambda meta: meta["x"].size], np.zeros((1, 2)), "the value of key[0] is 2, not 12"),
     ],
