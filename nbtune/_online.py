@@ -6,6 +6,7 @@ import dataclasses
 import threading
 from typing import Any
 
+from ._advice.facts import with_facts
 from ._backends import Launch, device_for
 from ._backends.binding import noting
 from ._call import Call
@@ -71,6 +72,7 @@ class _OnlineRace:
             dataclasses.replace(self.entries[index].result, **standing._asdict())
             for index, standing in self.sampler.standings().items()
         ]
+        timed = with_facts(state, state.call, timed)
         with state.locked():
             stored = state.current(state.stored())
             if stored.timed != self.record.timed:  # Another process finished first.

@@ -17,6 +17,8 @@ import hmac
 import os
 import pickle
 import secrets
+import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,13 +38,22 @@ def load(digest: str) -> Any:
     settings = current_settings()
     if (shipped := bundle.named(settings.bundle)) and (payload := shipped.code(digest)):
         try:
-            return pickle.loads(payload)
+            return _unpickled(payload)
         except Exception as error:  # Such as a module that has been renamed.
             shipped.failures[digest] = f"{type(error).__name__}: {error}"
     with contextlib.suppress(Exception):  # Whatever is wrong with it, compiling again is right.
         if payload := cached(settings.cache_dir, digest):
-            return pickle.loads(payload)
+            return _unpickled(payload)
     return None
+
+
+def _unpickled(payload: bytes) -> Any:
+    # Numba imports the module that code was compiled in, though it needs nothing from it. These are
+    # its name for one that cannot be imported, such as a workload's script, and multiprocessing's.
+    for name in ("<dynamic>", "__mp_main__"):
+        if name not in sys.modules and name.encode() in payload:
+            sys.modules.setdefault(name, types.ModuleType(name))
+    return pickle.loads(payload)
 
 
 def cached(root: Path, digest: str) -> bytes | None:

@@ -1,5 +1,6 @@
 """Bundles: what goes in, what is used where, and what is said when something does not fit."""
 
+import gc
 import json
 import os
 import shutil
@@ -124,6 +125,16 @@ def test_a_runner_up_comes_along_once_a_call_has_needed_it():
     with elsewhere():
         assert [(kernel := make())(1), kernel(0)] == [2, 1] and compiled("empty") == 0
         assert "another config" in kernel.explain(2).not_bundled and kernel(2) == 3
+
+
+def test_code_from_a_script_that_cannot_be_imported_is_loaded():
+    source = "import nbtune, numba\nresult = nbtune.specialize(numba.njit(lambda: 7))()"
+    exec(source, {"__name__": "a script in a worker"})
+    assert bundled() == 1
+    gc.collect()  # Numba looks for the module only once it has forgotten the function.
+    with elsewhere():
+        exec(source, scope := {"__name__": "__main__"})
+    assert scope["result"] == 7 and compiled("empty") == 0
 
 
 def test_a_former_winner_is_left_out():
