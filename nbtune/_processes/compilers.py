@@ -19,7 +19,7 @@ from .._backends import Compiled, Target
 from .._backends.python import HostDevice
 from .._pickling import dumps
 from .._settings import current_settings
-from .._store import CODE, locks
+from .._store import CODE, code, locks
 from .capacity import Capacity, allowed_cores
 from .compilations import Compilation, serve_compilation
 from .worker import Died, Unportable, Worker, can_start_workers
@@ -58,9 +58,8 @@ def worth_having(count: float) -> int:
     """How many workers so many compilations would pay for, on an idle machine."""
     settings, asked = current_settings(), _asked_for()
     folder = settings.cache_dir / CODE
-    is_stored = settings.mode in ("tune", "online") or (settings.mode != "off" and folder.is_dir())
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
-    if not can_start_workers() or not is_stored or not os.access(existing, os.W_OK):
+    if not can_start_workers() or not code.is_saved(settings) or not os.access(existing, os.W_OK):
         return 0
     if asked is not None:
         return int(max(min(asked, count - 1), 0))
@@ -80,11 +79,15 @@ def compile_together(compilations: Collection[Compilation]) -> bool:
     backlog = _Backlog(portable)
     if not backlog.room():
         return False
-    # The lock that trials on the CPU hold, in this process or in any that shares the cache.
-    turn = HostDevice(simulated=False, may_use_gpu=False).identity
-    with locks.hold(current_settings().cache_dir, turn, _TURN_PATIENCE_S):
+    with apart_from_trials():
         backlog.finish()
     return True
+
+
+def apart_from_trials() -> contextlib.AbstractContextManager[object]:
+    """Take turns with trials on the CPU, in this process and in any that shares its cache."""
+    cpu = HostDevice(simulated=False, may_use_gpu=False).identity
+    return locks.hold(current_settings().cache_dir, cpu, _TURN_PATIENCE_S)
 
 
 class _Backlog:

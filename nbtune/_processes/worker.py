@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import pickle
@@ -25,6 +26,7 @@ else:
 
 _POLL_SECONDS = 0.05
 _SILENCE_SECONDS = 600.0  # The limit while no config is at work, as when importing.
+_OBJECTS_PER_COLLECTION = 50_000  # With Python's 700, a tenth of a start goes to collecting.
 _START = f"import sys; sys.path[:0] = sys.argv[3:]; import {__name__} as w; w.serve(*sys.argv[1:3])"
 
 _notes: Connection | None = None  # In a worker: where `note` writes.
@@ -176,6 +178,7 @@ def serve(calls_handle: str, notes_handle: str) -> None:
     """The worker's side: answer requests until the parent hangs up."""
     global _notes
     calls, _notes = Connection(int(calls_handle)), Connection(int(notes_handle))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # PR_SET_PDEATHSIG: a hung worker must not outlive its parent.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)

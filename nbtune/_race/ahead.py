@@ -92,6 +92,18 @@ def building(entries: Sequence[Entry], call: Call) -> contextlib.AbstractContext
     return _expecting(build_each, count) if count > 1 else contextlib.nullcontext()
 
 
+def needs_compiling(entries: Sequence[Entry], call: Call) -> bool:
+    """Whether the code of any of `entries` is missing. What is stored may be loaded meanwhile."""
+    with scouting.handled_by(_Scout({})):
+        for entry in entries:
+            try:
+                entry.build(call)
+            except Exception as error:
+                if isinstance(error, _Noted):
+                    return True
+    return False
+
+
 def compiling_ahead(rehearse: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """For a block that calls many tuned kernels: compile them all at once, on the idle cores.
 

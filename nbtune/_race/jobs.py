@@ -9,9 +9,11 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import os
+import pickle
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -257,6 +259,21 @@ class StepRequest:
                 states = job.replay.states(self.checksum)
             _replayed[place] = states
             return self.step(job.pick(states), *self.arguments)
+
+
+class Packed:
+    """A replay that is pickled once and unpickled once, however many requests carry it."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._pickled = dumps(replay)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpacked, (self._pickled,)
+
+
+@functools.lru_cache(maxsize=_MOST_REPLAYED)
+def _unpacked(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
 
 
 def release() -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._config import Config
+from .._processes.compilers import apart_from_trials
 from .._processes.worker import Died
 from .._race import TrialBatch
+from .._race.ahead import needs_compiling
 from .._race.jobs import entries_of, run_trials, watch
 from .._store.records import Record, Result
 from .._tuning_state import TuningState, Work
@@ -74,7 +77,7 @@ class Batch:
 
 
 class Builder:
-    """Compiles a batch in a worker process, while the device measures the one before.
+    """Compiles a batch in a worker process, while a GPU measures the one before.
 
     A subclass overrides `build`, and calls `batch.fail` for each config that does not compile.
     """
@@ -101,6 +104,9 @@ class Runner:
 def _build(state: TuningState, wanted: Sequence[Result]) -> list[Result]:
     """Compile into the cache on disk, for the measuring process. Returns the failures."""
     entries = entries_of(state, wanted)
-    trials = TrialBatch(state.spec, state.call_for(entries), state.device, watch, lenient=True)
-    trials.build(entries)
+    call = state.call_for(entries)
+    trials = TrialBatch(state.spec, call, state.device, watch, lenient=True)
+    would_disturb = not call.on_gpu and needs_compiling(entries, call)
+    with apart_from_trials() if would_disturb else contextlib.nullcontext():
+        trials.build(entries)
     return trials.failures

@@ -19,7 +19,7 @@ from .._pickling import dumps
 from .._processes.machines import Lost, Machine
 from .._processes.worker import Died, OutOfTime, Unportable, describe
 from .._race import Proposals
-from .._race.jobs import StepRequest
+from .._race.jobs import Packed, Replay, StepRequest
 from .._search import Strategy
 from .._settings import Settings
 from .._store.records import Record, Result
@@ -59,6 +59,7 @@ class TuningRun:
     tasks: list[Task] = dataclasses.field(default_factory=list)
     states: dict[str, TaskState] = dataclasses.field(default_factory=dict)  # By address.
     unportable: set[RecordedTask] = dataclasses.field(default_factory=set)
+    packed: dict[Replay, Packed] = dataclasses.field(default_factory=dict)
     here: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     devices: dict[str, threading.Lock] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(threading.Lock)
@@ -142,11 +143,20 @@ class MachineExecutor:
         settings = self._tuning.settings
         return StepRequest(step, job, args, settings.cache_dir, settings.device, checksum)
 
+    def _pickled(self, request: StepRequest) -> bytes:
+        packed, replay = self._tuning.packed, request.job.replay
+        try:
+            sent: Any = packed.get(replay) or packed.setdefault(replay, Packed(replay))
+            job = dataclasses.replace(request.job, replay=sent)
+            return dumps(dataclasses.replace(request, job=job))
+        except Exception as error:
+            raise Unportable(describe(error)) from None
+
     def _start_measuring_process(self) -> None:
         """Importing and loading take seconds, which can pass while the other process does so."""
         tuning = self._tuning
         with contextlib.suppress(Exception):  # The same request in `open` reports any error.
-            request = _pickled(self._request(tuning.recorded[0], _introduce))
+            request = self._pickled(self._request(tuning.recorded[0], _introduce))
             self._machine.call("run", request, tuning.timeout, tuning.deadline - time.monotonic())
 
     def _call(
@@ -156,7 +166,7 @@ class MachineExecutor:
         seconds = tuning.deadline - time.monotonic()
         if recorded not in tuning.unportable:
             try:
-                return self._machine.call(lane, _pickled(request), tuning.timeout, seconds)
+                return self._machine.call(lane, self._pickled(request), tuning.timeout, seconds)
             except Unportable as error:
                 if not self._machine.is_local:
                     raise
@@ -273,13 +283,6 @@ def _failing(batch: Batch, stage: str) -> Iterator[None]:
 
 def _reason(error: Exception) -> str:
     return f"the worker {error.reason}" if isinstance(error, Died) else describe(error)
-
-
-def _pickled(request: StepRequest) -> bytes:
-    try:
-        return dumps(request)
-    except Exception as error:
-        raise Unportable(describe(error)) from None
 
 
 # Steps, which run in a worker process beside the device.
