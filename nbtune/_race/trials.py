@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from .._advice.facts import with_facts
 from .._backends import Compiled, Device
 from .._backends.binding import noting
 from .._backends.regions import NoRoom
@@ -220,7 +221,8 @@ def run_batch(
         call = state.call_for(entries := [*filter(None, [leader]), *entries])
         votes = {entry: len(record.timed) if entry is leader else 1 for entry in entries}
         trials = TrialBatch(state.spec, call, state.device, watch, lenient)
-        return trials.run(votes), state.work(call)
+        results, work = trials.run(votes), state.work(call)
+        return with_facts(state, call, results, work.nbytes), work
 
     results, work = attempt(list(batch))
     if leader and not state.options.reference and any(r.stage == "check" for r in results):
