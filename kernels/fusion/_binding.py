@@ -42,13 +42,17 @@ class Alternatives:
 
 
 def _key(meta: Any) -> str:
-    threads = f" threads={len(team())}" if isinstance(meta["outputs"][0], np.ndarray) else ""
-    return meta["step"].key + threads
+    return meta["step"].key
+
+
+def _team(meta: Any) -> Shape:
+    """By this name the tuner knows the count of threads, a change of which winners outlive."""
+    return team().shape if isinstance(meta["outputs"][0], np.ndarray) else ()
 
 
 # Each side's kernels are checked in their own races. The two may add in different orders, which a
 # comparison or a floor in the user's code turns into different, equally right answers.
-race = OperationSet("fusion", key=[_key], outputs=["outputs"], check=False)
+race = OperationSet("fusion", key=[_key, _team], outputs=["outputs"], check=False)
 
 
 @race.candidate

@@ -40,6 +40,7 @@ from .._settings import override
 from .._source.naming import plain
 from .._spec import KernelSpec
 from .._store.records import Record, Result
+from .._store.uses import on_behalf_of
 from .._tuning_state import TuningState, Work
 from .trials import DeviceFault, run_batch
 
@@ -83,7 +84,8 @@ class _ListeningPlan(LaunchPlan):
 
     def start(self, launch: Launch) -> Any:
         self._on_call()
-        return super().start(launch)
+        with on_behalf_of(None):  # This config may lose, so a bundle need not have its kernels.
+            return super().start(launch)
 
 
 class _Collector(Listener):
@@ -295,9 +297,16 @@ def run_trials(
 ) -> tuple[list[Result], Work]:
     """The step that checks and times some configs against the record's leader."""
     try:
-        return run_batch(state, record, entries_of(state, wanted), watch, lenient=True)
+        with on_behalf_of(None) as launched:
+            results, work = run_batch(state, record, entries_of(state, wanted), watch, lenient=True)
+        # The batch's best may be the winner, whose code a bundle must find before any call.
+        for best in state.ranking(Record(state.address).with_results(results))[:1]:
+            with on_behalf_of(state.note_code(best)):
+                if launched:  # It is a launcher. Only a run shows which of those kernels are its.
+                    run_batch(state, Record(state.address), [best], watch, lenient=True)
     except DeviceFault as fault:
         raise worker.Died(fault.result.error or "", fault.result.id) from None
+    return results, work
 
 
 def survives(state: TuningState, entry: Entry, record: Record) -> bool:
