@@ -13,6 +13,7 @@ from ._candidates import Candidate, Entry
 from ._config import Config, Space
 
 _MOST_SEEN = 5000  # Configs of one candidate.
+_NOT_STREAMS = range(3, 1 << 16)  # A stream's handle is 0, 1, 2 or an address.
 
 
 class BlockChoice:
@@ -30,8 +31,14 @@ class BlockChoice:
         self.warning, self._free = "", set(candidates)
         if not at.fixed_block:
             return
+        if all(type(part) is int for part in at[:3]) and at.stream in _NOT_STREAMS:
+            sizes = f"{at.grid}, {at.block}, {at.stream}"
+            raise ValueError(
+                f"{name}[{sizes}] means [grid, block, stream]. "
+                f"For a grid of three dimensions, write {name}[({sizes}),]"
+            )
         self._unlaunched = dataclasses.replace(call, geometry=Geometry())
-        seen = {c: {e: self._own_block(e) for e in _some_entries(c)} for c in candidates}
+        seen = {c: {e: self._own_block(e) for e in _some_entries(c, call)} for c in candidates}
         blocks = [block for each in seen.values() for block in each.values() if block is not None]
         self._free = set()
         if all(map(self._is_callers, blocks)):
@@ -39,9 +46,12 @@ class BlockChoice:
         advice = f"To tune the block, launch it as {name}[lambda meta: grid] or {name}.forall(n)"
         # It may also be half of `kernel[(x, y)]`, which is a grid of two dimensions to Triton.
         if all(isinstance(part, numbers.Integral) for part in at[:2]) and at.block not in blocks:
-            comma = f"For a grid of two dimensions, write {name}[({at.grid}, {at.block}),]"
+            is_three = type(at.stream) is int and at.stream > 0 and at.sharedmem is None
+            sizes = ", ".join(map(str, at[: 2 + is_three]))
+            count, parts = ("three", "grid, block, stream") if is_three else ("two", "grid, block")
+            comma = f"For a grid of {count} dimensions, write {name}[({sizes}),]"
             if all(isinstance(block, tuple) and len(block) > 1 for block in blocks):
-                raise ValueError(f"{name}[{at.grid}, {at.block}] means [grid, block]. {comma}")
+                raise ValueError(f"{name}[{sizes}] means [{parts}]. {comma}")
             advice += f". {comma}"
         if any(map(self._is_callers, blocks)):
             self.warning = f"Only the configs of {name} with a block of {at.block} run. {advice}."
@@ -76,13 +86,13 @@ class BlockChoice:
         return block(meta) if callable(block) else block
 
 
-def _some_entries(candidate: Candidate) -> list[Entry]:
+def _some_entries(candidate: Candidate, call: Call) -> list[Entry]:
     """All the entries, or of a huge space some with each block."""
     configs = candidate.configs
-    entries = list(itertools.islice(candidate.entries(), _MOST_SEEN))
+    entries = list(itertools.islice(candidate.entries_for(call), _MOST_SEEN))
     if isinstance(configs, Space) and len(entries) == _MOST_SEEN:
         for block in configs.axes.get("block", ()):
-            part = configs.narrowed("block", block)
+            part = configs.with_axis("block", [block])
             entries += (Entry(candidate, config) for config in itertools.islice(part, 10))
     return entries
 

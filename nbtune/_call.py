@@ -39,6 +39,13 @@ class Geometry(NamedTuple):
         """The block, if the caller gave it outright. It is then part of the key."""
         return self.block is not None and not callable(self.block) and key_value(self.block)
 
+    @property
+    def rank(self) -> int:
+        """The number of dimensions over which `forall` is to choose a block, or 0."""
+        if self.tasks is None or self.block is not None:
+            return 0
+        return len(self.tasks) if isinstance(self.tasks, tuple | list) else 1
+
 
 NOWHERE = Geometry()
 

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import numbers
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from . import _numba
+from ._automatic import BLOCKS, block_configs, rank_of, with_forms
 from ._backends import Compiled, Launch, target_for
-from ._backends.base import MAX_REGISTERS
+from ._backends.base import MAX_REGISTERS, PREMISES
 from ._call import (
     NO_PLACEMENT,
     Call,
+    Dim3,
     Geometry,
     Meta,
     Placement,
@@ -23,13 +27,15 @@ from ._call import (
     streams_of,
 )
 from ._config import LAUNCH_OPTIONS, Config, Space, constant_key, frozen, is_constexpr
-from ._errors import Illegal, Refused
+from ._errors import Illegal, Refused, warn
 from ._options import Function, Options, advice
 from ._pickling import by_name
+from ._premises import FOLDED, Folding, Premises
 from ._source.naming import find_stored, stored_form
+from ._source.replacing import UNBOUND, Variable, mentions, variables
 from ._store.records import Result
 
-FORALL_BLOCK = 256
+_OF_KERNELS = (*LAUNCH_OPTIONS, "grid")
 _DEFAULT_STREAMS = streams_of(None, {})
 _P = inspect.Parameter
 STARRED = (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
@@ -52,7 +58,14 @@ class Candidate:
             )
         self.target, self.options, self.name = target_for(function), options, name
         self.title = name_of(function)
-        self.configs = options.configs or (Config(),)
+        is_bare = bool(options.is_bare) and not options.configs
+        self.chooses_block = is_bare and self.target.is_kernel and not options.block
+        self.chooses_block &= not self.target.is_simulated and "block" not in (
+            options.heuristics or ()
+        )
+        self._has_forms = options.fold is not None or bool(options.is_bare)
+        self._folds = self._has_forms and options.fold != () and self.target.can_fold
+        self.configs = self._chosen_configs()
         self.conditions = (*conditions, *filter(None, [options.when]))
         self.heuristics = options.heuristics or {}
         whole = self.target.signature()
@@ -60,42 +73,86 @@ class Candidate:
         self._open = any(p.kind == _P.VAR_KEYWORD for p in whole.parameters.values())
         self._open &= not _is_numbas(function)  # Its keywords would reach no code of the user's.
         self.tuned_names = self._checked_names()
+        if is_bare or (options.is_bare and "block" in self._parameters):  # It stays the caller's.
+            self.tuned_names -= {"block"} - self.heuristics.keys()
         passed = [p for p in whole.parameters.values() if p.name not in self.tuned_names]
         self.signature = whole.replace(parameters=passed)
         self.constexprs = tuple(p.name for p in passed if is_constexpr(p.annotation))
         self.takes_stream = not self.target.is_compiled and "stream" in self.signature.parameters
         self.takes_block = "block" in self.signature.parameters  # As an argument of the caller's.
         self.caller: inspect.Signature | None = None  # A set's signature, where it differs.
+        self.tunes_grid = "grid" in self.tuned_names and "grid" not in self._parameters
+        self.pointers = self.target.pointers()
+        self.folding: Folding | None = None
+        if self._folds:
+            left_out = {*self.constexprs, *self.pointers}
+            names = [p.name for p in passed if p.name not in left_out]
+            self.folding = Folding(options.fold, names, self.target.needs_gpu, bool(self.pointers))
         self._builds: dict[Any, Compiled] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = dataclasses.replace(self.options, when=None)  # It is among the conditions.
         return Candidate, (by_name(self.target.function), options, self.name, self.conditions)
 
+    def _chosen_configs(self) -> Sequence[Config]:
+        options = self.options
+        configs = block_configs() if self.chooses_block else options.configs or (Config(),)
+        if not self._has_forms:
+            return configs
+        return with_forms(configs, [False, True] if self._folds else [False])
+
+    def unfolded(self) -> Candidate:
+        """This candidate without its folded forms. The two share their code."""
+        if not self.folding:
+            return self
+        return self._twin(fold=())
+
+    def pinned(self, config: Config) -> Candidate:
+        """This candidate with one config. What `fold=` asks for is folded unless it says no."""
+        values = self.defaults(config) | dict(config)
+        if "block" not in config:
+            values.pop("block", None)
+        if lacking := [name for name, value in values.items() if value is _P.empty]:
+            raise ValueError(f"{config!r} lacks {lacking[0]!r}, which {self.title} needs")
+        if self._has_forms:
+            values.setdefault(FOLDED, bool(self.options.fold))
+        return self._twin(configs=(Config(values),))
+
+    def _twin(self, **changes: Any) -> Candidate:
+        options = dataclasses.replace(self.options, when=None, **changes)
+        twin = Candidate(self.target.function, options, self.name, self.conditions)
+        twin.target = self.target
+        return twin
+
     def _checked_names(self) -> frozenset[str]:
-        """The parameters that configs and heuristics fill."""
+        """The names that configs and heuristics give values."""
         is_space = isinstance(self.configs, Space)
         groups: Any = [self.configs.axes] if isinstance(self.configs, Space) else self.configs
         names = dict.fromkeys(name for group in groups for name in group)
+        if self._has_forms:
+            del names[FOLDED]
         valid = [name for name, p in self._parameters.items() if p.kind not in STARRED]
+        self._others: list[str] = []  # Those that are neither parameters nor launch options.
         for name in (*names, *self.heuristics):
             source = "heuristics" if name in self.heuristics else "a config"
             if name in self.heuristics and name in names:
                 raise ValueError(f"{name!r} is set by both a config and heuristics; keep one")
-            if name in valid or self._open or (name in LAUNCH_OPTIONS and self.target.is_kernel):
+            if name in valid or self._open or (name in _OF_KERNELS and self.target.is_kernel):
                 continue
             if name in LAUNCH_OPTIONS:
                 raise ValueError(
                     f"{source} has {name!r}, a launch option, but {self.title} is not a @cuda.jit "
                     f"kernel. Put @cuda.jit below @autotune, or give it a parameter {name!r}"
                 )
-            problem = f"{source} has {name!r}, which is not a parameter of {self.title}"
-            hint = advice(name, valid + list(LAUNCH_OPTIONS) * self.target.is_kernel)
-            if name in getattr(getattr(self.target.function, "__code__", None), "co_names", ()):
-                hint += f". It reads {name} as a global; add {name} to its parameters"
-            raise ValueError(problem + hint)
+            self._others.append(name)
+        if self._others:
+            self._check_others(self._outer_variables(), may_wait=True)
+        if "grid" in names and "grid" not in valid and self.target.is_kernel:
+            grids = groups[0]["grid"] if is_space else [c.get("grid", 1) for c in groups]
+            for grid in grids:
+                dim3("a config's grid", grid)
         required = [n for n in names if n in valid and self._parameters[n].default is _P.empty]
-        for config in () if is_space else self.configs:
+        for config in () if is_space or self.chooses_block else self.configs:
             for name in required:
                 if name not in config:
                     raise ValueError(
@@ -104,6 +161,67 @@ class Candidate:
                     )
         return frozenset((*names, *self.heuristics))
 
+    def _outer_variables(self) -> list[Variable]:
+        """The globals and captured variables of the function, and of all that it may call."""
+        if not self.target.is_compiled:
+            return []
+        configs = self.configs
+        groups = (
+            configs.axes.values() if isinstance(configs, Space) else map(Config.values, configs)
+        )
+        return variables([self.target.function, *(v for g in groups for v in g if callable(v))])
+
+    def _check_others(self, outer: list[Variable], may_wait: bool = False) -> None:
+        """Refuse a name that nothing reads, unless a helper that is still undefined may do so."""
+        options, read = self.options, {variable.name for variable in outer}
+        if not (unread := [name for name in self._others if name not in read]):
+            return
+        if may_wait and any(variable.value is UNBOUND for variable in outer):
+            return
+        readers = [options.grid, options.block, options.sharedmem, *self.conditions]
+        mentioned = mentions(filter(callable, [*readers, *self.heuristics.values()]))
+        for name in (name for name in unread if name not in mentioned):
+            valid = [name for name, p in self._parameters.items() if p.kind not in STARRED]
+            valid += sorted({each.name for each in outer if isinstance(each.value, int | float)})
+            source = "heuristics" if name in self.heuristics else "a config"
+            problem = f"{source} has {name!r}, which is not a parameter of {self.title}"
+            code = getattr(self.target.python, "__code__", None)
+            if code and name in code.co_varnames + code.co_cellvars:
+                problem += f" but a local variable; move `{name} = ...` out of the function"
+            elif code and not self.target.is_compiled and name in code.co_names:
+                problem += f". It reads {name} as a global; add {name} to its parameters"
+            else:
+                problem += advice(name, valid + list(_OF_KERNELS) * self.target.is_kernel)
+            raise ValueError(
+                f"{problem}. A config may also name a global that jitted code reads, or a value "
+                f"for the decorator's grid=, when= or heuristics"
+            )
+
+    @functools.cached_property
+    def _replaced(self) -> dict[str, Any]:
+        """The outer variables that configs replace, with their own values."""
+        outer = self._outer_variables() if self._others else []
+        self._check_others(outer)
+        return {each.name: each.value for each in outer[::-1] if each.name in self._others}
+
+    @functools.cached_property
+    def _hidden(self) -> list[Variable]:
+        """The outer variables that helpers read, and that go by the name of a tuned parameter."""
+        names = self.tuned_names & self._parameters.keys()
+        return [each for each in self._outer_variables() if each.name in names] if names else []
+
+    def _warn_of_hidden(self, constants: Mapping[str, Any]) -> None:
+        for name, value, reader in self._hidden:
+            is_plain = isinstance(value, numbers.Number | str | tuple | type)
+            if is_plain and name in constants and frozen(value, name) != constants[name]:
+                self._hidden = [each for each in self._hidden if each.name != name]
+                warn(
+                    f"{self.title} has {name} as a parameter, which a config sets to "
+                    f"{constants[name]!r}, but {reader.__name__} still reads the {name} outside "
+                    f"it, which is {value!r}. Remove the parameter: the config then replaces both."
+                )
+                return
+
     def entries(self) -> Iterator[Entry]:
         if isinstance(self.configs, Space):
             return (Entry(self, config) for config in self.configs)
@@ -111,7 +229,7 @@ class Candidate:
 
     def entries_for(self, call: Call) -> Iterator[Entry]:
         """The entries that are meant for a call that is launched in this way."""
-        return self.entries()
+        return (entry for entry in self.entries() if entry.rank in (None, call.geometry.rank))
 
     @functools.cached_property
     def _listed(self) -> dict[str, Entry]:
@@ -166,6 +284,12 @@ class Candidate:
         """What `meta` holds where `config` is silent."""
         left_out = self.tuned_names - config.keys() - self.heuristics.keys()
         values = {n: self._parameters[n].default for n in left_out if n in self._parameters}
+        for name in left_out.intersection(self._others):
+            if (
+                isinstance(own := self._replaced.get(name, UNBOUND), Hashable)
+                and own is not UNBOUND
+            ):
+                values[name] = own
         block = self.options.block
         if (
             self.target.is_kernel
@@ -176,19 +300,28 @@ class Candidate:
             values["block"] = block
         return values
 
-    def build(self, meta: Meta, call: Call) -> Compiled:
+    def premises(self, call: Call) -> Premises | None:
+        """What its folded forms take for granted about a call, which may be a set's."""
+        own = call if self.caller is None else self.own_call(call)
+        return self.folding.premises(own.operands) if self.folding else None
+
+    def build(self, meta: Meta, call: Call, premises: Premises | None = None) -> Compiled:
         """The compiled code for the values in `meta`. Like Numba, it compiles each kind once."""
         names = [n for n in (*sorted(self.tuned_names), *self.constexprs) if n in meta]
-        constants = {n: frozen(meta[n], n) for n in names if n in self._parameters or self._open}
+        names = [n for n in names if n in self._replaced or n in self._parameters or self._open]
+        constants = {name: frozen(meta[name], name) for name in names}
         operands = meta | call.converted
+        if premises:
+            operands[PREMISES] = premises
         if "max_registers" in self.tuned_names:
             operands[MAX_REGISTERS] = meta.get("max_registers")
         passed = [n for n in self.signature.parameters if n not in constants]
         kinds = tuple(adopt(name, operands[name], {})[0] for name in passed)
         key = constant_key(tuple(constants.items())), kinds, self.target.machine(operands)
-        if key not in self._builds:
-            self._builds.setdefault(key, self.target.compile(constants, operands))
-        return self._builds[key]
+        if (key, premises) not in self._builds:
+            self._warn_of_hidden(constants)
+            self._builds.setdefault((key, premises), self.target.compile(constants, operands))
+        return self._builds[key, premises]
 
 
 class _LazyMeta(dict[str, Any]):
@@ -208,7 +341,17 @@ class Entry:
         self.candidate, self.config = candidate, config
         self.values = candidate.defaults(config) | dict(config)
         # The launch options that are in `meta`, and so come before the decorator's.
-        self._chosen = {*LAUNCH_OPTIONS} & {*self.values, *candidate.heuristics}
+        self._chosen = {*_OF_KERNELS} & {*self.values, *candidate.heuristics}
+        if not candidate.tunes_grid:
+            self._chosen.discard("grid")
+        form = self.values.pop(FOLDED, None) if candidate._has_forms else None
+        self.folding = candidate.folding if form else None
+        # For one of the blocks that nbtune chose: the `forall` that it is for, and the block.
+        self.rank = rank_of(config) if candidate.chooses_block else None
+        self._block = None
+        if candidate.takes_block and "block" in config:
+            self._block = self.values.pop("block")
+            self._chosen.discard("block")
 
     @functools.cached_property
     def result(self) -> Result:
@@ -218,6 +361,8 @@ class Entry:
     def meta(self, call: Call) -> Meta | None:
         """The arguments and this entry's values by name, or None if `when` rules it out."""
         candidate = self.candidate
+        if self.rank is not None and self.rank != call.geometry.rank:
+            return None
         meta = call.arguments | self.values
         if call.geometry.block is not None and not callable(call.geometry.block):
             meta = meta | {"block": call.geometry.block} | call.arguments
@@ -247,7 +392,15 @@ class Entry:
         return meta, call
 
     def build(self, call: Call) -> Compiled:
-        return self.candidate.build(*self.bind(call))
+        meta, call = self.bind(call)
+        return self.candidate.build(meta, call, self._premises(call))
+
+    def _premises(self, own: Call) -> Premises | None:
+        return self.folding.premises(own.operands) if self.folding else None
+
+    def build_key(self, call: Call) -> Hashable:
+        """Where `resolve` keeps the code for `call`, if there are no heuristics."""
+        return (self, self._premises(self._own(call))) if self.folding else self
 
     def resolve(
         self, call: Call, builds: dict[Any, Compiled]
@@ -259,11 +412,13 @@ class Entry:
         meta, call = self.bind(call)
         candidate, target = self.candidate, self.candidate.target
         key: Any = self
+        if premises := self._premises(call):
+            key = self, premises
         if candidate.heuristics:
-            key = self, *[constant_key(meta[name]) for name in candidate.heuristics]
+            key = self, premises, *[constant_key(meta[name]) for name in candidate.heuristics]
         compiled = builds.get(key)
         if compiled is None:
-            compiled = builds[key] = candidate.build(meta, call)
+            compiled = builds[key] = candidate.build(meta, call, premises)
         operands = meta | call.converted if call.converted and target.is_compiled else meta
         if not target.is_kernel:
             return compiled, operands, NO_PLACEMENT, ()
@@ -289,7 +444,7 @@ class Entry:
         grid, block, stream, sharedmem, tasks = asked
         name, options = self.candidate.title, self.candidate.options
         if block is None:
-            block = meta["block"] if "block" in self._chosen else options.block
+            block = meta["block"] if "block" in self._chosen else self._block or options.block
         if callable(block):
             block = block(meta)
         if block is None:
@@ -298,15 +453,18 @@ class Entry:
                     f"{name} has no block size: put block= in its configs or on @autotune, "
                     f"or launch it as {name}[grid, block](...)"
                 )
-            block = FORALL_BLOCK
+            block = BLOCKS[asked.rank or 1][0]
         if not self.candidate.takes_block:
             meta["block"] = block
         threads = (block, 1, 1) if type(block) is int and block >= 0 else dim3("block", block)
         if tasks is not None:
             count = tasks(meta) if callable(tasks) else tasks
-            grid = -(-count // (threads[0] * threads[1] * threads[2]))
+            if type(count) is not int and isinstance(count, tuple | list):
+                grid = _covering(count, threads)
+            else:
+                grid = -(-count // (threads[0] * threads[1] * threads[2]))
         elif grid is None:
-            grid = options.grid
+            grid = meta["grid"] if "grid" in self._chosen else options.grid
         if callable(grid):
             grid = grid(meta)
         if grid is None:
@@ -323,6 +481,13 @@ class Entry:
         return (dim3("grid", grid), threads, size, stream), others
 
 
+def _covering(counts: Sequence[int], threads: Dim3) -> tuple[int, ...]:
+    """The grid that has a thread for each point."""
+    if any(size > 1 for size in threads[len(counts) :]):
+        raise Refused(f"a block of {threads} has more dimensions than forall({tuple(counts)})")
+    return tuple([-(-count // size) for count, size in zip(counts, threads, strict=False)])
+
+
 def _is_numbas(function: Any) -> bool:
     """Whether `function` is an object of Numba's own, such as a ufunc or a stencil."""
     while isinstance(function, functools.partial):
@@ -334,5 +499,5 @@ def _is_numbas(function: Any) -> bool:
 def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
-    function = getattr(function, "py_func", function)
+    function = function.py_func if _numba.is_dispatcher(function) else function
     return getattr(function, "__name__", type(function).__name__)

@@ -20,8 +20,8 @@ class Config(Mapping[str, Any]):
     """One immutable choice of kernel parameters and launch options.
 
     `Config(ITEMS=4, block=256)` and `Config({"ITEMS": 4}, block=256)` are the same. `block`,
-    `sharedmem` and `max_registers` are launch and compile options; every other name is a
-    parameter of the kernel.
+    `grid`, `sharedmem` and `max_registers` are launch and compile options. Every other name is a
+    parameter of the kernel, a global or captured variable, or read by a function of `meta`.
     """
 
     __slots__ = ("_values",)
@@ -107,9 +107,9 @@ class Space(Sequence[Config]):
         self._where = where
         self._kept: Sequence[int] | None = range(self.product_size) if where is None else None
 
-    def narrowed(self, name: str, value: object) -> Space:
-        """The part of this space that has one value on an axis."""
-        return Space(self.axes | {name: [value]}, self._where)
+    def with_axis(self, name: str, values: Iterable[Any]) -> Space:
+        """This space with these values on an axis, which may be a new one."""
+        return Space(self.axes | {name: values}, self._where)
 
     def _make(self, values: Iterable[Any]) -> Config:
         config = Config.__new__(Config)  # The axes were checked once; this is 10 times faster.

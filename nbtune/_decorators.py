@@ -20,7 +20,7 @@ F = TypeVar("F")
 # A set's value for any of these holds for each candidate that has none of its own.
 _INHERITED = (
     *("configs", "grid", "block", "sharedmem", "heuristics", "prune_configs_by"),
-    *("reset_to_zero", "pre_hook", "post_hook"),
+    *("reset_to_zero", "pre_hook", "post_hook", "fold"),
 )
 # These are about the whole race. A set that has none takes the first tuned candidate's.
 _ADOPTED = ("reference", "check", "rtol", "atol", "strategy", "max_trials")
@@ -33,6 +33,13 @@ class TunedFunction(Tuned):
         candidate = Candidate(function, options)
         super().__init__(name_of(function), options)
         python = candidate.target.python
+        if options.is_bare and not candidate.target.is_compiled:
+            raise TypeError(
+                f"autotune needs configs for {self.__name__}, which Numba does not compile: write "
+                f"@autotune(configs=[Config(...), ...]), or put @cuda.jit or @njit below it"
+            )
+        if options.fold and not candidate.target.is_compiled:
+            raise TypeError(f"fold= needs @cuda.jit or @njit below @autotune on {self.__name__}")
         for attribute in ("__module__", "__qualname__", "__doc__"):
             setattr(self, attribute, getattr(python, attribute, getattr(self, attribute)))
         self.__name__, self.__wrapped__ = name or self.__name__, function
@@ -58,22 +65,35 @@ def _unwrapped(function: Any, options: Options) -> tuple[Any, Options]:
     return function.__wrapped__, options
 
 
+@overload
+def autotune(configs: Callable[..., Any], /) -> Tuned: ...
+@overload
 def autotune(
-    configs: Iterable[Mapping[str, Any]],
+    configs: Iterable[Mapping[str, Any]] | None = None,
     key: Iterable[KeyPart] = (),
     *,
     name: str | None = None,
     **options: Any,
-) -> Callable[[Any], Tuned]:
+) -> Callable[[Any], Tuned]: ...
+def autotune(
+    configs: Any = None,
+    key: Iterable[KeyPart] = (),
+    *,
+    name: str | None = None,
+    **options: Any,
+) -> Any:
     """Race `configs` at the first call for each `key`, and launch the winner from then on.
 
     Decorates a `@cuda.jit` kernel, an `@njit` function or a plain Python launcher. `meta` below
     maps the call's arguments, and the config's values where there is one, by name.
 
     Args:
-        configs: `Config`s, dicts or a `space`.
+        configs: `Config`s, dicts or a `space`. Without any, as in a bare `@autotune`, it races
+            blocks under `forall`, and compiling in the arrays' short axes.
         key: Argument names, `bucket(name)` or functions of `meta`. The device and the arguments'
             dtypes, ranks and layouts always count.
+        fold: What to compile in, in a form that races the plain one: "w" for an array's shape and
+            strides, "x.shape[1]" for one axis, "n" for a number. It joins the key.
         name: What the kernel is called in the cache. The default is the function's name.
         grid, block, sharedmem: Values or functions of `meta`, for a `@cuda.jit` kernel.
         when: A function of `meta` that says whether a config is legal. Asked at every call.
@@ -88,11 +108,10 @@ def autotune(
             "model" or a `Strategy`.
         prune_configs_by, reset_to_zero, restore_value, pre_hook, post_hook: As in Triton.
     """
-    if configs is None or (callable(configs) and not isinstance(configs, Iterable)):
-        raise TypeError(
-            "autotune needs configs: write @autotune(configs=[Config(...), ...], key=[...])"
-        )
+    if callable(configs) and not isinstance(configs, Iterable):
+        return autotune(None, key, name=name, **options)(configs)
     checked = _checked({"configs": configs, "key": key, **options})
+    checked = dataclasses.replace(checked, is_bare=configs is None or None)
     if name is not None:
         _check_name(name)
 

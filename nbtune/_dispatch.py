@@ -27,6 +27,7 @@ from ._call import (
 from ._config import Bucket, bucketed, constant_key, key_value
 from ._dynamo import hide_from_dynamo
 from ._errors import Refused, TuningError, is_declining
+from ._fallback import premises_in_key
 from ._gpu import current_device, has_several_devices
 from ._numba_cuda import type_code
 from ._plans import Memory
@@ -139,6 +140,7 @@ def _reject(spec: KernelSpec, more: tuple[Any, ...], named: dict[str, Any]) -> N
     chosen = sorted(spec.model.tuned_names & {*spec.model.target.signature().parameters})
     if chosen and (more or named.keys() & spec.model.tuned_names):
         message += f"; leave out {', '.join(chosen)}, which the configs choose"
+        message += f", or choose one with {spec.name}.with_config(...)"
     raise TypeError(message)
 
 
@@ -204,6 +206,11 @@ def entry_for(
     if spec.is_kernel:
         describe.append("\n    nb_block_ = nb_at_[1] is not None and nb_at_.fixed_block")
         key.append("nb_block_")
+    if spec.chooses_block:
+        key.append("nb_at_.rank")
+    if spec.folds:
+        scope["folded"] = premises_in_key(spec, memory)
+        key.append(f"nb_folded_({{{arguments}}}, nb_converted_)")
     kinds = {p.kind for p in signature.parameters.values()}
     surplus = ["nb_more_"] * (_P.VAR_POSITIONAL not in kinds)
     surplus += ["nb_named_"] * (_P.VAR_KEYWORD not in kinds)

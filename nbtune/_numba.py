@@ -9,12 +9,13 @@ So those are recognised by the names of their classes, and the functions here se
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import importlib
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,6 +37,81 @@ def dispatcher_like(original: Dispatcher, function: FunctionType) -> Dispatcher:
         targetoptions=original.targetoptions,
         pipeline_class=functools.partial(_pipeline, original._compiler.pipeline_class),
     )
+
+
+def is_dispatcher(value: object) -> bool:
+    """Whether `value` is a function under `@njit`, or under `@cuda.jit` of any package."""
+    return not class_names(type(value)).isdisjoint(("_DispatcherBase", "FakeCUDAKernel"))
+
+
+def declared_signatures(dispatcher: Any) -> list[Any]:
+    """The only signatures that a dispatcher takes, or none if it compiles on demand."""
+    is_simulated = "FakeCUDAKernel" in class_names(type(dispatcher))
+    return [] if is_simulated or dispatcher._can_compile else dispatcher.nopython_signatures
+
+
+def helper_like(original: Any, function: FunctionType) -> Any:
+    """A dispatcher that other code can call in place of `original`. It has compiled nothing yet."""
+    names = class_names(type(original))
+    if "FakeCUDAKernel" in names:
+        helper = copy.copy(original)
+        helper.fn = function
+        return helper
+    options = {"targetoptions": dict(original.targetoptions)}
+    if "MLIRDispatcher" not in names:
+        options["pipeline_class"] = original._compiler.pipeline_class
+    if "CPUDispatcher" in names:
+        options["locals"] = original.locals
+    helper = type(original)(function, **options)
+
+    def at_first_call(*arguments: Any) -> Any:
+        from numba.core import typeinfer
+
+        del helper.get_call_template
+        with typeinfer.register_dispatcher(helper):
+            for signature in declared_signatures(original):
+                if "CUDADispatcher" in names:
+                    helper.compile_device(signature.args, signature.return_type)
+                else:
+                    helper.compile(signature)
+        helper.disable_compile()
+        return helper.get_call_template(*arguments)
+
+    if declared_signatures(original):
+        helper.get_call_template = at_first_call
+    return helper
+
+
+def overloads_of(function: FunctionType) -> list[tuple[FunctionType, Any]]:
+    """The bodies and templates that `@overload` and `@register_jitable` have given `function`."""
+    templates = (each for registry in typing_registries() for each in registry.functions)
+    own = (each for each in templates if getattr(each, "key", None) is function)
+    return [(parts[0], each) for each in own if (parts := overload_parts(each))]
+
+
+def jitable_like(original: FunctionType, function: FunctionType) -> FunctionType | None:
+    """`function`, under `@register_jitable` as `original` is. None if that has other overloads."""
+    for body, template in overloads_of(original):
+        if not body.__code__.co_qualname.startswith("register_jitable."):
+            return None
+        inline = "always" if template._inline.is_always_inline else "never"
+        body.__globals__["register_jitable"](inline=inline, **template._jit_options)(function)
+    return function
+
+
+def random_state_keeper() -> Callable[[], None]:
+    """A function that puts back the present state of this thread's generators in `@njit` code."""
+    from numba import _helperlib as helpers
+
+    places = helpers.rnd_get_np_state_ptr(), helpers.rnd_get_py_state_ptr()
+    states = [helpers.rnd_get_state(place) for place in places]
+
+    def put_back() -> None:
+        for place, state in zip(places, states, strict=True):
+            if helpers.rnd_get_state(place) != state:
+                helpers.rnd_set_state(place, state)
+
+    return put_back
 
 
 def _pipeline(kind: type, typing: Any, target: Any, library: Any, *rest: Any) -> Any:
@@ -137,7 +213,9 @@ def _names_of(bases: tuple[type, ...]) -> frozenset[str]:
 
 def typed_locals(dispatcher: Dispatcher) -> dict[str, Any]:
     """The variables whose types were declared, which numba-cuda does not allow."""
-    return {} if "CUDADispatcher" in class_names(type(dispatcher)) else dispatcher.locals
+    names = class_names(type(dispatcher))
+    has_none = not names or not names.isdisjoint(("CUDADispatcher", "FakeCUDAKernel"))
+    return {} if has_none else dispatcher.locals
 
 
 def declared_options(dispatcher: Dispatcher) -> dict[str, Any]:

@@ -7,7 +7,7 @@ imported only inside functions, since it may be absent.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -84,6 +84,30 @@ def compile_kernel(function: FunctionType, types: tuple[NumbaType, ...], **optio
     from numba.cuda.dispatcher import _Kernel
 
     return _Kernel(function, types, **options)
+
+
+def element_dtype(pointer: NumbaType) -> Any:
+    """The NumPy type of what a `CPointer` points at, or bytes where there is none."""
+    import numpy
+    from numba.cuda.np.numpy_support import as_dtype
+
+    try:
+        return as_dtype(pointer.dtype)
+    except Exception:  # Its kind differs between releases.
+        return numpy.dtype("u1")
+
+
+def holds_device_arrays(kernel: Kernel) -> bool:
+    """Whether the code has the addresses of arrays that it found among its globals."""
+    return bool(kernel.library.referenced_objects)
+
+
+def dispatcher_of(original: Any, kernels: Iterable[Kernel], specialized: bool) -> Any:
+    """A dispatcher with the function and the options of `original`, which holds these kernels."""
+    dispatcher = type(original)(original.py_func, targetoptions=original.targetoptions)
+    dispatcher.overloads.update({kernel.argument_types: kernel for kernel in kernels})
+    dispatcher._specialized = specialized or original.specialized
+    return dispatcher
 
 
 def pickle_kernel(kernel: Kernel, *extras: object) -> bytes:

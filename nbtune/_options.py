@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ._config import Bucket, Config, KeyPart, Space, canonical
+from ._premises import parsed
 from ._source.naming import stored_form
 
 Function = Callable[..., Any]
@@ -54,10 +55,12 @@ class Options:
     nbytes: Function | None = None
     strategy: Any = None
     max_trials: int | None = None
+    fold: tuple[str, ...] | None = None
+    is_bare: bool | None = None  # `autotune` got no configs. It is no option of the user's.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
-        valid = [field.name for field in dataclasses.fields(cls)]
+        valid = [field.name for field in dataclasses.fields(cls) if field.name != "is_bare"]
         for name in given.keys() - valid:
             raise TypeError(f"there is no option {name!r}{advice(name, valid)}")
         return cls(**{k: _checked(k, value) for k, value in given.items() if value is not None})
@@ -75,6 +78,7 @@ class Options:
                 yield "key", part.name if isinstance(part, Bucket) else part
         for option in _NAME_LISTS:
             yield from ((option, name) for name in getattr(self, option) or ())
+        yield from (("fold", parsed(part)[0]) for part in self.fold or ())
 
 
 def advice(name: str, valid: Collection[str]) -> str:
@@ -91,6 +95,9 @@ def _checked(name: str, value: Any) -> Any:
         return _configs(value)
     if name == "key":
         return _listed(name, value, lambda p: isinstance(p, str | Bucket) or callable(p))
+    if name == "fold":
+        parts = _listed(name, value, lambda item: isinstance(item, str) and bool(parsed(item)))
+        return tuple(dict.fromkeys(part.replace(" ", "") for part in parts))
     if name in _NAME_LISTS:
         return _listed(name, value, lambda item: isinstance(item, str))
     if name in _FUNCTIONS and not callable(value):

@@ -11,7 +11,7 @@ from typing import Any
 
 from ._backends import Compiled, Launch
 from ._backends.binding import Binding, noting, under_way
-from ._call import Call, Geometry, Meta, ordered_launch
+from ._call import NOWHERE, Call, Geometry, Meta, ordered_launch
 from ._candidates import Entry
 from ._errors import Refused, TuningError, is_declining
 from ._spec import KernelSpec
@@ -35,6 +35,10 @@ class Memory:
     bindings: weakref.WeakSet[Binding] = dataclasses.field(default_factory=weakref.WeakSet)
     last: Entry | None = None  # What the last call launched.
     epoch: int = 0  # How often it has been forgotten.
+    # These last, as compiled code does: the values that were folded, and how often none were.
+    folded: set[Hashable] = dataclasses.field(default_factory=set)
+    unfolded: int = 0
+    geometry: Geometry = NOWHERE  # Of the last new key, as far as it counts towards that.
 
     def forget(self) -> None:
         for binding in list(self.bindings):
@@ -58,6 +62,8 @@ class LaunchPlan:
     def __init__(self, entries: Sequence[Entry], source: str) -> None:
         self.entries, self.first, self.source = entries, entries[0], source
         self.builds: dict[Any, Compiled] = {}
+        self.launched = self.first  # By the first call, and with this code:
+        self.code: Compiled | None = None
         self.meta: Meta = {}
         self.allows: Callable[[Meta], object] | None = None
         self.direct: Callable[..., Any] | None = None
@@ -94,13 +100,17 @@ class LaunchPlan:
             binding._forget()
         elif entry.candidate.target.is_compiled:  # A launcher's kernels note themselves.
             compiled, operands, placement, others = entry.resolve(call, self.builds)
+            fixed = []
+            if entry.folding and (premises := entry.candidate.premises(call)):
+                pairs = zip(premises.names, premises.values, strict=True)
+                fixed = [operands[name] for name, value in pairs if value is not None]
             if 0 not in placement[0]:
-                binding._note(None if others else compiled.step(operands, placement))
+                binding._note(None if others else compiled.step(operands, placement), fixed)
 
-    def shorten(self, spec: KernelSpec) -> None:
-        """Look for a quicker way to the first entry, which a call has compiled by now."""
+    def shorten(self, spec: KernelSpec, call: Call) -> None:
+        """Look for a quicker way to the first entry, for calls with the same key as `call`."""
         entry, candidate = self.first, self.first.candidate
-        compiled = self.builds.get(entry)
+        compiled = self.builds.get(entry.build_key(call))
         if compiled is None or candidate.caller is not None or not self.is_settled:
             return
         names = spec.signature.parameters

@@ -8,9 +8,12 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ._backends.pointers import as_array
 from ._call import NOWHERE, Call, Geometry
 from ._candidates import STARRED, Candidate, Entry
+from ._config import Config
 from ._options import Options, advice
+from ._premises import Premises
 from ._source.checksum import checksum
 from ._store.records import Result
 
@@ -75,8 +78,47 @@ class KernelSpec:
 
     def implied_key(self, call: Call) -> dict[str, object]:
         """What a call's key holds besides `key=` and the constexprs."""
-        block = call.geometry.fixed_block
-        return {"[block]": block} if block else {}
+        at, key = call.geometry, {}
+        for premises in filter(None, self.premises(call)):
+            key |= {f"fold({name})": value for name, value in premises.key()}
+        if at.fixed_block:
+            key["[block]"] = at.fixed_block
+        if self.chooses_block and at.rank:
+            key["forall"] = f"{at.rank}d"
+        return key
+
+    @functools.cached_property
+    def chooses_block(self) -> bool:
+        return any(candidate.chooses_block for candidate in self.candidates)
+
+    @functools.cached_property
+    def folds(self) -> bool:
+        return any(candidate.folding for candidate in self.candidates)
+
+    @functools.cached_property
+    def unfolded(self) -> KernelSpec:
+        """The same kernel with only its plain forms."""
+        candidates = [candidate.unfolded() for candidate in self.candidates]
+        return KernelSpec.of(self.name, self.module, self.options, candidates)
+
+    def pinned(self, config: Config) -> list[Candidate]:
+        """The candidates with only this config. Of several, those count that list it."""
+        candidates = list(self.candidates)
+        if len(candidates) > 1:
+            candidates = [c for c in candidates if c.find(Entry(c, config).result)]
+        if not candidates:
+            raise ValueError(f"no candidate of {self.name} has {config!r}; see its .configs")
+        return [candidate.pinned(config) for candidate in candidates]
+
+    def premises(self, call: Call) -> tuple[Premises | None, ...]:
+        """For each candidate, what its folded forms take for granted about a call."""
+        return tuple([c.premises(call) for c in self.candidates]) if self.folds else ()
+
+    def with_arrays_for_pointers(self, call: Call) -> Call:
+        """The call as a race needs it, which must know what memory to protect."""
+        pointers = (pair for c in self.candidates for pair in c.pointers.items())
+        arrays = {n: as_array(call.arguments[n], t) for n, t in pointers if n in call.arguments}
+        return call.replacing(arrays) if arrays else call
 
     def entries(self) -> Iterator[Entry]:
         return (entry for candidate in self.candidates for entry in candidate.entries())
@@ -107,7 +149,7 @@ def check_names(options: Options, model: Candidate, name: str) -> None:
     """Refuse options that name an argument which the caller does not pass."""
     valid = list(model.signature.parameters)
     for option, argument in options.argument_names():
-        if argument in model.tuned_names:
+        if argument in model.tuned_names and argument not in valid:
             raise ValueError(
                 f"{option} has {argument!r}, which the configs of {name} choose; "
                 f"it takes arguments that the caller passes: {', '.join(valid)}"

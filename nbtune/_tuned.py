@@ -9,20 +9,22 @@ import inspect
 import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _pickling
 from ._backends import binding
 from ._blocks import BlockChoice
-from ._call import NOWHERE, Call, Geometry
+from ._call import NOWHERE, Call, Geometry, dim3
 from ._candidates import Candidate, Entry
-from ._config import Config, Space
+from ._config import Config, Space, constant_key
 from ._dispatch import entry_for
 from ._dynamo import hide_from_dynamo
 from ._errors import Refused, TuningError, is_declining
 from ._explanation import Explanation, explain
+from ._fallback import spec_for
 from ._gpu import common_device, current_device, has_several_devices, on_device
+from ._inspection import Inspectable, Specialization
 from ._lookup import check_block, first_valid, only_plan, raced_plan, stored_plan
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
@@ -46,7 +48,7 @@ class Choice:
     launch: Callable[[], Any] = dataclasses.field(repr=False)
 
 
-class Tuned:
+class Tuned(Inspectable):
     """What `autotune` returns. Call it, or launch it with `[grid]` or `forall`."""
 
     # As a slot, each kernel has its own `__call__`, which saves 0.2 us over forwarding to one.
@@ -78,8 +80,9 @@ class Tuned:
             return ahead.rehearse_call(self._spec, call, state, stored_plan)
         while plan is None or (result := plan.launch(call, memory)) is UNABLE:
             with binding.suspended(), self._hinting(call):
-                if not (state := self._tuning_state(call) if self._races else None):
-                    plan = only_plan(self._spec)
+                spec = self._spec_for(call, key)
+                if not (state := self._tuning_state(call, spec) if self._races else None):
+                    plan = self._only_plan(spec, call)
                 elif recorder := state.settings._recorder:
                     plan = recorder.plan_for(self, state, first_valid(state), memory)
                 else:
@@ -88,11 +91,21 @@ class Tuned:
             self._remember(key, call, plan, state)
         return result
 
+    def _spec_for(self, call: Call, key: Any = None) -> KernelSpec:
+        """Its spec, without the folded forms if the call's sizes are one set too many."""
+        if not self._spec.folds:
+            return self._spec
+        state_of = functools.partial(self._tuning_state, call) if self._races else None
+        return spec_for(self._spec, call, key, self._memory, state_of)
+
+    def _only_plan(self, spec: KernelSpec, call: Call) -> LaunchPlan:
+        return only_plan(spec)
+
     def _remember(
         self, key: Hashable, call: Call, plan: LaunchPlan, state: TuningState | None
     ) -> None:
         memory = self._memory
-        if plan.prepare(call) is None:
+        if (prepared := plan.prepare(call)) is None:
             raise TuningError(f"no config of {self.__name__} can run this call:\n{self._why(call)}")
         if len(memory.plans) >= _MOST_PLANS:
             memory.forget()
@@ -103,7 +116,11 @@ class Tuned:
             )
             log.debug("%s: %s, from %s", state.title, label, plan.source, extra=about)
         if plan.lasting:
-            plan.shorten(self._spec)
+            plan.launched, plan.code = prepared[0], prepared[0].build(call)
+            plan.shorten(self._spec, call)
+            if self._spec.chooses_block:
+                at = call.geometry
+                memory.geometry = Geometry(1, at.fixed_block or None, tasks=(1,) * at.rank or None)
             memory.plans[key] = plan
             if state and not state.settings._recorder:
                 memory.sources[state.settings.cache_dir, state.address.text] = plan.source
@@ -150,6 +167,7 @@ class Tuned:
         self._spec = KernelSpec.of(self.__name__, self.__module__ or "", self._options, candidates)
         self._candidates, self.__signature__ = self._spec.candidates, self._spec.signature
         self.__dict__.pop("_checksum", None)
+        self._pinned: dict[Hashable, Tuned] = {}
         self._memory.forget()
         self.__call__ = self._first_call
 
@@ -182,8 +200,9 @@ class Tuned:
     def _checksum(self) -> str:
         return KernelChecksum.of(self)
 
-    def _tuning_state(self, call: Call) -> TuningState:
-        return TuningState(self._spec, self._checksum, call)
+    def _tuning_state(self, call: Call, spec: KernelSpec | None = None) -> TuningState:
+        spec = spec or self._spec_for(call)
+        return TuningState(spec, self._checksum, spec.with_arrays_for_pointers(call))
 
     def _describe(self) -> tuple[KernelSpec, str]:
         """Its spec and checksum, which are all that a workload needs of it."""
@@ -202,13 +221,14 @@ class Tuned:
 
     @hide_from_dynamo
     def forall(self, ntasks: Any, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Placed:
-        """Launch one thread for each of `ntasks`, in blocks of the config's size."""
+        """Launch one thread for each of `ntasks`, in blocks of the config's size.
+
+        `ntasks` is a count, or up to three in the order of `cuda.grid`: `(width, height)`.
+        """
         if isinstance(ntasks, tuple | list):
-            raise TypeError(
-                f"forall needs one count, not {ntasks}; for more dimensions, launch it as "
-                f"{self.__name__}[lambda meta: grid](...)"
-            )
-        if not callable(ntasks) and ntasks < 0:
+            ntasks = dim3("forall's count", ntasks)[: len(ntasks)]
+            ntasks = ntasks if len(ntasks) > 1 else ntasks[0]
+        elif not callable(ntasks) and ntasks < 0:
             raise ValueError(f"forall needs a count of 0 or more, not {ntasks}")
         parts = None, tpb or None, stream, sharedmem or None, ntasks
         return Placed(self, _geometry(Geometry, parts))
@@ -247,6 +267,24 @@ class Tuned:
         """The configs that `when` allows for these arguments, each ready to launch. For tests."""
         return Placed(self, NOWHERE).choices(*args, **kwargs)
 
+    @hide_from_dynamo
+    def with_config(self, config: Mapping[str, Any]) -> Tuned:
+        """This kernel with one config, which need not be among its own, and no race."""
+        spec, config = self._ready_spec(), Config(config)
+        key = constant_key(tuple(sorted(config.items())))
+        if key not in self._pinned:
+            self._pinned[key] = _Pinned(self.__name__, self._options, spec.pinned(config))
+        return self._pinned[key]
+
+    def specialize(self, /, *args: Any) -> Specialization:
+        """As in Numba. It tells of the winner for these arguments, or else of the first config."""
+        call = Placed(self, NOWHERE)._asked_about(args, {})
+        with self._on_device(call):
+            state = self._tuning_state(call)
+            plan = stored_plan(state) if self._races else None
+            entry = ((plan and plan.prepare(call)) or (first_valid(state)[-1],))[0]
+            return Specialization(self, entry.candidate, entry.build(call))
+
     def shortcut(self) -> Callable[..., Any]:
         """A faster way to make one kind of call, for a library that keeps a plan for each kind.
 
@@ -282,13 +320,15 @@ class Tuned:
         is_watched = settings._recorder or settings.mode == "online"
         if call.converted or call.on_gpu or is_watched or len(args) != len(names):
             return None, None
+        if spec.folds:  # The caller has made no promise about sizes and overlap.
+            return None, None
         known = stored_plan(self._tuning_state(call)) if self._races else None
         entries = known.entries if known else () if self._races else list(spec.entries())
         kept = [i for i, name in enumerate(names) if name not in spec.constexprs]
         pick = operator.itemgetter(*kept) if len(kept) > 1 else lambda a: [a[i] for i in kept]
         for plan in (LaunchPlan([entry], "a shortcut") for entry in entries):
             if plan.prepare(call):
-                plan.shorten(spec)
+                plan.shorten(spec, call)
                 return plan if plan.direct else None, pick
         return None, None
 
@@ -297,6 +337,27 @@ class Tuned:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__}{getattr(self, '__signature__', '')}>"
+
+
+class _Pinned(Tuned):
+    """What `with_config` returns."""
+
+    _races = False
+
+    def __init__(self, name: str, options: Options, candidates: Sequence[Candidate]) -> None:
+        super().__init__(name, options)
+        self._admit(candidates)
+
+    def _only_plan(self, spec: KernelSpec, call: Call) -> LaunchPlan:
+        if BlockChoice(spec.name, spec.candidates, call).warning:
+            raise ValueError(
+                f"{self.configs[0]} has a block of its own, and {spec.name} was launched with one "
+                f"of {call.geometry.block}; launch it as [grid] or .forall(n), or change the config"
+            )
+        return super()._only_plan(spec, call)
+
+    def _recipe(self) -> tuple[Any, ...]:
+        return type(self), (self.__name__, self._options, self._candidates)
 
 
 class Placed:
@@ -318,14 +379,21 @@ class Placed:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """As `kernel.explain`, for this geometry."""
-        tuned = self._tuned
-        spec = tuned._ready_spec()
-        call = spec.call_of(args, kwargs, self._at)
-        needs_grid = spec.is_kernel and not any(c.options.grid for c in spec.candidates)
-        if needs_grid and self._at.grid is self._at.tasks is None:
-            call.geometry = call.geometry._replace(tasks=1)  # No key holds the grid.
+        tuned, call = self._tuned, self._asked_about(args, kwargs)
         with tuned._on_device(call):
             return explain(tuned._tuning_state(call), tuned._memory)
+
+    def _asked_about(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """A call that will not be launched, and so need not have a geometry."""
+        tuned = self._tuned
+        spec = tuned._ready_spec()
+        call = spec.call_of(
+            args, kwargs, tuned._memory.geometry if self._at is NOWHERE else self._at
+        )
+        has_grid = any(c.options.grid or c.tunes_grid for c in spec.candidates)
+        if spec.is_kernel and not has_grid and call.geometry.grid is call.geometry.tasks is None:
+            call.geometry = call.geometry._replace(tasks=1)  # No key holds the grid.
+        return call
 
     def choices(self, /, *args: Any, **kwargs: Any) -> list[Choice]:
         """As `kernel.choices`, for this geometry."""

@@ -19,13 +19,13 @@ TUNER = [
     "__main__ _cli _report",
     "__init__ library",
     "_workloads",
-    "_decorators _tuned _dispatch _lookup _online _explanation",
+    "_decorators _tuned _dispatch _fallback _inspection _lookup _online _explanation",
     "_race _search _advice",
-    "_tuning_state _plans _spec _blocks _candidates _options _processes _tables",
+    "_tuning_state _plans _spec _automatic _blocks _candidates _options _processes _tables",
     "_store _backends",
     "_source",
     "_arrays _call _config _settings _errors _gpu _driver _dynamo _numba _numba_cuda"
-    " _numpy_compat _pickling _replayable _threads _version",
+    " _numpy_compat _pickling _premises _replayable _threads _version",
 ]
 OPERATIONS = ["conv", "gemm", "reduction"]
 LIBRARY = [

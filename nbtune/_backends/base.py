@@ -6,13 +6,14 @@ import abc
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._call import Meta, Placement
 
 Launch = Callable[[], Any]
 MAX_REGISTERS = "max registers"  # Among the operands, under a name that no parameter can have.
+PREMISES = "the premises"  # Likewise, where the folded form is wanted.
 
 
 class Access(NamedTuple):
@@ -41,6 +42,8 @@ class Compiled(abc.ABC):
     access: Access | None = None  # None where the code cannot be read: it may do anything.
     digest: str | None = None  # What its code is stored under.
     not_stored: str | None = None  # Why each process has to compile it again.
+    afresh: Callable[[], Compiled] | None = None  # Compiles it again, with all that Numba notes.
+    remarks: dict[str, Any] | None = None  # Its slow spots, as `remarks.py` finds them.
 
     @abc.abstractmethod
     def prepare(self, operands: Meta, placement: Placement) -> Launch:
@@ -71,6 +74,10 @@ class Compiled(abc.ABC):
         """Registers and memory that the code uses."""
         return {}
 
+    def keeps_to_arguments(self) -> bool:
+        """Whether it reaches arrays only as its arguments, and waits for no other thread."""
+        return False
+
 
 def nothing() -> None:
     """The launch of an empty grid."""
@@ -92,6 +99,7 @@ class Target(abc.ABC):
     needs_gpu = False
     is_simulated = False
     is_compiled = False
+    can_fold = False  # It makes use of `PREMISES`.
 
     def __init__(self, function: Any, python: Any) -> None:
         self.function = function
@@ -103,6 +111,14 @@ class Target(abc.ABC):
     def versions(self) -> dict[str, Any]:
         """The compilers and switches that decide what code the function becomes. See `Versions`."""
         return {}
+
+    def pointers(self) -> dict[str, Any]:
+        """The parameters that take raw addresses, with the dtypes of what they point at."""
+        return {}
+
+    def dispatcher(self, builds: Sequence[Compiled], specialized: bool = False) -> Any:
+        """An object of the function's own kind, whose `overloads` are these builds."""
+        return self.function
 
     def machine(self, operands: Meta) -> Any:
         """What else the machine code depends on."""

@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -128,9 +128,13 @@ class Binding:
     def _forget(self) -> None:
         self.launch, self.is_bound, self._is_spoilt = _unfit, False, True
 
-    def _note(self, step: PackedLaunch | None) -> None:
-        """Add a launch. None stands for one that only Python can make."""
-        if step is None or step.stream not in (None, self._stream):
+    def _note(self, step: PackedLaunch | None, fixed: Iterable[object] = ()) -> None:
+        """Add a launch. None stands for one that only Python can make.
+
+        Its code is right only for the present values of `fixed`.
+        """
+        may_change = any(id(value) in self._scalars for value in fixed)
+        if step is None or step.stream not in (None, self._stream) or may_change:
             self._forget()
             return
         words, patches = array.array("q", step.words), []

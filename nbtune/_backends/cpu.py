@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -15,9 +15,10 @@ from .. import _numba
 from .._arrays import DeviceView, is_numba_array
 from .._call import Meta, Placement
 from .._config import cdiv
+from .._premises import Premises
 from .._source.checksum import Versions
 from .._store import code
-from . import access, native, packing
+from . import access, assuming, native, packing
 from .base import Access, Compiled, Launch, PackedLaunch
 from .jitted import Jitted, getter, saver
 
@@ -25,6 +26,19 @@ register_jitable(cdiv)
 
 
 class CpuFunction(Jitted):
+    can_fold = True
+
+    def assuming(
+        self, function: FunctionType, premises: Premises, names: tuple[str, ...], types: Any
+    ) -> FunctionType:
+        return assuming.with_premises(function, premises, names, types, numba, is_kernel=False)
+
+    def dispatcher(self, builds: Sequence[Any], specialized: bool = False) -> Any:
+        dispatcher = _numba.dispatcher_like(self.function, self.python)
+        for build in builds:
+            dispatcher.overloads.update(build._dispatcher.overloads)
+        return dispatcher
+
     def versions(self) -> dict[str, Any]:
         parallel = self.function.targetoptions.get("parallel")
         return super().versions() | {Versions.THREADS: parallel and numba.config.NUMBA_NUM_THREADS}
@@ -91,6 +105,9 @@ class _CompiledFunction(Compiled):
         return functools.partial(
             self._dispatcher, *((*args[:-1], *args[-1]) if self._starred else args)
         )
+
+    def keeps_to_arguments(self) -> bool:
+        return not _numba.holds_addresses(next(iter(self._dispatcher.overloads.values())))
 
     @functools.cached_property
     def _packer(self) -> tuple[packing.Packer, bytes]:

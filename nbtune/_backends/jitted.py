@@ -16,25 +16,26 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numba
 
 from .. import _numba
 from .._config import constant_key
-from .._errors import TuningError
+from .._errors import Refused, TuningError
 from .._gpu import current_device, on_device
 from .._source.checksum import Versions
-from .._source.folding import fold
 from .._source.inputs import Inputs
+from .._source.replacing import with_constants
 from .._store import code
 from .._threads import has_small_stack, on_large_stack
 from .._version import __version__
 from . import scouting
-from .base import Compiled, Target
+from .base import MAX_REGISTERS, PREMISES, Compiled, Target
 
 if TYPE_CHECKING:
     from .._call import Meta
+    from .._premises import Premises
 
 _PORTABLE_TYPES = (
     "Array",
@@ -45,6 +46,15 @@ _PORTABLE_TYPES = (
     "UnicodeType",
     "_NPDatetimeBase",
 )
+
+
+class _Order(NamedTuple):
+    """What to compile a function for. It holds no argument."""
+
+    constants: Mapping[str, Any]
+    names: tuple[str, ...]  # Of the other parameters.
+    types: tuple[Any, ...]
+    options: Meta
 
 
 class Jitted(Target):
@@ -80,40 +90,63 @@ class Jitted(Target):
         return on_large_stack(elsewhere).result()
 
     def _compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
-        function = fold(self.python, constants, keep=_numba.typed_locals(self.function))
         runtime = [p for p in self._parameters if p.name not in constants]
         types = self.argument_types(runtime, operands)
-        names = tuple(p.name for p in runtime)
-        machine = self.machine(operands)
+        options = {MAX_REGISTERS: operands.get(MAX_REGISTERS)}
+        order = _Order(constants, tuple(p.name for p in runtime), types, options)
+        with _numba.compiler_lock(), _collector_paused():
+            return self._code(order, operands.get(PREMISES))
+
+    def _code(self, order: _Order, premises: Premises | None) -> Compiled:
+        """From memory, else from disk, else compiled."""
+        constants, names, types, options = order
+        function, signatures = with_constants(self.function, constants)
+        machine, extras = self.machine(options), (*signatures, *(premises or ()))
         # Parallel code asks for the count of threads when it runs.
         versions = Versions(self.versions() | {Versions.THREADS: None}).values()
-        with _numba.compiler_lock(), _collector_paused():
-            inputs = Inputs(
-                function,
-                self.function,
-                facts=(versions, machine, __version__, types),
-                reason=self.never_stored or _unportable(names, types),
-            )
-            key = inputs.digest or (constant_key(tuple(constants.items())), machine), types
-            if key not in self._built:
-                scouting.check(inputs.digest)
-                # Its name must differ from those of the code that other processes stored.
-                function.__qualname__ += f"_{(inputs.digest or 'unstored')[:12]}"
-                try:
-                    build = self.build(function, names, types, operands, inputs.digest)
-                except Exception as error:
-                    _locate(error, function.__code__)
-                    raise
-                finally:
-                    inputs.compiled()
-                build.digest = inputs.digest
-                build.not_stored = inputs.reason or build.not_stored
-                self._built[key] = build
-            return self._built[key]
+        inputs = Inputs(
+            function,
+            self.function,
+            facts=(versions, machine, __version__, types, *extras),
+            reason=self.never_stored or _unportable(names, types),
+        )
+        key = inputs.digest or (constant_key(tuple(constants.items())), machine, extras), types
+        if key not in self._built:
+            scouting.check(inputs.digest)
+            # Its name must differ from those of the code that other processes stored.
+            function.__qualname__ += f"_{(inputs.digest or 'unstored')[:12]}"
+            make = functools.partial(self._build, function, order, premises)
+            try:
+                build = make(inputs.digest)
+            finally:
+                inputs.compiled()
+            build.digest, build.afresh = inputs.digest, functools.cache(lambda: make(None))
+            build.not_stored = inputs.reason or build.not_stored
+            self._built[key] = build
+        return self._built[key]
+
+    def _build(
+        self, function: FunctionType, order: _Order, premises: Premises | None, digest: str | None
+    ) -> Compiled:
+        _, names, types, options = order
+        # `noalias` would let a load move past a barrier, or past a store to a global array.
+        is_new = not (premises and digest and code.load(digest))
+        if premises and is_new and not self._code(order, None).keeps_to_arguments():
+            premises = premises._replace(apart=())
+        try:
+            if premises and is_new:
+                function = self.assuming(function, premises, names, types)
+            return self.build(function, names, types, options, digest)
+        except Exception as error:
+            _locate(error, function.__code__)
+            if premises:  # The plain form runs instead.
+                raise Refused(f"its folded form does not compile: {error}") from error
+            raise
 
     def argument_types(self, runtime: list[inspect.Parameter], operands: Meta) -> tuple[Any, ...]:
         """The arguments' Numba types, or the closest of the signatures that the user declared."""
-        types = tuple(self.typeof(operands[p.name]) for p in runtime)
+        pointers = self.pointer_types()
+        types = tuple(pointers.get(p.name) or self.typeof(operands[p.name]) for p in runtime)
         if _numba.compiles_on_demand(self.function):
             return types
         declared = [
@@ -126,6 +159,16 @@ class Jitted(Target):
                 f"its signatures: {', '.join(map(str, declared))}"
             )
         return tuple(best.args)
+
+    def pointer_types(self) -> dict[str, Any]:
+        """The parameters that are declared as `CPointer`s, with those types."""
+        return {}
+
+    def assuming(
+        self, function: FunctionType, premises: Premises, names: tuple[str, ...], types: Any
+    ) -> FunctionType:
+        """A copy of `function` that takes `premises` for granted, if this back end `can_fold`."""
+        raise NotImplementedError
 
     def declared(self, signature: Any, names: Any) -> Any:
         """A signature of the user's, less the parameters that are folded away."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -86,12 +87,18 @@ def refuse_device_function(dispatcher: Any) -> None:
 class Limits:
     """What the current device lets one kernel launch. Asking first tells a refusal from a failure.
 
-    `ask_for` raises the kernel's limit on dynamic shared memory.
+    `ask_for` raises the kernel's limit on dynamic shared memory. A kernel that synchronises its
+    grid has `most_blocks(block, sharedmem)`, the number that the device can hold at once.
     """
 
     def __init__(
-        self, resources: dict[str, int], most_threads: int, ask_for: Callable[[int], object]
+        self,
+        resources: dict[str, int],
+        most_threads: int,
+        ask_for: Callable[[int], object],
+        most_blocks: Callable[[Dim3, int], int] | None = None,
     ) -> None:
+        self._most_blocks = most_blocks and functools.cache(most_blocks)
         self.resources, self._most_threads, self._ask_for = resources, most_threads, ask_for
         self._device = device = numba_cuda().get_current_device()
         self._grid = device.MAX_GRID_DIM_X, device.MAX_GRID_DIM_Y, device.MAX_GRID_DIM_Z
@@ -105,6 +112,11 @@ class Limits:
         x, y, z = self._grid
         if grid[0] > x or grid[1] > y or grid[2] > z:
             raise Refused(f"a grid of {grid} is past the device's limit of {self._grid}")
+        if self._most_blocks and math.prod(grid) > (most := self._most_blocks(block, sharedmem)):
+            raise Refused(
+                f"a grid of {grid} is too large for a cooperative launch: the device holds "
+                f"{most} blocks of {block} at once"
+            )
 
     def _allow(self, block: Dim3, sharedmem: int) -> None:
         threads, most = block[0] * block[1] * block[2], self._device.MAX_THREADS_PER_BLOCK

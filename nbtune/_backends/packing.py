@@ -16,6 +16,7 @@ import numpy as np
 from .._arrays import DeviceView, Layout, address, view_of
 from .._call import Meta, Placement
 from .native import SHAPE
+from .pointers import pointer_value
 
 NumbaType = Any
 
@@ -57,6 +58,8 @@ def _flattened(argument: str, value: str, kind: NumbaType) -> Iterator[Parameter
             yield from (parameter("q", f"layout.{name}[{axis}]") for axis in range(kind.ndim))
     elif "Record" in classes:
         yield parameter("Q", f"viewed({value}).ptr", value, is_address=True)
+    elif "CPointer" in classes:
+        yield parameter("Q", f"pointer_value({value})", value, is_address=True)
     elif "BaseTuple" in classes:
         for index, item in enumerate(kind):
             yield from _flattened(argument, f"{value}[{index}]", item)
@@ -104,6 +107,7 @@ class Packer:
         scope: dict[str, Any] = {
             "pack": struct.Struct(f"={8 * SHAPE}s7Q{words}").pack,
             "viewed": viewed,
+            "pointer_value": pointer_value,
         }
         exec(_PACK.format(", ".join(each.value for each in parameters)), scope)
         self.pack: Callable[[Meta, bytes, Placement], bytes] = scope["packed"]

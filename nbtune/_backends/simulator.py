@@ -10,7 +10,7 @@ from typing import Any
 from .._call import Meta, Placement
 from .._errors import Refused
 from .._gpu import no_package
-from .._source.folding import fold
+from .._source.replacing import with_constants
 from .base import Compiled, Launch, Target, nothing
 
 _MAX_THREADS = 1024
@@ -24,7 +24,7 @@ class SimulatedKernel(Target):
 
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         kernel = copy.copy(self.function)
-        kernel.fn = fold(self.python, constants)
+        kernel.fn = with_constants(self.function, constants)[0]
         return _Simulated(kernel, [n for n in self.signature().parameters if n not in constants])
 
 

@@ -36,6 +36,7 @@ _RETURNED = "the result"
 _EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "complex64": 2.0**-23}
 _RTOL = {2.0**-7: 4e-2, 2.0**-10: 1e-2}
 _LOOSEST_RTOL = 0.1
+_RANDOM_STATE = ("s0", "s1")  # The fields of the states of `numba.cuda.random`.
 _MOST_TERMS, _SAMPLED_TERMS = 1 << 24, 1 << 14
 _MOST_REUSE_TRIES, _REUSE_PATIENCE_S = 24, 0.5
 _UNFINISHED = 0.25  # A config that leaves this share of an output untouched has not done the job.
@@ -172,11 +173,17 @@ class Verifier:
     ) -> None:
         self._spec, self._call, self._runner, self._attempt = spec, call, runner, attempt
         self._arrays = slots = [slot for slot in runner.scratch.slots if slot.view.size]
+        slots = [slot for slot in slots if slot.view.dtype.names != _RANDOM_STATE]
+        draws, self._arrays = len(slots) < len(self._arrays), slots
         self._slots = [s for s in slots if s.writable and s.argument in compared]
         self._inputs = [s for s in slots if read is None or s.argument in read]
         self._is_opaque, self._is_declared = read is None, spec.options.outputs is not None
         self._zeroed = {n for c in spec.candidates for n in c.options.reset_to_zero or ()}
         rtol, atol = tolerances(spec.options, call)
+        # Which thread draws for which element follows from the config, so any number may be right.
+        self._is_random = draws and rtol is atol is spec.options.reference is None
+        if self._is_random:
+            rtol, atol = 0.0, 1e300
         self._tolerance = _Tolerance(rtol, atol, [slot.before for slot in slots])
         self._wrong: dict[Entry, str] = {}
         self._stale: set[str] = set()  # The outputs that held much of the answer beforehand.
@@ -339,6 +346,8 @@ class Verifier:
         before = elements.constant(got, marker) if is_returned else self._before[label]
         wrong, example = 0, ""
         for ours, theirs, old in zip(*map(fields, (got, expected, before)), strict=True):
+            if self._is_random and not is_inexact(ours.dtype):
+                continue
             found = elements.tally(ours, theirs, old, self._tolerance.bounds(ours, theirs), marked)
             if not found.wrong:
                 continue

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from .. import _numba
 from .._arrays import DeviceView, View, address, is_numba_array, view_of
+from .._backends.pointers import Uncharted
 from .._backends.regions import (
     Copies,
     NoRoom,
@@ -67,11 +69,15 @@ class ScratchCall:
         for name in writable:
             if isinstance(call.arguments.get(name), Iterator):  # Files are iterators too.
                 raise NoRoom(f"{name} is an iterator or a file, which a race would use up")
+            if isinstance(call.arguments.get(name), Uncharted):
+                raise NoRoom(f"{name} is an address in no allocation that the driver knows")
         for slot in self.slots:
             if slot.writable and (output := _output_behind(slot.view, outputs)) is not None:
                 slot.view = slot.before = output
                 slot.movable = False
         self._keepers = [_keeper(holder) for holder in holders]
+        if not call.on_gpu:
+            self._keepers.append(_numba.random_state_keeper())
         self.size = sum(
             min(region.size, sum(map(nbytes, region.views)))
             for region in regions(slot.view for slot in self.slots)

@@ -44,11 +44,11 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 _PURE = (abs, bool, cdiv, float, int, len, max, min, math.ceil, math.floor)
-_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
-_STORES = ("STORE_FAST", "STORE_DEREF")
-_WRITES = (*_STORES, "DELETE_FAST", "DELETE_DEREF", "LOAD_FAST_AND_CLEAR")
+LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
+STORES = ("STORE_FAST", "STORE_DEREF")
+WRITES = (*STORES, "DELETE_FAST", "DELETE_DEREF", "LOAD_FAST_AND_CLEAR")
 _MODULE = ("__name__", "__package__", "__builtins__")
-_PROLOGUE = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "RESUME")
+PROLOGUE = ("MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "RESUME")
 
 
 class _NotConstant(Exception):
@@ -69,15 +69,19 @@ def fold(function: FunctionType, values: Mapping[str, Any], keep: Collection[str
 
     Local variables named in `keep` stay variables.
     """
-    code, outside = function.__code__, function.__globals__
-    # A copy of all the globals would keep them alive, arrays on a device included.
-    scope = {name: outside[name] for name in (*_MODULE, *_globals(code)) if name in outside}
+    code, scope = function.__code__, scope_of(function)
     captured = {k: v for k, v in closure_of(function).items() if _is_immutable(v)}
     folder = _Folder(code, scope, keep)
     folder.assign(values)
     folded = FunctionType(folder.run(captured, list(values)), scope, closure=function.__closure__)
     folded.__qualname__, folded.__module__ = function.__qualname__, function.__module__
     return folded
+
+
+def scope_of(function: FunctionType) -> dict[str, Any]:
+    """The globals that `function` needs. A copy of all would keep device arrays alive."""
+    outside, names = function.__globals__, (*_MODULE, *_globals(function.__code__))
+    return {name: outside[name] for name in names if name in outside}
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
@@ -127,7 +131,7 @@ def _globals(code: CodeType) -> frozenset[str]:
 def _written(code: CodeType) -> Iterator[str]:
     """The captured variables that `code`, or a function inside it, assigns to."""
     for op in decode(code):
-        if op.name in _WRITES and op.value in code.co_freevars:
+        if op.name in WRITES and op.value in code.co_freevars:
             yield op.value
         elif isinstance(op.value, CodeType):
             yield from _written(op.value)
@@ -144,7 +148,7 @@ class _Folder:
 
     def assign(self, values: Mapping[str, Any]) -> None:
         """Start the function with `name = value`, which makes each parameter a plain local."""
-        start = next(i for i, op in enumerate(self.ops) if op.name not in _PROLOGUE)
+        start = next(i for i, op in enumerate(self.ops) if op.name not in PROLOGUE)
         first = self.ops[start]
         for name, value in values.items():
             store = "STORE_DEREF" if name in self.code.co_cellvars else "STORE_FAST"
@@ -159,7 +163,7 @@ class _Folder:
         self.changed = True
         while self.changed:
             self.changed = False
-            writes = collections.Counter(op.value for op in self.ops if op.name in _WRITES)
+            writes = collections.Counter(op.value for op in self.ops if op.name in WRITES)
             once = {name for name, count in writes.items() if count == 1}
             self._sweep(once - variable - {*self.code.co_freevars})
         for op in self.ops:
@@ -189,7 +193,7 @@ class _Folder:
                 recent.clear()
             self._follow(op, stack, recent)
             try:
-                if op.name in _STORES and op.value in assigned_once:
+                if op.name in STORES and op.value in assigned_once:
                     result += self._store(op, stack)
                 elif op.target:
                     result += self._branch(op, stack)
@@ -202,7 +206,7 @@ class _Folder:
 
     def _follow(self, op: Op, stack: list[_Known], recent: dict[str, int]) -> None:
         """Fold integers that are built in steps: `width = TILE`, then `width += 2`."""
-        if op.name in _WRITES:
+        if op.name in WRITES:
             recent.pop(op.value, None)
             is_known = stack and type(stack[-1].value) is int
             if op.name == "STORE_FAST" and is_known and op.value not in self.keep:
@@ -215,7 +219,7 @@ class _Folder:
         """Follow an operation that only fetches a value."""
         # From Python 3.13, LOAD_FAST of a captured variable fetches its cell, for a closure.
         cell = op.name == "LOAD_FAST" and op.value in self.code.co_cellvars + self.code.co_freevars
-        if op.name in _LOADS and op.value in self.constants and not cell:
+        if op.name in LOADS and op.value in self.constants and not cell:
             value = self.constants[op.value]
             if op.value not in self.code.co_freevars or not isinstance(value, ModuleType):
                 op.become("LOAD_CONST", value)

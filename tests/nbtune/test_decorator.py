@@ -215,12 +215,10 @@ def test_explain_needs_no_grid(configs):
 
 def test_slips_in_a_ported_kernel_get_their_fix():
     x = cuda.to_device(ramp())
-    with pytest.raises(TypeError, match="forall needs one count"):
-        make_saxpy().forall((10, 10))
     with pytest.raises(AttributeError, match=r'write meta\["block"\]'):
         make_saxpy(grid=lambda meta: 300 // meta.block)(1.0, x, x, 300)
     with pytest.raises(ValueError, match="add TILE to its parameters"):
-        autotune(space(TILE=[8]))(cuda.jit(lambda x: x[TILE]))  # noqa: F821
+        autotune(space(TILE=[8]))(lambda x: x[TILE])  # noqa: F821
 
 
 def test_an_empty_grid_launches_and_stores_nothing():

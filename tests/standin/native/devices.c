@@ -198,7 +198,7 @@ EXPORT Result cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
         ANSWER(SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO, 87, p->minor == 0 ? 2 : p->major == 7 ? 32 : 64);
         ANSWER(PAGEABLE_MEMORY_ACCESS, 88, 0);
         ANSWER(CONCURRENT_MANAGED_ACCESS, 89, 1);
-        ANSWER(COOPERATIVE_LAUNCH, 95, 0);
+        ANSWER(COOPERATIVE_LAUNCH, 95, 1);
         ANSWER(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97, p->shared_optin);
         ANSWER(MAX_BLOCKS_PER_MULTIPROCESSOR, 106, p->blocks_per_sm);
         ANSWER(RESERVED_SHARED_MEMORY_PER_BLOCK, 111, p->shared_per_sm - p->shared_optin);

@@ -17,6 +17,7 @@ typedef void Handler(Warp *w, const Instruction *in, u32 mask);
 /* These enums, slots and Instruction are mirrored in ptx/machine.py. */
 typedef enum { PLAIN, BRANCH, EXIT, BARRIER, COLLECTIVE, WHOLE_WARP } Flow;
 typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, ARGUMENT } Space;
+#define GRID_BARRIER (-1) /* as the number of a barrier */
 #define SHARED_WINDOW (0x7Eull << 56)
 #define LOCAL_WINDOW (0x7Full << 56)
 
@@ -52,6 +53,7 @@ typedef struct {
     Options options; /* as they were at the launch */
     f64 start_ns;
     u32 index[3], warp_count;
+    bool waits_for_grid;
     Warp warps[32];
     char *shared;
     u32 *shared_valid, *local_valid; /* for each byte, how many remain of the array it is in */

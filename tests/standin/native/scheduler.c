@@ -1,9 +1,11 @@
 /* Runs a grid: blocks one after another, and each warp of a block until it has to wait.
+ * A block that waits for its whole grid is put aside until all the others have got as far.
  *
  * Of a warp's lanes, those at the lowest instruction run first. The translator orders the code so
  * that this brings divergent lanes back together. */
 #include "machine.h"
 #include <stdarg.h>
+#include <stddef.h>
 
 #define LAUNCH_NS 2000
 #define POLLS_PER_TURN 64 /* atomic or volatile accesses in a loop before others get a turn */
@@ -157,6 +159,8 @@ static bool release_barrier(void) {
             if (in != first && (in->mode || first->mode || in->offset != first->offset))
                 fault(LAUNCH_FAILED, w, in, lane, "divergent barrier: %s waits at another, %s",
                       thread_name(first_thread), text_at(first - code));
+            if (in->offset == GRID_BARRIER && !block.launch->cooperative)
+                fault(LAUNCH_FAILED, w, in, lane, "a grid's barrier needs a cooperative launch");
             w->pc[lane]++;
         }
         arrived += __builtin_popcount(w->at_barrier);
@@ -169,12 +173,12 @@ static bool release_barrier(void) {
         ALL(lane) SLOT(u32, STAGE_B)[lane] = arrived;
     }
     races_block_barrier();
-    return true;
+    block.waits_for_grid = first->offset == GRID_BARRIER;
+    return !block.waits_for_grid;
 }
 
-static void run_block(void) {
+static void start_block(void) {
     memset(block.shared, POISON, block.shared_bytes);
-    races_block_barrier();
     for (Warp *w = block.warps; w < block.warps + block.warp_count; w++) {
         w->live = w->present;
         w->at_barrier = w->at_collective = w->polls = w->issued = w->slept_ns = 0;
@@ -182,6 +186,12 @@ static void run_block(void) {
         memset(w->local, POISON, (size_t)WARP * block.local_bytes);
         ALL(lane) w->async[lane].copies.count = 0;
     }
+}
+
+/* Runs the block until it ends, or `waits_for_grid`. */
+static void run_block(void) {
+    races_block_barrier();
+    block.waits_for_grid = false;
     bool unfinished;
     do {
         unfinished = false;
@@ -228,19 +238,51 @@ static void prepare_warp(Warp *w, u32 index, u32 threads) {
     }
 }
 
+/* What a block holds while it waits for its grid. Copies under way do not last through the wait. */
+static char **asides;
+static u64 aside_count;
+
+static size_t move_block(char *aside, bool is_saving) {
+    size_t at = 0;
+#define MOVE(place, bytes) \
+    (aside ? memcpy(is_saving ? aside + at : (void *)(place), is_saving ? (void *)(place) : aside + at, bytes) : 0, at += (bytes))
+    MOVE(block.shared, block.shared_bytes);
+    for (Warp *w = block.warps; w < block.warps + block.warp_count; w++) {
+        MOVE(w, offsetof(Warp, async));
+        MOVE(w->registers, block.program->register_bytes);
+        MOVE(w->local, (size_t)WARP * block.local_bytes);
+    }
+    return at;
+}
+
 /* A nanosecond for each warp instruction, plus the longest that any warp slept. */
 static f64 run_blocks(void) {
     const u32 *grid = block.launch->grid;
     u64 blocks = (u64)grid[0] * grid[1] * grid[2], issued = 0, slept = 0;
-    for (u64 i = 0; i < blocks; i++) {
-        u64 n = block.options.reverse ? blocks - 1 - i : i;
-        block.index[0] = n % grid[0];
-        block.index[1] = n / grid[0] % grid[1];
-        block.index[2] = n / grid[0] / grid[1];
-        run_block();
-        for (Warp *w = block.warps; w < block.warps + block.warp_count; w++) {
-            issued += w->issued;
-            slept = MAX(slept, w->slept_ns);
+    if (block.launch->cooperative) asides = calloc(aside_count = blocks, sizeof *asides);
+    for (u64 round = 0, waiting = blocks; waiting; round++) {
+        waiting = 0;
+        for (u64 i = 0; i < blocks; i++) {
+            u64 n = block.options.reverse ? blocks - 1 - i : i;
+            block.index[0] = n % grid[0];
+            block.index[1] = n / grid[0] % grid[1];
+            block.index[2] = n / grid[0] / grid[1];
+            if (round) move_block(asides[n], false);
+            else start_block();
+            run_block();
+            if (waiting != (block.waits_for_grid ? i : 0)) {
+                set_fault(LAUNCH_FAILED, "deadlock: some blocks wait for the grid, and others have ended");
+                return 0;
+            }
+            if (block.waits_for_grid) {
+                waiting++;
+                move_block(asides[n] = realloc(asides[n], move_block(NULL, true)), true);
+                continue;
+            }
+            for (Warp *w = block.warps; w < block.warps + block.warp_count; w++) {
+                issued += w->issued;
+                slept = MAX(slept, w->slept_ns);
+            }
         }
     }
     return issued + slept;
@@ -263,6 +305,8 @@ f64 run_grid(const Launch *launch, Device *device, f64 start_ns, const Options *
     if (!setjmp(block.on_fault)) duration += run_blocks();
 
     for (u32 i = 0; i < block.warp_count; i++) free(block.warps[i].registers), free(block.warps[i].local);
+    while (aside_count) free(asides[--aside_count]);
+    free(asides), asides = NULL;
     free(block.shared), free(block.shared_valid), free(block.local_valid);
     return duration;
 }

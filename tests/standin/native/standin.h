@@ -48,7 +48,8 @@ typedef double f64;
     X(LAUNCH_OUT_OF_RESOURCES, 701) X(CONTEXT_IS_DESTROYED, 709) X(ASSERT, 710)                \
     X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(STREAM_CAPTURE_MERGE, 902)                        \
     X(HOST_MEMORY_NOT_REGISTERED, 713) X(ILLEGAL_INSTRUCTION, 715) X(MISALIGNED_ADDRESS, 716)  \
-    X(LAUNCH_FAILED, 719) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900)             \
+    X(LAUNCH_FAILED, 719) X(COOPERATIVE_LAUNCH_TOO_LARGE, 720)                                 \
+    X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900)                                   \
     X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_UNMATCHED, 903)                        \
     X(STREAM_CAPTURE_UNJOINED, 904) X(STREAM_CAPTURE_ISOLATION, 905)                           \
     X(STREAM_CAPTURE_IMPLICIT, 906) X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908)
@@ -161,6 +162,7 @@ typedef struct Kernel {
     struct { int max_dynamic_shared, carveout; struct Kernel *function; } on[MAX_DEVICES];
 } Kernel;
 Result check_kernel(const Kernel *kernel, const Device *device);
+Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *kernel, int threads, size_t dynamic);
 u32 max_block_threads(const Kernel *kernel);
 u32 max_dynamic_shared(const Kernel *kernel, const Device *device);
 
@@ -168,6 +170,7 @@ typedef struct {
     const Kernel *kernel;
     u32 grid[3], block[3], dynamic_shared;
     char *parameters;
+    bool cooperative;
 } Launch;
 
 /* queue.c */

@@ -179,9 +179,17 @@ static Result check_limits(const Launch *launch, const Device *device) {
     return SUCCESS;
 }
 
-EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x,
-                             u32 block_y, u32 block_z, u32 shared, void *handle, void **arguments,
-                             void **extra) {
+/* The blocks of a cooperative launch must all be on the device at once. */
+static Result check_residence(const Launch *launch, Kernel *kernel) {
+    int each;
+    const u32 *grid = launch->grid, *shape = launch->block;
+    TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, shape[0] * shape[1] * shape[2], launch->dynamic_shared));
+    u64 blocks = (u64)grid[0] * grid[1] * grid[2], most = (u64)each * current_device()->profile->multiprocessors;
+    if (blocks <= most) return SUCCESS;
+    return refuse(COOPERATIVE_LAUNCH_TOO_LARGE, "%lu blocks in a cooperative launch; the limit is %lu", blocks, most);
+}
+
+static Result launch_kernel(Kernel *kernel, Launch launch, void *handle, void **arguments, void **extra) {
     IN_CONTEXT;
     if (!kernel) return INVALID_HANDLE;
     if (standin_options.idle) return SUCCESS;
@@ -196,9 +204,18 @@ EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z,
     memset(parameters, 0, sizeof parameters);
     for (u32 i = 0; i < program->parameter_count; i++)
         memcpy(parameters + program->parameters[i].start, arguments[i], program->parameters[i].size);
-    Launch launch = {kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, parameters};
+    launch.parameters = parameters;
     TRY(check_limits(&launch, current_device()));
+    if (launch.cooperative) TRY(check_residence(&launch, kernel));
     return submit(&(Work){KERNEL, launch}, handle);
+}
+
+EXPORT Result cuLaunchKernel(Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x,
+                             u32 block_y, u32 block_z, u32 shared, void *handle, void **arguments,
+                             void **extra) {
+    LOCKED;
+    Launch launch = {kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared};
+    return launch_kernel(kernel, launch, handle, arguments, extra);
 }
 
 typedef struct { int id; union { int flag; u64 bytes[8]; } value; } LaunchAttribute;
@@ -212,12 +229,12 @@ typedef struct {
 EXPORT Result cuLaunchKernelEx(const LaunchConfig *c, Kernel *kernel, void **arguments, void **extra) {
     LOCKED;
     enum { IGNORE = 0, COOPERATIVE = 2 };
+    Launch launch = {kernel, {c->grid[0], c->grid[1], c->grid[2]}, {c->block[0], c->block[1], c->block[2]}, c->shared};
     for (u32 i = 0; i < c->attribute_count; i++) {
         const LaunchAttribute *attribute = &c->attributes[i];
-        if (attribute->id == COOPERATIVE && attribute->value.flag) return unimplemented("cooperative launch");
+        if (attribute->id == COOPERATIVE) launch.cooperative = attribute->value.flag;
         if (attribute->id != IGNORE && attribute->id != COOPERATIVE)
             return unimplemented("launch attribute %d", attribute->id);
     }
-    return cuLaunchKernel(kernel, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1],
-                          c->block[2], c->shared, c->stream, arguments, extra);
+    return launch_kernel(kernel, launch, c->stream, arguments, extra);
 }

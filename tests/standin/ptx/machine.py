@@ -10,6 +10,7 @@ Flow = IntEnum("Flow", "PLAIN BRANCH EXIT BARRIER COLLECTIVE WHOLE_WARP", start=
 Space = IntEnum("Space", "GENERIC GLOBAL SHARED LOCAL CONST PARAM", start=0)
 WINDOWS = {"shared": 0x7E << 56, "local": 0x7F << 56, "global": 0, "const": 0}
 
+GRID_BARRIER = -1  # as the number of a barrier
 OPERANDS = 14
 INSTRUCTION = struct.Struct(f"PqIIIH6B{OPERANDS}I4x")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from . import floats, integers, memory, warps  # noqa: F401  (they register the lowerings)
 from .builder import LOWERINGS, Builder, Op, Variable, elements, storage
 from .layout import lay_out
-from .machine import Flow, Kernel, Register, Space, Target
+from .machine import GRID_BARRIER, Flow, Kernel, Register, Space, Target
 from .parser import Declaration, Function, Label, Module, Statement, Unsupported
 
 # Arrays lie this far apart, so that running off one does not land in the next. Being a multiple
@@ -198,7 +198,18 @@ class _Translator:
         self.scope, self.module = outside
         b.code.append(end)
 
+    def grid_group_call(self, synchronizes: bool, results: list[str]) -> None:
+        """The grid's handle, which nothing here reads, or its barrier. Both give 0."""
+        b, size = self.b, 4 if synchronizes else 8
+        if synchronizes:
+            b.emit("nothing", flow=Flow.BARRIER, offset=GRID_BARRIER)
+        for result in results:
+            place, zero = self.look_up(result).address, b.constant(0, f"u{8 * size}")
+            b.emit("store", place, zero, element_bytes=size, space=Space.PARAM, elements=1)
+
     def system_call(self, name: str, results: list[str], arguments: list[str]) -> None:
+        if name in ("cudaCGGetIntrinsicHandle", "cudaCGSynchronize"):
+            return self.grid_group_call(name == "cudaCGSynchronize", results)
         if name not in ("vprintf", "__assertfail"):
             raise Unsupported(f"a call to {name}")
         b, pointers = self.b, [Register(64), Register(64)]

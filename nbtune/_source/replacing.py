@@ -1,0 +1,215 @@
+"""Gives globals and captured variables other values, in a function and in all that it calls.
+
+Whatever reads one of them, directly or through a helper, is copied. The modules, closures and
+dispatchers of the user stay as they were.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Iterator, Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .. import _numba
+from .._call import rebuilt
+from .bytecode import parameters
+from .checksum import read
+from .extensions import Origin, origin
+from .folding import closure_of, fold, scope_of
+
+UNBOUND: Any = object()
+
+
+class Variable(NamedTuple):
+    """A global, a captured variable or a module's attribute, as one function reads it."""
+
+    name: str
+    value: Any
+    reader: FunctionType
+
+
+def variables(roots: Iterable[object]) -> list[Variable]:
+    """What `roots` read from outside, and the user's functions that they reach."""
+    found: list[Variable] = []
+    pending, seen = list(roots), set()
+    for value in pending:  # It grows meanwhile.
+        if id(value) not in seen:
+            seen.add(id(value))
+            pending += value if isinstance(value, tuple) else ()
+            for function in _bodies(value):
+                found += (own := list(_variables_of(function)))
+                pending += (variable.value for variable in own)
+    return found
+
+
+def _bodies(value: Any) -> list[FunctionType]:
+    """The user's functions that make up what Numba compiles for a call of `value`."""
+    if type(value) is FunctionType:
+        bodies = [value, *(body for body, _ in _numba.overloads_of(value))]
+    elif _numba.is_dispatcher(value):
+        bodies = [value.py_func]
+    elif _numba.class_names(type(value)):
+        definition = _numba.definition(value)
+        bodies = [_numba.intrinsic_body(value) or (definition and definition.jitted)]
+    else:
+        return []
+    return [body for body in bodies if type(body) is FunctionType and origin(body) is Origin.USER]
+
+
+def _paths(function: FunctionType) -> Iterator[tuple[bool, tuple[str, ...]]]:
+    """Whether a name that `function` reads is global, and it with the attributes that follow."""
+    reading = read(function.__code__)
+    for is_global, name, *attributes in reading.chains:
+        if not is_global or name in function.__globals__ or name not in vars(builtins):
+            yield is_global, (name, *attributes)
+            if not attributes:  # If it is a module, it may be read under another name.
+                yield from ((is_global, (name, other)) for other in sorted(reading.attributes))
+
+
+def _has_variable(owner: object, name: str) -> bool:
+    return isinstance(owner, ModuleType) and origin(owner) is Origin.USER and hasattr(owner, name)
+
+
+def _variables_of(function: FunctionType) -> Iterator[Variable]:
+    captured = closure_of(function)
+    for is_global, (name, *attributes) in dict.fromkeys(_paths(function)):
+        value = (function.__globals__ if is_global else captured).get(name, UNBOUND)
+        yield Variable(name, value, function)
+        for attribute in attributes:
+            if not _has_variable(value, attribute):
+                break
+            yield Variable(attribute, value := getattr(value, attribute), function)
+
+
+def with_constants(
+    dispatcher: Any, constants: Mapping[str, Any]
+) -> tuple[FunctionType, list[tuple[str, str]]]:
+    """A dispatcher's function with `constants` for some of its parameters and outer variables.
+
+    Also returns the signatures that were declared for the helpers that had to be copied.
+    """
+    own = parameters(dispatcher.py_func.__code__)
+    replacement = _Replacement({k: v for k, v in constants.items() if k not in own})
+    function = replacement.function(dispatcher.py_func)
+    values = {k: replacement.value(v) for k, v in constants.items() if k in own}
+    return fold(function, values, keep=_numba.typed_locals(dispatcher)), replacement.signatures
+
+
+class _Replacement:
+    """Copies of functions in which the variables named in `values` have those values.
+
+    Attributes:
+        signatures: Those that were declared for the helpers that were copied. A copy compiles them
+            only when it is called, so until then it does not show them.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self._copies: dict[int, tuple[object, object]] = {}  # By the original's id.
+        self.signatures: list[tuple[str, str]] = []
+
+    def function(self, original: FunctionType) -> FunctionType:
+        """The copy of a kernel's own function."""
+        if not self._values:
+            return original
+        self._fill(copy := _blank(original), original)
+        return copy
+
+    def value(self, value: Any) -> Any:
+        """`value`, or its copy if it is a helper that reads any of the variables."""
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        read = (
+            each for each in variables([value] * bool(self._values)) if each.name in self._values
+        )
+        if (variable := next(read, None)) is None:
+            return value
+        if isinstance(value, tuple):
+            return rebuilt(value, [self.value(item) for item in value])
+        original = value.py_func if _numba.is_dispatcher(value) else value
+        function = _blank(original) if type(original) is FunctionType else None
+        if function is None or (copy := self._helper_like(value, function)) is None:
+            raise ValueError(
+                f"a config has {variable.name!r}, which {variable.reader.__name__} reads where it "
+                f"cannot be replaced: under @overload, @intrinsic, @vectorize or @stencil. Pass it "
+                f"as an argument, or use @njit, @cuda.jit(device=True) or @register_jitable"
+            )
+        self._copies |= dict.fromkeys((id(value), id(copy)), (value, copy))  # It may call itself.
+        self._fill(function, original)
+        folded = fold(function, {}, keep=_numba.typed_locals(value))
+        function.__globals__.update(folded.__globals__)
+        function.__code__ = folded.__code__
+        return copy
+
+    def _helper_like(self, original: Any, function: FunctionType) -> object:
+        if type(original) is FunctionType:
+            return _numba.jitable_like(original, function)
+        declared = _numba.declared_signatures(original)
+        self.signatures += ((function.__qualname__, str(each)) for each in declared)
+        return _numba.helper_like(original, function)
+
+    def _fill(self, copy: FunctionType, original: FunctionType) -> None:
+        scope, captured = copy.__globals__, closure_of(original)
+        for is_global, path in _paths(original):
+            holder = scope if is_global else captured
+            if (new := self._along(holder.get(path[0], UNBOUND), *path)) is not UNBOUND:
+                holder[path[0]] = new
+        for name, cell in zip(copy.__code__.co_freevars, copy.__closure__ or (), strict=True):
+            if name in captured:
+                cell.cell_contents = captured[name]
+
+    def _along(self, value: Any, name: str, *attributes: str) -> Any:
+        """What to put in place of a variable, of which these attributes are read in turn."""
+        if name in self._values:
+            return self.value(self._values[name])
+        if not attributes or not _has_variable(value, attributes[0]):
+            return self.value(value)
+        old = getattr(value, attributes[0])
+        if (new := self._along(old, *attributes)) is old:
+            return value
+        module = ModuleType(value.__name__)
+        vars(module).update(vars(value), **{attributes[0]: new})
+        return module
+
+
+def _blank(original: FunctionType) -> FunctionType:
+    """A copy with globals of its own, and empty cells."""
+    code = original.__code__
+    cells = tuple(CellType() for _ in code.co_freevars)
+    copy = FunctionType(code, scope_of(original), original.__name__, original.__defaults__, cells)
+    copy.__qualname__, copy.__module__ = original.__qualname__, original.__module__
+    copy.__kwdefaults__ = original.__kwdefaults__
+    return copy
+
+
+def mentions(functions: Iterable[object]) -> set[str]:
+    """The strings and names in some functions of `meta`, among which are the keys they read."""
+    found: set[str] = set()
+    pending, seen = list(functions), {}
+    for value in pending:  # It grows meanwhile.
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, str):
+            found.add(value)
+        elif isinstance(value, tuple | list | frozenset):
+            pending += value
+        elif type(value) is FunctionType and origin(value) is not Origin.PACKAGE:
+            pending += [
+                value.__code__,
+                value.__defaults__,
+                *(v.value for v in _variables_of(value)),
+            ]
+        elif hasattr(value, "co_consts"):
+            pending += [*value.co_consts, *value.co_varnames]
+        elif callable(value) and not isinstance(value, type | FunctionType):
+            # A partial function, a method, an item getter, or an object that can be called.
+            parts = ("func", "args", "__func__", "__self__")
+            pending += [type(value).__call__, *(getattr(value, part, None) for part in parts)]
+            pending += [
+                *getattr(value, "keywords", {}).values(),
+                *getattr(value, "__dict__", {}).values(),
+            ]
+            pending += value.__reduce__()[1] if type(value).__name__ == "itemgetter" else ()
+    return found
