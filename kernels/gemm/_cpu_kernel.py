@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from nbtune import Config, autotune, bucket, constexpr
+from nbtune import Config, autotune, constexpr
 
 from .. import _simd as simd
 from .._simd import REGISTERS, VECTOR_BYTES, PointerValue, Value, parallel_for, staged
+from .._sizes import size_class
 from ._cpu_blocks import FEW_ROWS, METHODS, Block, BlockGrid, Blocking
 from ._cpu_tiles import cdiv, matrices
 from ._spec import GemmSpec, tolerance
@@ -35,8 +36,22 @@ CONFIGS = [
 ]
 
 
+# The upper ends of the classes of sizes. With few rows the methods differ most, and so it matters
+# which cache holds B. With more, only two shapes of tile compete.
+_BATCHES = (1, 4, 16)
+_HEIGHTS = (1, 4, THIN, 16, 32, 64, FEW_ROWS, 512, 4096)
+_SIDES = (THIN, 32, 64, 128, 512, 4096)
+_SIDES_FOR_FEW_ROWS = (THIN, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+
+def size_classes(meta: Meta) -> str:
+    sides = _SIDES_FOR_FEW_ROWS if meta["m"] <= FEW_ROWS else _SIDES
+    limits = {"batch": _BATCHES, "m": _HEIGHTS, "n": sides, "k": sides}
+    return " ".join(f"{name}={size_class(meta[name], ends)}" for name, ends in limits.items())
+
+
 def _suits(meta: Meta) -> bool:
-    """The limits are powers of two, so that every size in a bucket gets the same answer."""
+    """Every limit ends a class, so that all the sizes in one get the same answer."""
     a, b, method, m = meta["SPEC"].a, meta["SPEC"].b, meta["METHOD"], meta["m"]
     if method == "packed":  # nothing reuses B for one row, so pack only what no other can read
         return m > 1 or (b.unit == "none" and meta["ROWS"] == TALL)
@@ -45,7 +60,7 @@ def _suits(meta: Meta) -> bool:
     if method == "one_row":
         return b.unit == "mn" and m == 1
     if method == "turned":
-        return b.unit == "k" and m <= FEW_ROWS and (m > 2 or a.unit != "k")
+        return b.unit == "k" and m <= FEW_ROWS and (m > 4 or a.unit != "k")
     return a.unit == b.unit == "k" and min(m, meta["n"]) <= THIN
 
 
@@ -98,7 +113,7 @@ def _run_block(
 @autotune(
     name="matmul_cpu",
     configs=CONFIGS,
-    key=["team", bucket("batch"), bucket("m"), bucket("n"), bucket("k")],
+    key=["team", size_classes],
     when=_suits,
     outputs=["out"],
     atol=tolerance,

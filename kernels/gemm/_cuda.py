@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nbtune import Config, OperationSet, Tuned, autotune, bucket, cdiv, constexpr, specialize
+from nbtune import Config, OperationSet, Tuned, autotune, cdiv, constexpr, specialize
 
 from .._expr import conversion
 from .._operands import dense, temporary
+from .._sizes import powers_of_four, size_class
 from ._cuda_common import RUN, Array, Ints, Meta, blocks, device_limits
 from ._cuda_fma import TILED, add_parts, matrix_vector, tiled, vector_tile
 from ._cuda_tensor import TENSOR, tensor
@@ -25,6 +26,23 @@ ADD_THREADS = 128
 
 
 SPLIT = [Config(PARTS=parts) for parts in (4, 16, 64, 512)]
+
+
+# The upper ends of the classes of sizes. They go on for ever, since a winner that splits k needs
+# memory in proportion to m and n. Unaligned problems have fewer tiles to choose among.
+_LARGE = powers_of_four(4096, 2**32)
+_ALIGNED = (1, VECTOR_ROWS, 32, 128, 256, 512, 1024, *_LARGE)
+_UNALIGNED = (1, VECTOR_ROWS, 64, 512, *_LARGE)
+_BATCHES = powers_of_four(1, 2**32)
+
+
+def size_classes(meta: Meta) -> str:
+    (*batch, m, n, k), spec = meta["sizes"], meta["SPEC"]
+    ends = _ALIGNED if spec.a.aligned and spec.b.aligned else _UNALIGNED
+    sides = (
+        f"{name}={size_class(size, ends)}" for name, size in zip("mnk", (m, n, k), strict=True)
+    )
+    return " ".join([f"batch={size_class(math.prod(batch), _BATCHES)}", *sides])
 
 
 def _family(meta: Meta) -> str:
@@ -52,7 +70,7 @@ def _split_fits(meta: Meta) -> bool:
 
 products = OperationSet(
     "matmul_cuda",
-    key=[bucket("sizes")],
+    key=[size_classes],
     outputs=["out"],
     atol=tolerance,
     flops=lambda meta: 2 * math.prod(meta["sizes"]),

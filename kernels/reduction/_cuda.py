@@ -28,14 +28,9 @@ _FEW_BLOCKS = 512  # Fewer than this may leave a large GPU partly idle.
 _HOPELESS_STEPS = 64  # A thread of a handful of blocks that loops this often cannot win.
 
 
-@lru_cache(maxsize=4096)
-def _key(problem: RowProblem) -> str:
-    return f"{problem.key} lanes={_vectors(problem)[0]}"
-
-
 strategies = OperationSet(
     "reduction_cuda",
-    key=[lambda meta: _key(meta["problem"])],
+    key=[lambda meta: meta["problem"].key],
     outputs=["outputs"],
     nbytes=lambda meta: meta["problem"].nbytes,
     check=False,  # Sums that cancel differ by any factor from one order of addition to the next.
@@ -101,6 +96,11 @@ def _groups(problem: RowProblem) -> tuple[int, ...]:
     shares = {16: _BLOCK, 4: LARGEST_BLOCK, 2: WARP}  # vectors to a thread: the largest group
     wanted = {min(power_of_two(cdiv(vectors, share)), most) for share, most in shares.items()}
     return tuple(wanted)
+
+
+def _nearest(problem: RowProblem, group: int) -> int:
+    """The group to run with, for a winner that may have been found at another length."""
+    return min(_groups(problem) or [group], key=lambda own: max(own / group, group / own))
 
 
 def _tiling(
@@ -171,7 +171,7 @@ def warp_per_row(
     problem: RowProblem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
 ) -> None:
     """A warp, or part of one, shares a row and combines its results by shuffles."""
-    _run(problem, inputs + outputs, stream, GROUP)
+    _run(problem, inputs + outputs, stream, _nearest(problem, GROUP))
 
 
 @strategies.candidate
@@ -180,13 +180,13 @@ def block_per_row(
     problem: RowProblem, inputs: Array, outputs: Array, GROUP: int, stream: Any = 0
 ) -> None:
     """Several warps share a row, and meet in shared memory once for each stage."""
-    _run(problem, inputs + outputs, stream, GROUP)
+    _run(problem, inputs + outputs, stream, _nearest(problem, GROUP))
 
 
 @strategies.candidate(when=lambda meta: 1 in _groups(meta["problem"]))
 def thread_per_row(problem: RowProblem, inputs: Array, outputs: Array, stream: Any = 0) -> None:
     """Each thread has a short row to itself."""
-    _run(problem, inputs + outputs, stream, 1)
+    _run(problem, inputs + outputs, stream, _nearest(problem, 1))
 
 
 @lru_cache(maxsize=4096)

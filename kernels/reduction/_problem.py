@@ -16,12 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._expr import PRODUCT_PARTS, REDUCTIONS, Expr, Program, constant, dtype_of, is_float, variable
+from .._sizes import powers_of_four, size_class
 
 EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
 COMPLEX_PRODUCT = "complex_multiply"
 
 # Operations that cost more than storing their result and loading it again.
 COSTLY = frozenset({"exp", "log", "tanh", "erf", "power", "sin", "cos", "expm1", "log1p"})
+
+# The upper ends of the classes of sizes. Rows matter only until there are enough to fill a device.
+_LENGTHS = (*powers_of_four(4, 1 << 16), 1 << 20)
+_ROWS = powers_of_four(1, 1024)
+_GROUPS_OF_COLUMNS = (1, 4, 32)
 
 
 class Reduction(NamedTuple):
@@ -269,17 +275,18 @@ class RowProblem:
 
     @cached_property
     def key(self) -> str:
-        """What the best config depends on. Sizes are rounded up to powers of two."""
-        kept, reduced = (
-            "x".join(str(power_of_two(axis.size)) for axis in axes)
-            for axes in (self.kept, self.reduced)
-        )
+        """What the best config depends on, with each size as its class."""
+        rows = f"{size_class(self.rows, _ROWS)} rows"
+        if self.columnar:
+            columns = self.kept[-1].size
+            groups = size_class(self.rows // columns, _GROUPS_OF_COLUMNS)
+            rows = f"{groups} times {size_class(columns, _LENGTHS)} columns"
         lanes = (self.kept if self.columnar else self.reduced)[-1]
         access = "".join("01s"[min(stride, 2)] for stride in lanes.strides)
         names = [each.op for stage in self.stages.passes for each in stage.reductions]
         return (
-            f"{'+'.join(names) or 'elementwise'}#{self.program.digest[:8]} {kept} "
-            f"{'columns' if self.columnar else 'rows'} of {reduced} strides={access}"
+            f"{'+'.join(names) or 'elementwise'}#{self.program.digest[:8]} {rows} "
+            f"of {size_class(self.length, _LENGTHS)} strides={access}"
         )
 
 
