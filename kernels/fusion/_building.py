@@ -33,7 +33,7 @@ from ._graph import (
 Given = Union[Node, "Number", ArrayLike]  # what a traced function may pass as an array
 Kind = Any  # a dtype's name, or `int` or `float` for a Python number, which widens nothing
 
-_NOT_THE_USERS = ("nbtune", "numpy")
+_NOT_THE_USERS = ("nbtune", "numpy", "torch")
 
 
 def untraceable(what: str, fix: str) -> TypeError:
@@ -93,6 +93,11 @@ class Number:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self.trace.call_numpy(function, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        number = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Number)
+        return number.trace.call_pytorch(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from nbtune import Snapshot
+from nbtune.library import warn
 
 from .._operands import overlaps, take
 from ._arguments import Arguments, is_array, leaves, mapped
@@ -96,6 +97,8 @@ class Watched:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if any(type(leaf) is Traced for leaf in leaves((args, kwargs))):
+            return NotImplemented
         first = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Watched)
         return first._call(function.__name__, function, *args, **(kwargs or {}))
 
@@ -137,13 +140,41 @@ class _SecondTrace(Trace):
         return make("constant", array=array._array if type(array) is Watched else array)
 
 
+def _record(
+    function: Callable[..., Any], signature: inspect.Signature, given: Arguments, by_value: bool
+) -> tuple[Graph, Snapshot, Trace]:
+    """Trace the function as NumPy code or, if that fails and it may be PyTorch's, as that."""
+    has_tensors = any(hasattr(type(x), "__torch_function__") for x in given.arrays.values())
+
+    def run(recorder: Trace) -> tuple[Graph, Snapshot, Trace]:
+        snapshot = Snapshot(function, *given.objects(), compiled=False)
+        graph = snapshot.run(partial(recorder.record, function, signature, given))
+        return graph, snapshot, recorder
+
+    as_numpy, as_pytorch = Trace(by_value), Trace(by_value, as_pytorch=True)
+    try:
+        found = run(as_numpy)
+    except Exception as error:
+        if not (has_tensors or as_numpy.saw_pytorch):
+            raise
+        failure = error
+    else:
+        for doubt in dict.fromkeys(as_numpy.doubts if has_tensors else ()):
+            warn(doubt, UserWarning)
+        return found
+    try:
+        return run(as_pytorch)
+    except Exception:
+        if as_numpy.saw_pytorch or as_pytorch.saw_pytorch:
+            raise
+    raise failure
+
+
 def trace(
     function: Callable[..., Any], signature: inspect.Signature, given: Arguments, by_value: bool
 ) -> tuple[Graph, Snapshot]:
     """The graph of `function` for arguments like those `given`, and what it depends on."""
-    snapshot = Snapshot(function, *(objects := given.objects()), compiled=False)
-    recorder = Trace(by_value)
-    graph = snapshot.run(partial(recorder.record, function, signature, given))
+    graph, snapshot, recorder = _record(function, signature, given, by_value)
     for op in recorder.operators:
         snapshot.include(op)
     if not (unseen := {id(array): array for array in snapshot.replaceable}):
@@ -159,9 +190,9 @@ def trace(
 
     try:
         function, *copies = snapshot.copy(watch)
-        swaps = dict(zip(map(id, objects), copies, strict=True))
+        swaps = dict(zip(map(id, given.objects()), copies, strict=True))
         values = mapped(list(given.values), lambda leaf: swaps.get(id(leaf), leaf))
-        second = _SecondTrace(by_value).record(
+        second = _SecondTrace(by_value, recorder.as_pytorch).record(
             function, signature, Arguments(signature.parameters, values)
         )
     except Exception:  # The function needs real arrays for something, so it may look into any.

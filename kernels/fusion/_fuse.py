@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtune.library import hide_from_dynamo
+
 from .._tracing import TRACE
 from ._arguments import OPTIONS, Arguments, Form, Parameters, outline_of
 from ._captured import trace
@@ -27,7 +29,7 @@ _NO_OPTIONS = None, None, None
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Run a function of ordinary NumPy code as a few tuned kernels.
+    """Run a function of ordinary NumPy or PyTorch code as a few tuned kernels.
 
     It is traced once for each set of shapes and dtypes. It may use operators, ufuncs, `np.where`,
     `np.clip`, casts, views, reductions, `@` and the functions of `kernels`. Numbers are passed to
@@ -92,6 +94,7 @@ class Fused:
         self._by_value = False  # whether kernels get the function's constants as arguments
         self._flat: dict[Hashable, _FlatCall] = {}  # By `outline_of` the arguments.
 
+    @hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACE.get() is not None:  # One fused function calls another, and becomes part of it.
             return self._function(*args, **kwargs)
@@ -146,6 +149,9 @@ class Fused:
         older = self._plans.get(given.form, ())
         # A global that changes once may change again, and should not compile every time.
         self._by_value |= any(p._has_changed() and graph.has_other_numbers(p._graph) for p in older)
+        # So may a constant that follows the sizes, as in `x / len(x)`.
+        latest = [plans[0] for plans in self._plans.values()][-1:]
+        self._by_value |= any(graph.has_numbers_for_other_sizes(p._graph) for p in latest)
         alike = (each for each in older if each._graph.is_same(graph))
         plan = next(alike, None) or Plan(self._name, parameters.signature, given.form, graph)
 
@@ -162,6 +168,7 @@ class Fused:
             self._flat = {}
         return given, (plan, plan._calculate(given.numbers))
 
+    @hide_from_dynamo
     def __get__(self, instance: Any, owner: Any = None) -> Fused:
         """As a method, each instance has plans of its own."""
         if instance is None:

@@ -103,6 +103,18 @@ class Graph(NamedTuple):
         ours, theirs = ([(n.name, n.shape) for n in graph.nodes] for graph in (self, other))
         return ours == theirs and not self.is_like(other)
 
+    def has_numbers_for_other_sizes(self, other: Graph) -> bool:
+        """Whether both make the same calls, on other shapes and with other constants."""
+        calls, shapes, programs = (
+            [[read(node) for node in graph.nodes] for graph in (self, other)]
+            for read in (
+                operator.attrgetter("name", "dtype"),
+                operator.attrgetter("shape"),
+                lambda node: node.options.get("program"),
+            )
+        )
+        return calls[0] == calls[1] and shapes[0] != shapes[1] and programs[0] != programs[1]
+
     def is_same(self, other: Graph) -> bool:
         """Whether a plan for one is a plan for the other."""
         pairs = zip(self.nodes, other.nodes, strict=False)

@@ -38,10 +38,10 @@ def _recipe(rule: str, x: Node, axis: Axes, **options: Any) -> Recipe:
     return RULES[rule](x, concrete(axis), **options)
 
 
-def _node(
+def node_for(
     name: str, recipe: Recipe, x: Node, *parameters: Node | None, dtype: DTypeLike | None = None
 ) -> Node:
-    """`dtype` is NumPy's argument, which converts the elements and the result."""
+    """A checked call's node. `dtype`, as in NumPy, converts the elements and the result."""
     if recipe.warning:
         warn(recipe.warning, RuntimeWarning)
     working = x.dtype if dtype is None else np.dtype(dtype)
@@ -62,7 +62,7 @@ def _plain(name: str, rule: str = "", build: Build | None = None) -> Callable[..
 
     def run(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         recipe = _recipe(rule or name, a, axis, keepdims=keepdims)
-        return _node(name, recipe._replace(build=build or recipe.build), a)
+        return node_for(name, recipe._replace(build=build or recipe.build), a)
 
     return run
 
@@ -73,7 +73,7 @@ def _accumulating(name: str) -> Callable[..., Node]:
     ) -> Node:
         if name.startswith("nan") and dtype is not None and not is_float(np.dtype(dtype).name):
             raise untraceable(f"np.{name} with dtype={np.dtype(dtype)}", "convert its result")
-        return _node(name, _recipe(name, a, axis, keepdims=keepdims), a, dtype=dtype)
+        return node_for(name, _recipe(name, a, axis, keepdims=keepdims), a, dtype=dtype)
 
     return run
 
@@ -87,7 +87,7 @@ def _spread(name: str) -> Callable[..., Node]:
         ddof: float = 0,
         keepdims: bool = False,
     ) -> Node:
-        return _node(name, _recipe(name, a, axis, keepdims=keepdims, ddof=ddof), a, dtype=dtype)
+        return node_for(name, _recipe(name, a, axis, keepdims=keepdims, ddof=ddof), a, dtype=dtype)
 
     return run
 
@@ -108,7 +108,7 @@ def norm(
     if not is_euclidean and (ord not in _NORMS or len(rows.axes) != 1):
         raise untraceable(f"np.linalg.norm with ord={ord!r} here", "write it out with np.sum")
     dtype = x.dtype if is_float(x.dtype.name) else np.float64
-    return _node("norm", Recipe(rows, _NORMS[2 if is_euclidean else ord]), x, dtype=dtype)
+    return node_for("norm", Recipe(rows, _NORMS[2 if is_euclidean else ord]), x, dtype=dtype)
 
 
 def reduce_with(
@@ -139,14 +139,14 @@ def reduce_ufunc(ufunc: np.ufunc, a: Node, axis: Axes = 0, **options: Any) -> No
 
 def _reducing(name: str) -> Callable[..., Node]:
     def run(x: Given, axis: Axes = None, **options: Any) -> Node:
-        return _node(name, _recipe(name, x := array(x), axis, **options), x)
+        return node_for(name, _recipe(name, x := array(x), axis, **options), x)
 
     return run
 
 
 def _norm(name: str, x: Given, eps: float, *given: Given | None) -> Node:
     x, parameters = array(x), [None if each is None else array(each) for each in given]
-    return _node(name, RULES[name](x, *parameters, eps=eps), x, *parameters)
+    return node_for(name, RULES[name](x, *parameters, eps=eps), x, *parameters)
 
 
 def layer_norm(

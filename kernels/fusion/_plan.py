@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import nbtune
+from nbtune.library import hide_from_dynamo
 
 from .._operands import Operation
 from . import _state
@@ -54,6 +55,7 @@ class Plan:
         self._is_one_array = type(graph.result) is Node and len(self._results) == 1
         self._call: Callable[..., Any] | None = None
 
+    @hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the steps. Takes the function's arguments, and `out=`, `stream=` and `device=`."""
         options, given = self._parameters.options(kwargs), self._parameters.bind(args, kwargs)

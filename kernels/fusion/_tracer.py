@@ -18,7 +18,7 @@ from .._expr import dtype_of
 from .._operands import take
 from .._tracing import TRACE
 from ..reduction import dtype_name
-from . import _library, _numpy
+from . import _library, _numpy, _pytorch
 from ._arguments import Arguments, check_meaning, is_array, leaves, mapped
 from ._building import Number, cast, concrete, untraceable
 from ._graph import (
@@ -50,7 +50,7 @@ def _needs_data(what: str, fix: str) -> Callable[..., Any]:
 
 def _in_place(name: str) -> Callable[..., Any]:
     def operate(self: Traced, other: Any) -> Any:
-        if self.ndim or self.is_scalar is False:
+        if self.ndim or self.is_scalar is False or self.trace.as_pytorch:
             return getattr(NDArrayOperatorsMixin, name)(self, other)
         if self.is_scalar is None:
             raise untraceable("work in place on this 0-d value", "write `y = y + 1` for `y += 1`")
@@ -84,46 +84,58 @@ class Traced(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self.trace.call_numpy(function, args, kwargs)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        traced = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Traced)
+        return traced.trace.call_pytorch(function, args, kwargs or {})
+
     def __getattr__(self, name: str) -> Any:
+        trace, is_pytorchs = self.trace, name.removesuffix("_") in _pytorch.FUNCTIONS
+        if trace.as_pytorch and name == "dtype":
+            return _pytorch.to_pytorch(self.node.dtype)
+        if name in _METHODS or (trace.as_pytorch and is_pytorchs):
+            return partial(trace.call_method, name, self)
         if name in _PASSED_THROUGH:
             return getattr(self.node, name)
-        if name in _METHODS:
-            return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
+        trace.saw_pytorch |= is_pytorchs
+        if trace.as_pytorch and not name.startswith("_") and _pytorch.is_member(name):
+            raise untraceable(f"Tensor.{name}", _OUTSIDE)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         raise untraceable(f"ndarray.{name}", _OUTSIDE)
 
     @property
     def itemsize(self) -> int:
-        return self.dtype.itemsize
+        return self.node.dtype.itemsize
 
     @property
     def real(self) -> Traced:
         return self
 
     @property
-    def T(self) -> Traced:
-        return self.transpose()
+    def T(self) -> Any:
+        return np.transpose(self)
 
     @property
     def mT(self) -> Traced:
         return self.swapaxes(-1, -2)
 
-    def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+    def transpose(self, *axes: Any, **options: Any) -> Any:
+        return self.trace.call_method("transpose", self, *axes, **options)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         shape = shape[0] if len(shape) == 1 else shape
         return self.trace.call("reshape", _numpy.reshape, (self, shape), options)
 
     def flatten(self, *args: Any, **options: Any) -> Any:
-        return self.trace.call("flatten", _numpy.flatten, (self, *args), options)
+        return self.trace.call_method("flatten", self, *args, **options)
 
     def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         return self.trace.call("astype", _numpy.astype, (self, dtype), options, self.is_scalar)
 
     def __pow__(self, exponent: Any) -> Any:
-        is_square = self.dtype.kind == "b" and isinstance(exponent, int) and exponent == 2
+        is_square = self.node.dtype.kind == "b" and isinstance(exponent, int) and exponent == 2
+        is_square = is_square and not self.trace.as_pytorch
         # NumPy's operator takes this shortcut, which gives int8 where np.power gives int64.
         return np.square(self) if is_square and self.ndim else np.power(self, exponent)
 
@@ -132,7 +144,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.trace.call("indexing", _numpy.index, (self, key), {}, not is_view)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_mask = getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape
+        dtype = _pytorch.from_pytorch(getattr(key, "dtype", None))
+        is_mask = dtype == np.bool_ and key.shape == self.shape
         if key is ... or (type(key) is slice and key == slice(None)):
             self.trace.overwrite(self, np.full_like(self, value))
         elif is_mask and not np.ndim(value):
@@ -147,7 +160,7 @@ class Traced(NDArrayOperatorsMixin):
         return iter([self[number] for number in range(len(self))])
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype}{list(self.shape)}>"
+        return f"<traced {self.node.dtype}{list(self.shape)}>"
 
     __bool__ = _needs_data(
         "a branch on an array's data (if, while, and, or, not, min, max)",
@@ -191,6 +204,17 @@ def _has_arrays(*trees: Any) -> bool:
     return any(type(leaf) is Traced for leaf in leaves(trees))
 
 
+def _other_meaning(name: str, x: Traced, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """If this call of a method of NumPy's is valid in PyTorch too, but differs: what to write."""
+    if name in ("var", "std") and not kwargs.keys() & {"axis", "ddof"}:
+        return "ddof=0 for NumPy's, or correction=1"
+    if name in ("max", "min") and args:
+        return "axis= for NumPy's, or dim="
+    if name == "transpose" and len(args) == x.ndim == 2 and args[0] in (0, -2):
+        return "x itself for NumPy's, or x.T"
+    return None
+
+
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.asarray(array).ravel("K").view(np.uint8).data)
 
@@ -199,11 +223,14 @@ class Trace:
     """What one run of a function has done so far.
 
     While `by_value` holds, kernels take constants as arguments, and are not compiled for them.
+    Methods and operators mean what NumPy's do, or with `as_pytorch` what PyTorch's do.
     """
 
-    def __init__(self, by_value: bool) -> None:
+    def __init__(self, by_value: bool, as_pytorch: bool = False) -> None:
         self.guards: list[Node] = []
-        self.by_value = by_value
+        self.by_value, self.as_pytorch = by_value, as_pytorch
+        self.saw_pytorch = False  # whether the function used a spelling that only PyTorch has
+        self.doubts: list[str] = []  # about calls that PyTorch would take to mean something else
         self.operators: list[Callable[..., Any]] = []  # of `kernels.reduce`, which Numba compiles
         self._alive: list[weakref.ref[Traced]] = []
         self._captured: list[tuple[np.ndarray, int]] = []
@@ -221,7 +248,7 @@ class Trace:
                 "a value that is left over from another trace or thread",
                 "return values from a fused function, and do not store them",
             )
-        return value.node if type(value) is Traced else value
+        return value.node if type(value) is Traced else _pytorch.from_pytorch(value)
 
     def capture(self, array: Any) -> Node:
         """The node of an array that is not an argument. Plans refer to it, and hold no copy."""
@@ -270,7 +297,8 @@ class Trace:
         elif ufunc is np.matmul:
             build, args = _library.product, inputs
         else:
-            build, args = _numpy.call, (ufunc, list(inputs))
+            build = _pytorch.call if self.as_pytorch and not options else _numpy.call
+            args = ufunc, list(inputs)
         result = self.call(name, build, args, options, is_scalar=True)
         [target] = targets
         return result if target is None else self.overwrite(target, result)
@@ -289,6 +317,47 @@ class Trace:
         if target is not None and not _has_arrays(args, kwargs):
             raise untraceable(f"{name} of plain arrays with out=", "use its result instead")
         result = self.call(name, _NUMPY[function], args, kwargs, _GIVES_SCALARS.get(function))
+        return result if target is None else self.overwrite(target, result)
+
+    def call_method(self, name: str, x: Traced, /, *args: Any, **kwargs: Any) -> Any:
+        is_shared = name in (*_METHODS, "transpose", "flatten")
+        self.saw_pytorch |= not (is_shared and _pytorch.KEYWORDS.isdisjoint(kwargs))
+        is_known = name.removesuffix("_") in _pytorch.FUNCTIONS
+        if self.as_pytorch and is_known and "ddof" not in kwargs:
+            args = (*args[:1], x, *args[1:]) if name == "where" else (x, *args)
+            return self._as_pytorch(name, f"Tensor.{name}", args, kwargs)
+        if fix := _other_meaning(name, x, args, kwargs):
+            self.doubts.append(
+                f"kernels.fuse gives this function's .{name}() NumPy's meaning, which is not "
+                f"PyTorch's; write {fix} for PyTorch's"
+            )
+        if name == "flatten":
+            return self.call(name, _numpy.flatten, (x, *args), kwargs)
+        if name == "transpose":
+            args = (args[0] if len(args) == 1 else args or None,)
+        return getattr(np, name)(x, *args, **kwargs)
+
+    def call_pytorch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not _has_arrays(args, kwargs):
+            return self._for_real(function, args, kwargs)
+        name, module = function.__name__, getattr(function, "__module__", None) or "torch"
+        self.saw_pytorch = True
+        if not self.as_pytorch or name.startswith("__"):
+            return NotImplemented  # Python then tries the operator of the traced array.
+        is_known = name.removesuffix("_") in _pytorch.FUNCTIONS
+        if not is_known or module.partition(".")[0] != "torch":
+            raise untraceable(f"PyTorch's {name}", "call it outside the fused function")
+        return self._as_pytorch(name, f"PyTorch's {name}", args, kwargs)
+
+    def _as_pytorch(self, name: str, label: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {_pytorch.SYNONYMS.get(key, key): value for key, value in kwargs.items()}
+        kwargs.pop("_stacklevel", None)
+        target = kwargs.pop("out", None)
+        if kwargs.pop("inplace", False) or name.endswith("_"):
+            target = args[0]
+        result = self.call(label, _pytorch.FUNCTIONS[name.removesuffix("_")], args, kwargs, False)
+        if type(target) is Traced and result.node is target.node:
+            return target
         return result if target is None else self.overwrite(target, result)
 
     def call_library(self, function: Any, arguments: dict[str, Any]) -> Any:
