@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 _LEAST_WINDOW_S = 0.05  # Linux counts idle time in hundredths of a second.
+_LONGEST_WINDOW_S = 3.0
 _NEARLY = 0.4  # A core that is idle but for this share of the time counts as idle.
+
+_latest = threading.local()
 
 
 def allowed_cores() -> set[int]:
@@ -37,6 +41,15 @@ class Capacity:
         quotas = {folder: _quota(folder) for folder in self._groups("cpu")}
         self._quotas = {folder: quota for folder, quota in quotas.items() if quota < math.inf}
         self._last = self._counters()
+
+    @classmethod
+    def recent(cls) -> Capacity:
+        """The one that this thread used a moment ago, which needs no wait to tell the load."""
+        pid, last = getattr(_latest, "capacity", (None, None))
+        is_same = pid == os.getpid() and last._cores == allowed_cores()
+        if not is_same or time.monotonic() - last._last.wall > _LONGEST_WINDOW_S:
+            _latest.capacity = os.getpid(), (last := cls())
+        return last
 
     def spare_cores(self) -> int:
         """The cores besides this thread's that were unused since it last asked."""

@@ -54,18 +54,22 @@ def _asked_for() -> int | None:
     return int(text)
 
 
-def worth_having(count: float) -> int:
-    """How many workers so many compilations would pay for, on an idle machine."""
+def room_for(count: float, at_work: int = 0) -> int:
+    """How many more workers to put to work on so many compilations."""
     settings, asked = current_settings(), _asked_for()
     folder = settings.cache_dir / CODE
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     if not can_start_workers() or not code.is_saved(settings) or not os.access(existing, os.W_OK):
         return 0
     if asked is not None:
-        return int(max(min(asked, count - 1), 0))
+        return int(max(min(asked, count - 1) - at_work, 0))
     seconds = count * statistics.geometric_mean([_TYPICAL_SECONDS, *_recent_seconds])
     paid_for = max(seconds / _SECONDS_PER_WORKER, len(_idle))
-    return int(max(min(paid_for, count - 1, len(allowed_cores()) - 1), 0))
+    if (wanted := min(paid_for, count - 1, len(allowed_cores()) - 1) - at_work) < 1:
+        return 0
+    capacity = Capacity.recent()
+    affordable = len(_idle) + capacity.spare_bytes() / 2 / _BYTES_PER_WORKER
+    return int(min(wanted, affordable, capacity.spare_cores()))
 
 
 def compile_together(compilations: Collection[Compilation]) -> bool:
@@ -73,14 +77,11 @@ def compile_together(compilations: Collection[Compilation]) -> bool:
 
     Errors are left for whoever needs the code to meet again. No worker is at work afterwards.
     """
-    portable = [each for each in compilations if each.target not in _unfit]
-    if not worth_having(len(portable)):
-        return False
-    backlog = _Backlog(portable)
-    if not backlog.room():
+    backlog = _Backlog(compilations)
+    if not (count := backlog.room()):
         return False
     with apart_from_trials():
-        backlog.finish()
+        backlog.finish(count)
     return True
 
 
@@ -93,8 +94,7 @@ def apart_from_trials() -> contextlib.AbstractContextManager[object]:
 class _Backlog:
     """Compilations that this thread takes from the front, and workers from the back."""
 
-    def __init__(self, compilations: list[Compilation]) -> None:
-        self._capacity, self._spare = Capacity(), 0
+    def __init__(self, compilations: Collection[Compilation]) -> None:
         self._waiting: collections.deque[tuple[Compilation, bytes]] = collections.deque()
         self._crew: list[_Compiler] = []
         for each in compilations:
@@ -105,17 +105,13 @@ class _Backlog:
                 _give_up(each, error)
 
     def room(self) -> int:
-        """How many more workers to put to work now."""
-        wanted = self._spare = max(worth_having(len(self._waiting)) - len(self._crew), 0)
-        if wanted and _asked_for() is None:
-            affordable = len(_idle) + self._capacity.spare_bytes() / 2 / _BYTES_PER_WORKER
-            self._spare = int(min(wanted, self._capacity.spare_cores(), affordable))
-        return self._spare
+        return room_for(len(self._waiting), len(self._crew))
 
-    def finish(self) -> None:
+    def finish(self, count: int) -> None:
+        """Start with `count` workers, and take on more as that turns out to pay."""
         try:
             while self._waiting:
-                self._crew += [_Compiler.hire(self) for _ in range(self._spare)]
+                self._crew += [_Compiler.hire(self) for _ in range(count)]
                 with contextlib.suppress(IndexError):
                     own = self._waiting.popleft()[0]
                     try:
@@ -123,7 +119,7 @@ class _Backlog:
                     except Exception:  # The rest would most likely fail in the same way.
                         return
                 locks.progress()
-                self.room()
+                count = self.room()
             for compiler in self._crew:
                 while compiler.has_started and not compiler.done.wait(_POLL_SECONDS):
                     locks.progress()

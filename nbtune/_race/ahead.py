@@ -51,7 +51,7 @@ class _Outlook:
     def __call__(self, unbuilt: scouting.Unbuilt) -> Compiled:
         from .._processes import compilers  # 20 ms, which a warm start is spared.
 
-        if compilers.worth_having(len(self._coming) + sum(self.sources.values())):
+        if compilers.room_for(len(self._coming) + sum(self.sources.values())):
             with scouting.handled_by(_Scout(self._coming)), binding.suspended():
                 while self.sources:
                     with contextlib.suppress(Exception):  # The real call will meet it again.
