@@ -1,6 +1,21 @@
-"""Depthwise convolution. See docs/depthwise.md."""
+"""Depthwise convolution in one to three dimensions, and its gradients. See docs/depthwise.md."""
 
-from ._depthwise import ConvOptions, bind, depthwise
-from ._problem import ConvProblem, check_dtypes, describe, pair
+from ._backward import bind_backward
+from ._depthwise import depthwise, depthwise1d, depthwise3d, depthwise_backward
+from ._forward import bind
+from ._problem import ConvOptions, ConvProblem, check_dtypes, checked, describe, pair
 
-__all__ = ["ConvOptions", "ConvProblem", "bind", "check_dtypes", "depthwise", "describe", "pair"]
+__all__ = [
+    "ConvOptions",
+    "ConvProblem",
+    "bind",
+    "bind_backward",
+    "check_dtypes",
+    "checked",
+    "depthwise",
+    "depthwise1d",
+    "depthwise3d",
+    "depthwise_backward",
+    "describe",
+    "pair",
+]

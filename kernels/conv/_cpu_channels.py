@@ -10,6 +10,8 @@ among the multiply-adds, so that memory is busy while they run.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -18,6 +20,7 @@ from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
 from .._simd import CACHE_LINE, REGISTERS, Integer, PointerValue, Value, load, parallel_for, staged
+from ._borders import locate
 from ._cpu_common import (
     PIPELINE,
     Array,
@@ -26,6 +29,7 @@ from ._cpu_common import (
     Padding,
     activate,
     describe_arrays,
+    each_layer,
     is_large,
     plausible,
     task_count,
@@ -36,6 +40,7 @@ from ._cpu_strips import (
     Strip,
     StripBuffers,
     StripGrid,
+    as_walked,
     find_strip,
     list_vectors,
     listed_vector,
@@ -43,9 +48,10 @@ from ._cpu_strips import (
     plan_strips,
     reserve_scratch,
 )
-from ._spec import ConvSizes, Dims, FilterSteps, Meta
+from ._spec import ConvSizes, Dims, FilterAxis, FilterSteps, Meta
 
 Reader = Callable[..., Value]  # from a slot of one row to the vector of inputs there
+RowAdder = Callable[[PixelTile, PointerValue, Reader, Any], Any]
 
 PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code
@@ -93,16 +99,35 @@ def _pack_weights(tile: PixelTile, scratch: StripBuffers, vectors: Value, filter
 def _locate(
     tile: PixelTile, strip: Strip, scratch: StripBuffers, x: Images, slot: Integer, n: Integer
 ) -> None:
-    """Fill row `n` of the table with the addresses of a row of inputs."""
-    row, itemsize = tile.spec.rows.offset(slot), x.start.dtype.itemsize
-    start = simd.address(strip.source + row * x.steps.rows)
-    present = (strip.top + row >= 0) & (strip.top + row < x.shape.rows)
-    for j in range(0, tile.width, 4):
-        offsets = simd.constant([tile.spec.columns.offset(j + i) for i in range(4)], np.int64)
-        inside = (offsets + strip.left >= 0) & (offsets + strip.left < x.shape.columns)
-        places = offsets * (x.steps.columns * itemsize) + start
-        entries = simd.where(inside & present, places, simd.address(scratch.zeros))
-        simd.store(scratch.table, n * tile.width + j, entries)
+    """Fill row `n` of each layer's table with the addresses of a row of inputs."""
+    spec, itemsize = tile.spec, x.start.dtype.itemsize
+
+    def moved(axis: FilterAxis, corner: Value, by: Integer, size: Value) -> tuple[Value, Value]:
+        """How far an input lies from the strip's source, and whether there is one."""
+        at, present = locate(corner + by, size, axis.spread, spec.border)
+        return at - corner // axis.spread, present
+
+    along = slot * (tile.span * spec.columns.stride) if spec.rank == 1 else 0
+    down = 0 if spec.rank == 1 else spec.rows.offset(slot)
+
+    def layer(kz: Integer, _: object) -> None:
+        row, present = moved(spec.rows, strip.top, down, x.shape.rows)
+        line = strip.source + row * x.steps.rows
+        if spec.deep:
+            back, there = moved(spec.layers, strip.front, kz * spec.layers.dilation, x.shape.layers)
+            line, present = line + back * x.steps.layers, present & there
+        for j in range(0, tile.width, 4):
+            offsets = simd.constant([spec.columns.offset(j + i) for i in range(4)], np.int64)
+            offsets, inside = moved(spec.columns, strip.left, offsets + along, x.shape.columns)
+            places = offsets * (x.steps.columns * itemsize) + simd.address(line)
+            entries = simd.where(inside & present, places, simd.address(scratch.zeros))
+            simd.store(scratch.table, _table_row(tile, kz, n) + j, entries)
+
+    each_layer(spec, layer)
+
+
+def _table_row(tile: PixelTile, kz: Integer, n: Integer) -> Integer:
+    return (kz * tile.spec.rows.step + n) * (cdiv(tile.width, 4) * 4)
 
 
 def _reader(
@@ -121,7 +146,7 @@ def _reader(
     return read
 
 
-def _lookahead(
+def lookahead(
     row: Integer, count: Integer, step: Value, here: PointerValue, there: PointerValue
 ) -> Value:
     """From `row` of a strip's `count` to the row to prefetch, which may be in the next strip."""
@@ -131,15 +156,19 @@ def _lookahead(
 
 
 def _later_inputs(
-    tile: PixelTile, strips: tuple[Strip, Strip], x: Images, slot: Integer
+    tile: PixelTile, strips: tuple[Strip, Strip], x: Images, kz: Integer, slot: Integer
 ) -> PointerValue:
     (strip, upcoming), rows = strips, tile.spec.rows
     step = x.steps.rows * rows.dilation
-    ahead = _lookahead(slot, rows.slots(strip.rows), step, strip.source, upcoming.source)
-    return strip.source + (rows.offset(slot) * x.steps.rows + ahead)
+    count, row = rows.slots(strip.rows), rows.offset(slot)
+    if rows.spread > 1:
+        count, slot, row = cdiv(count, rows.spread), slot // rows.spread, row // rows.spread
+    ahead = lookahead(slot, count, step, strip.source, upcoming.source)
+    back = kz * tile.spec.layers.dilation // tile.spec.layers.spread
+    return strip.source + (back * x.steps.layers + row * x.steps.rows + ahead)
 
 
-def _walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue]:
+def walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue]:
     """`count` pointers, at an addition each."""
     for _ in range(count):
         yield (start := simd.pinned(start))
@@ -147,58 +176,77 @@ def _walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue
 
 
 def _prefetch_inputs(tile: PixelTile, row: PointerValue, vector: ChannelVector) -> None:
-    for at in _walk(row + vector.prefetched, vector.pace, tile.share):
+    for at in walk(row + vector.prefetched, vector.pace, tile.share):
         simd.prefetch(at, 0, 2)
 
 
 @staged
-def _fill_ring(
+def fill_ring(
     tile: PixelTile, strips: tuple[Strip, Strip], scratch: StripBuffers, vectors: Value, x: Images
 ) -> None:
     """Copy the rows that the first row of outputs expects to find in the ring."""
 
     def row(slot: Value, _: object) -> None:
         _locate(tile, strips[0], scratch, x, slot, 0)
-        later = _later_inputs(tile, strips, x, slot)
 
-        def copy(v: Value, _: object) -> None:
-            vector = listed_vector(scratch, v)
-            read = _reader(tile, strips[0], scratch, x, vector)
-            target = scratch.ring + (v * tile.ring + slot * (tile.width * tile.lanes))
-            _prefetch_inputs(tile, later, vector)
-            simd.loop(0, tile.width, lambda j, _: simd.store(target, j * tile.lanes, read(j)))
+        def layer(kz: Integer, _: object) -> None:
+            later, first = _later_inputs(tile, strips, x, kz, slot), _table_row(tile, kz, 0)
+            line = scratch.ring + (kz * tile.layer_ring + slot * (tile.width * tile.lanes))
 
-        simd.loop(0, vectors, copy, unroll=False)
+            def copy(v: Value, _: object) -> None:
+                vector, target = listed_vector(scratch, v), line + v * tile.ring
+                read = _reader(tile, strips[0], scratch, x, vector)
+                _prefetch_inputs(tile, later, vector)
+                simd.loop(
+                    0, tile.width, lambda j, _: simd.store(target, j * tile.lanes, read(first + j))
+                )
+
+            simd.loop(0, vectors, copy, unroll=False)
+
+        each_layer(tile.spec, layer)
 
     simd.loop(0, tile.kept, row, unroll=False)
 
 
+def tap_groups(tile: PixelTile) -> list[range]:
+    """A row of the filter, in parts that fit the registers beside the tile."""
+    size = tile.spec.columns.size
+    rounds = cdiv(size, simd.REGISTERS - tile.columns - 1)
+    return [range(size * n // rounds, size * (n + 1) // rounds) for n in range(rounds)]
+
+
+def products(tile: PixelTile, group: range, read: Reader) -> Iterator[tuple[int, int, Value]]:
+    """Each column of the tile with each tap of the group, and their input, which is read once."""
+    step = tile.spec.columns.step
+    for slot in range(tile.width):
+        if fed := [j for j in range(tile.columns) if slot - j * step in group]:
+            value = read(slot)
+            yield from ((j, slot - j * step, value) for j in fed)
+
+
 def _add_row(
-    tile: PixelTile, sums: list[Value], weights: PointerValue, read: Reader
+    tile: PixelTile, weights: PointerValue, read: Reader, sums: list[Value]
 ) -> list[Value]:
     """Add one row of the filter. As many weights as fit stay in registers while the inputs pass."""
-    columns, sums = tile.spec.columns, list(sums)
-    rounds = cdiv(columns.size, simd.REGISTERS - tile.columns - 1)
-    for n in range(rounds):
-        group = range(columns.size * n // rounds, columns.size * (n + 1) // rounds)
+    sums = list(sums)
+    for group in tap_groups(tile):
         taps = {kx: load(weights, kx * tile.lanes, tile.lanes) for kx in group}
-        for slot in range(tile.width):
-            fed = [j for j in range(tile.columns) if slot - j * columns.step in group]
-            value = read(slot) if fed else None
-            for j in fed:
-                sums[j] = simd.fma(taps[slot - j * columns.step], value, sums[j])
+        for j, kx, value in products(tile, group, read):
+            sums[j] = simd.fma(taps[kx], value, sums[j])
         simd.reload()
     return sums
 
 
-def _convolve(
+def _pass_layer(
     tile: PixelTile,
     ring: PointerValue,
     weights: PointerValue,
     row: Value,
     fresh: Callable[[Integer], Reader],
-) -> list[Value]:
-    """One vector of channels of a row of outputs. `fresh(n)` gives a reader of its new row `n`."""
+    add_row: RowAdder,
+    state: Any,
+) -> Any:
+    """`add_row` for each row of a layer of the filter. `fresh(n)` reads its new row `n`."""
     rows, lanes = tile.spec.rows, tile.lanes
 
     def kept_row(ky: Integer) -> PointerValue:
@@ -223,7 +271,6 @@ def _convolve(
 
         return keep
 
-    sums = [load(weights, tile.spec.taps * lanes, lanes)] * tile.columns
     reused = max(tile.kept, rows.step)
     for span, reader in (
         (range(tile.kept), from_ring),
@@ -231,17 +278,52 @@ def _convolve(
         (range(reused, rows.size), through_ring),
     ):
 
-        def add(
-            ky: Integer, sums: list[Value], reader: Callable[[Integer], Reader] = reader
-        ) -> list[Value]:
-            return _add_row(tile, sums, weights + ky * (tile.spec.columns.size * lanes), reader(ky))
+        def add(ky: Integer, state: Any, reader: Callable[[Integer], Reader] = reader) -> Any:
+            return add_row(tile, weights + ky * (tile.spec.columns.size * lanes), reader(ky), state)
 
-        if len(span) > 1 and tile.spec.taps * tile.columns > MOST_UNROLLED:
-            sums = simd.loop(span.start, span.stop, add, sums, unroll=False)
+        if len(span) > 1 and tile.spec.layer_taps * tile.columns > MOST_UNROLLED:
+            state = simd.loop(span.start, span.stop, add, state, unroll=False)
         else:
             for ky in span:
-                sums = add(ky, sums)
-    return sums
+                state = add(ky, state)
+    return state
+
+
+def locate_row(tile: PixelTile, strip: Strip, row: Value, scratch: StripBuffers, x: Images) -> None:
+    """Tabulate the inputs that a row of outputs is the first to need."""
+    first = row * tile.spec.rows.step + tile.kept
+    simd.loop(0, tile.spec.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
+
+
+def pass_rows(
+    tile: PixelTile,
+    strips: tuple[Strip, Strip],
+    row: Value,
+    scratch: StripBuffers,
+    x: Images,
+    v: Value,
+    weights: PointerValue,
+    add_row: RowAdder,
+    state: Any,
+) -> Any:
+    """`state = add_row(tile, its weights, its inputs, state)` for each row of the filter.
+
+    That is for vector `v` of a row of outputs, after `locate_row`.
+    """
+    first = row * tile.spec.rows.step + tile.kept
+
+    def layer(kz: Integer, state: Any) -> Any:
+        def fresh(n: Integer) -> Reader:
+            vector = listed_vector(scratch, v)
+            _prefetch_inputs(tile, _later_inputs(tile, strips, x, kz, first + n), vector)
+            read = _reader(tile, strips[0], scratch, x, vector)
+            return lambda slot: read(_table_row(tile, kz, n) + slot)
+
+        ring = scratch.ring + (v * tile.ring + kz * tile.layer_ring)
+        own = weights + kz * (tile.spec.layer_taps * tile.lanes)
+        return _pass_layer(tile, ring, own, row, fresh, add_row, state)
+
+    return each_layer(tile.spec, layer, state)
 
 
 def _write(
@@ -258,7 +340,7 @@ def _write(
 
     with simd.when(vector.direct):
         first = start - (tile.line - lanes) if tile.stream else start
-        for j, at in enumerate(_walk(first, step, tile.columns)):
+        for j, at in enumerate(walk(first, step, tile.columns)):
             if tile.stream:
                 waiting = [
                     load(held, j * tile.line + i * lanes, lanes) for i in range(tile.vectors - 1)
@@ -298,21 +380,15 @@ def _compute_row(
 ) -> None:
     """One row of a strip's outputs. `strips` are this one and the next."""
     (strip, upcoming), spec = strips, tile.spec
-    first = row * spec.rows.step + tile.kept
-    simd.loop(0, spec.rows.step, lambda n, _: _locate(tile, strip, scratch, x, first + n, n))
+    locate_row(tile, strip, row, scratch, x)
     down, across = out.steps.rows * spec.rows.spacing, out.steps.columns * spec.columns.spacing
     outputs = strip.target + (row * down - strip.channel)
-    ahead = _lookahead(row, strip.rows, down, strip.target, upcoming.target)
+    ahead = lookahead(row, strip.rows, down, strip.target, upcoming.target)
 
     def compute(v: Value, _: object) -> None:
-        def fresh(n: Integer) -> Reader:
-            vector = listed_vector(scratch, v)
-            _prefetch_inputs(tile, _later_inputs(tile, strips, x, first + n), vector)
-            read = _reader(tile, strip, scratch, x, vector)
-            return lambda slot: read(n * tile.width + slot)
-
         weights = simd.pinned(scratch.weights + v * tile.filter)
-        sums = _convolve(tile, scratch.ring + v * tile.ring, weights, row, fresh)
+        sums = [load(weights, spec.taps * tile.lanes, tile.lanes)] * tile.columns
+        sums = pass_rows(tile, strips, row, scratch, x, v, weights, _add_row, sums)
         vector = listed_vector(scratch, v)
         _write(
             tile, strip, vector, sums, scratch.results, (outputs + vector.channel, across, ahead)
@@ -337,25 +413,30 @@ def obstacle(meta: Meta) -> str | None:
         return f"needs {tile.nbytes >> 10} KiB of scratch memory"
     if tile.stream and (
         tile.line * meta["out"].itemsize != CACHE_LINE
-        or any(step % tile.line for step in meta["out_steps"][:3])
+        or any(step % tile.line for step in meta["out_steps"]._replace(channels=0))
     ):
         return "streaming needs pixels that are whole cache lines apart"
     return None
+
+
+def tile_cost(sizes: ConvSizes, tile: PixelTile) -> float:
+    work = max(tile.columns, PIPELINE) * tile.spec.columns.size + tile.width
+    return cdiv(sizes.out_width, tile.span) * work
 
 
 def prune(configs: list[Config], meta: Meta) -> list[Config]:
     legal = {_pixel_tile({**meta, **config}): config for config in configs}
     spec, sizes = meta["SPEC"], meta["sizes"]
 
-    def cost(tile: PixelTile) -> float:
-        strips = cdiv(sizes.out_width, tile.columns * spec.columns.spacing)
-        return strips * (max(tile.columns, PIPELINE) * spec.columns.size + tile.width)
+    cost = partial(tile_cost, sizes)
 
     # Shorter runs of channels waste the memory's bandwidth, unless the filter is large.
     compact = any(
         tile.lines == 4 and tile.nbytes <= 2 * L1_BYTES for tile in legal if tile.columns > 1
     )
     plain = [tile for tile in legal if tile.lines == (4 if compact else 1) and not tile.stream]
+    if spec.rank == 1:  # Only a sequence's last tile has a remainder, so one width serves all.
+        plain = plain[:1]
     tiles = plausible({tile: cost(tile) for tile in plain}, 1.05)
     if compact and is_large(meta):
         # Long runs and streaming pay only for what comes from memory, in several lines a pixel.
@@ -409,7 +490,7 @@ def channel_vectors(
             if strip.channel != packed:
                 _pack_weights(tile, scratch, vectors, filters)
                 packed = strip.channel
-            _fill_ring(tile, (strip, upcoming), scratch, vectors, x)
+            fill_ring(tile, (strip, upcoming), scratch, vectors, x)
             for row in range(strip.rows):
                 _compute_row(tile, (strip, upcoming), row, scratch, vectors, x, out)
         simd.fence()
@@ -417,6 +498,7 @@ def channel_vectors(
     images, filters, outputs, padding = describe_arrays(
         SPEC, (x, w, bias, out), sizes, x_steps, w_steps, out_steps
     )
+    images, outputs = as_walked(pixel_tile(SPEC, COLUMNS, LINES, STREAM), images, outputs)
     grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs)
     tasks = min(grid.strips, task_count(len(team), outputs, SPEC.taps))
     parallel_for(team, tasks, task, (images, filters, outputs, padding, grid, tasks))

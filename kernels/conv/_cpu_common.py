@@ -6,8 +6,9 @@ run on, and so is `x` if that is the channels.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class Images(NamedTuple):
     shape: Dims
     steps: Dims
 
+    def at(self, place: Dims) -> PointerValue:
+        return self.start + sum(i * step for i, step in zip(place, self.steps, strict=True))
+
 
 class Filters(NamedTuple):
     weights: PointerValue
@@ -44,6 +48,7 @@ class Filters(NamedTuple):
 class Padding(NamedTuple):
     top: Value
     left: Value
+    front: Value
 
 
 @staged
@@ -57,13 +62,16 @@ def describe_arrays(
 ) -> tuple[Images, Filters, Images, Padding]:
     """A kernel's arguments as inputs, filters, outputs and padding."""
     x, w, bias, out = arrays
-    x_shape = Dims(sizes.batch, sizes.height, sizes.width, sizes.channels // spec.multiplier)
-    out_shape = Dims(sizes.batch, sizes.out_height, sizes.out_width, sizes.channels)
+    channels = sizes.channels // spec.multiplier
+    x_shape = Dims(sizes.batch, sizes.height, sizes.width, channels, sizes.depth)
+    out_shape = Dims(
+        sizes.batch, sizes.out_height, sizes.out_width, sizes.channels, sizes.out_depth
+    )
     return (
         Images(x, x_shape, x_steps),
         Filters(w, w_steps, bias, sizes.biased),
         Images(out, out_shape, out_steps),
-        Padding(sizes.top, sizes.left),
+        Padding(sizes.top, sizes.left, sizes.front),
     )
 
 
@@ -88,6 +96,12 @@ def digits(number: Value, radices: tuple[Integer, ...]) -> list[Value]:
         found.append(number % radix)
         number = number // radix
     return [*found, number]
+
+
+def each_layer(spec: ConvSpec, body: Callable[[Integer, Any], Any], state: Any = ()) -> Any:
+    """`simd.loop` over the filter's layers, with no loop for a flat filter."""
+    size = spec.layers.size
+    return body(0, state) if size == 1 else simd.loop(0, size, body, state, unroll=False)
 
 
 def activate(spec: ConvSpec, sums: Value) -> Value:

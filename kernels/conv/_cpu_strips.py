@@ -12,15 +12,19 @@ from nbtune import cdiv
 from .. import _simd as simd
 from .._simd import Integer, PointerValue, Value, staged
 from ._cpu_common import Images, Padding, digits, even_parts
-from ._spec import ConvSpec
+from ._spec import ConvSpec, Dims
 
 TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
+LONGEST_WALK = 16  # tiles along a sequence: enough to pay for packing the weights
 
 
 @simd.compile_time
 @dataclass(frozen=True)
 class PixelTile:
-    """`columns` output pixels of one row, in strips of up to `lines` lines of channels."""
+    """`columns` output pixels of one row, in strips of up to `lines` lines of channels.
+
+    A sequence has only one row, so there the rows of a strip are tiles that follow each other.
+    """
 
     spec: ConvSpec
     columns: int
@@ -41,14 +45,23 @@ class PixelTile:
         return self.spec.columns.slots(self.columns)
 
     @property
+    def span(self) -> int:
+        """The output columns from one tile to the next."""
+        return self.columns * self.spec.columns.spacing
+
+    @property
     def kept(self) -> int:
         """The rows of inputs that a row of outputs shares with the next."""
         return self.spec.rows.size - self.spec.rows.step
 
     @property
+    def layer_ring(self) -> int:
+        return self.kept * self.width * self.lanes
+
+    @property
     def ring(self) -> int:
         """The elements that one vector of channels takes in the ring."""
-        return self.kept * self.width * self.lanes
+        return self.spec.layers.size * self.layer_ring
 
     @property
     def filter(self) -> int:
@@ -74,6 +87,17 @@ def pixel_tile(spec: ConvSpec, columns: int, lines: int, stream: bool) -> PixelT
     return PixelTile(spec, columns, lines, stream)
 
 
+@staged
+def as_walked(tile: PixelTile, x: Images, out: Images) -> tuple[Images, Images]:
+    """The arrays, with the steps between the rows of a strip."""
+    if tile.spec.rank > 1:
+        return x, out
+    axis = tile.spec.columns
+    x_steps = x.steps._replace(rows=x.steps.columns * (tile.span * axis.stride // axis.spread))
+    out_steps = out.steps._replace(rows=out.steps.columns * tile.span)
+    return x._replace(steps=x_steps), out._replace(steps=out_steps)
+
+
 class StripGrid(NamedTuple):
     """How the output is cut into strips."""
 
@@ -90,13 +114,16 @@ class StripGrid(NamedTuple):
 
 @staged
 def plan_strips(tile: PixelTile, out: Images) -> StripGrid:
-    rows, columns, (batch, height, width, channels) = tile.spec.rows, tile.spec.columns, out.shape
+    rows, columns = tile.spec.rows, tile.spec.columns
+    batch, height, width, channels, layers = out.shape
     lead = simd.address(out.start) // out.start.dtype.itemsize % tile.line if tile.stream else 0
     lines = cdiv(channels + lead, tile.line)
-    blocks, across = cdiv(lines, tile.lines), cdiv(width, columns.spacing * tile.columns)
+    blocks, across = cdiv(lines, tile.lines), cdiv(width, tile.span)
+    if tile.spec.rank == 1:  # What is left after the whole tiles is a strip of its own.
+        across = cdiv(width // tile.span, LONGEST_WALK) + simd.where(width % tile.span, 1, 0)
     down, tall = even_parts(cdiv(height, rows.spacing), TALLEST_STRIP, 1)
     lattices = simd.minimum(width, columns.spacing), simd.minimum(height, rows.spacing)
-    strips = batch * blocks * across * down * lattices[0] * lattices[1]
+    strips = batch * layers * blocks * across * down * lattices[0] * lattices[1]
     return StripGrid(lead, lines, blocks, across, down, tall, *lattices, strips)
 
 
@@ -110,6 +137,7 @@ class Strip(NamedTuple):
     columns: Value
     top: Value  # where the first slot lies in the image
     left: Value
+    front: Value
 
 
 def _inwards(tile: PixelTile, channel: Value, out: Images) -> Value:
@@ -128,27 +156,35 @@ def _feeding(tile: PixelTile, channel: Value, x: Images) -> Value:
 def find_strip(
     tile: PixelTile, number: Value, grid: StripGrid, x: Images, out: Images, padding: Padding
 ) -> Strip:
-    rows, columns = tile.spec.rows, tile.spec.columns
+    layers, rows, columns = tile.spec.layers, tile.spec.rows, tile.spec.columns
     radices = grid.blocks, grid.across, grid.lattice_columns, grid.lattice_rows, grid.down
     block, across, column, row, down, image = digits(number, radices)
+    layer, image = digits(image, (out.shape.layers if tile.spec.deep else 1,))
     row += down * grid.height * rows.spacing
-    column += across * (tile.columns * columns.spacing)
+    if tile.spec.rank == 1:
+        whole = out.shape.columns // tile.span
+        across = simd.minimum(across * LONGEST_WALK, whole)
+        count = simd.maximum(simd.minimum(whole - across, LONGEST_WALK), 1)
+    else:
+        count = simd.minimum(grid.height, cdiv(out.shape.rows - row, rows.spacing))
+    column += across * tile.span
     top, left = row * rows.stride - padding.top, column * columns.stride - padding.left
+    front = layer * layers.stride - padding.front if tile.spec.deep else layer
     first, stop = (grid.lines * n // grid.blocks for n in (block, block + 1))
     channel = first * tile.line - grid.lead
     x_channel = _feeding(tile, _inwards(tile, channel, out), x)
+    corner = top // rows.spread, left // columns.spread
     return Strip(
-        x.start
-        + (image * x.steps.images + top * x.steps.rows + left * x.steps.columns + x_channel),
-        out.start
-        + (image * out.steps.images + row * out.steps.rows + column * out.steps.columns + channel),
+        x.at(Dims(image, *corner, 0, front // layers.spread)) + x_channel,
+        out.at(Dims(image, row, column, 0, layer)) + channel,
         channel,
         x_channel,
         stop - first,
-        simd.minimum(grid.height, cdiv(out.shape.rows - row, rows.spacing)),
+        count,
         simd.minimum(tile.columns, cdiv(out.shape.columns - column, columns.spacing)),
         top,
         left,
+        front,
     )
 
 
@@ -190,7 +226,7 @@ def reserve_scratch(tile: PixelTile, x: Images) -> StripBuffers:
         simd.scratch(vectors * tile.filter, dtype),
         simd.scratch(vectors * len(ChannelVector._fields), np.int64),
         simd.scratch((tile.columns + 1) * tile.line, dtype),
-        simd.scratch(tile.spec.rows.step * tile.width + 4, np.int64),
+        simd.scratch(tile.spec.layers.size * tile.spec.rows.step * (tile.width + 3), np.int64),
         zeros,
     )
 

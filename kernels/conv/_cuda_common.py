@@ -7,6 +7,8 @@ at 65,535.
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -14,17 +16,23 @@ from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
-from .. import _expr
+from nbtune import Config
+
+from .. import _codegen, _expr
 from .._codegen.internals import Signature
-from ..primitives import unroll
+from .._codegen.values import emitting
+from ..primitives import load, unroll
 from ..primitives._index import Index, index_type
 from ..primitives._llvm import I64, Builder, Context, Type, Typed, Value, ptx
 from ..primitives._memory import GLOBAL_SPACE, Pointer, shared_address
+from . import _borders
+from ._spec import ZEROS
 
 Array: TypeAlias = types.Array
 
 SHARED_BYTES = 48 << 10
 FEWEST_BLOCKS = 256  # fewer leave a large GPU idle
+PLAUSIBLE = 3  # times the least estimated cost: no GPU has confirmed the estimates
 
 device = cuda.jit(device=True, forceinline=True)
 _inlined = lru_cache(maxsize=16)(device)  # a Numba type refers to its function weakly
@@ -35,6 +43,14 @@ class Coverage(NamedTuple):
 
     blocks: int
     obstacle: str | None
+
+
+def contenders(configs: list[Config], cost: Callable[[Config], float], pace: int) -> list[Config]:
+    """The plausible configs, cheapest first: `pace` of them for every two cores at hand."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranked = sorted(configs, key=cost)
+    plausible = sum(cost(config) <= PLAUSIBLE * cost(ranked[0]) for config in ranked)
+    return ranked[: max(pace, min(plausible, pace * (cores or 1) // 2))]
 
 
 @intrinsic
@@ -138,6 +154,61 @@ def inside(typing_context: Context, position: Type, size: Type) -> Typed:
         return builder.icmp_unsigned("<", *values)
 
     return types.boolean(kind, kind), lower
+
+
+@intrinsic
+def locate(
+    typing_context: Context, position: Type, size: Type, spread: Type, border: Type
+) -> Typed | None:
+    """The input that a position along an axis holds, and whether it holds one and not a zero."""
+    if not all(isinstance(each, types.IntegerLiteral) for each in (spread, border)):
+        return None
+    result = types.Tuple([size, types.boolean])
+
+    def lower(
+        context: Context, builder: Builder, signature: Signature, values: list[Value]
+    ) -> Value:
+        at, count = (_codegen.Value(value, f"int{size.bitwidth}") for value in values[:2])
+        with emitting(builder):
+            found = _borders.locate(at, count, spread.literal_value, border.literal_value)
+        return context.make_tuple(builder, result, [each.ir for each in found])
+
+    return result(size, size, spread, border), lower
+
+
+@device
+def load_span(
+    values: Pointer,
+    line: Pointer,
+    columns: tuple[Index, Index, Index],
+    wanted: bool,
+    first: int,
+    end: int,
+    few: int,
+    VECTOR: int,
+    STORED: int,
+    SPREAD: int,
+    BORDER: int,
+) -> None:
+    """Fill `values[first:end]` from a row of inputs, or with zeros unless they are `wanted`.
+
+    `columns` is the position of `values[0]`, the row's width and its step. One load brings `VECTOR`
+    positions, which hold `STORED` inputs. Where only a `few` of those are needed, or they lie in
+    the padding, they are loaded one by one.
+    """
+    start, width, step = columns
+    for n in unroll(0, end, VECTOR):
+        at, present = locate(start + n, width, SPREAD, ZEROS)
+        singly = min(n + VECTOR, end) - max(n, first) <= few
+        if not singly:
+            vector = load(advance(line, at * step), STORED, present & wanted)
+            for v in unroll(STORED):
+                values[n + v * SPREAD] = vector[v]
+        if singly | ((BORDER != ZEROS) & ~present):
+            for v in unroll(VECTOR):
+                if (n + v >= first) & (n + v < end):
+                    at, present = locate(start + n + v, width, SPREAD, BORDER)
+                    values[n + v] = load(advance(line, at * step), 1, present & wanted)[0]
 
 
 @intrinsic

@@ -38,8 +38,11 @@ from ._cuda_common import (
     advance,
     as_indices,
     as_wide_as,
+    contenders,
     inside,
     load_afresh,
+    load_span,
+    locate,
     repeat,
     split,
     thread_number,
@@ -54,7 +57,9 @@ MOST_UNROLLED = 3200  # multiply-adds in a thread's straight-line code
 NARROW = 2**31 - 2**22  # 32-bit indices stay below this, which leaves room for a tile's overhang
 LONGEST_STEP = 2**16  # strides and dilations beyond this are left to the plain kernel
 
-CHANNEL_CONFIGS = [Config(ROWS=r, COLUMNS=c) for r, c in ((2, 4), (4, 4), (2, 8), (2, 2), (1, 4))]
+CHANNEL_CONFIGS = [
+    Config(ROWS=r, COLUMNS=c) for r, c in ((2, 4), (4, 4), (2, 8), (2, 2), (1, 4), (1, 8))
+]
 ROW_CONFIGS = [Config(ROWS=rows, block=BLOCK) for rows in (8, 12, 4, 1)]
 PLAIN_CONFIGS = [Config(block=256)]
 
@@ -67,14 +72,14 @@ def _tile_obstacle(
     spec: ConvSpec, sizes: ConvSizes, threads: int, held: int, outputs: int
 ) -> str | None:
     """Why a thread cannot compute `outputs` with `held` values in registers, if it cannot."""
-    if max(axis.stride * axis.dilation for axis in (spec.rows, spec.columns)) > LONGEST_STEP:
+    if max(axis.stride * axis.dilation for axis in spec.axes) > LONGEST_STEP:
         return "the stride or the dilation is too large"
     if spec.rows.spacing > 4 * sizes.out_height or spec.columns.spacing > 4 * sizes.out_width:
         return "the dilation is so large that most threads would have no output"
     if (words := held * spec.dtype.itemsize // 4) > MOST_REGISTERS:
         return f"needs {words} registers"
-    if outputs * spec.taps > MOST_UNROLLED:
-        return f"would unroll {outputs * spec.taps} multiply-adds"
+    if outputs * spec.layer_taps > MOST_UNROLLED:
+        return f"would unroll {outputs * spec.layer_taps} multiply-adds"
     return None if spec.wide or threads < NARROW else "needs too many threads"
 
 
@@ -97,7 +102,7 @@ def cover_channels(meta: Meta) -> Coverage:
         return Coverage(0, "the weights do not fit in shared memory")
     lanes, together = _channel_block(spec, sizes.channels)
     down = _tiles(spec.rows, sizes.out_height, rows)
-    tiles = sizes.batch * down * _tiles(spec.columns, sizes.out_width, columns)
+    tiles = sizes.planes * down * _tiles(spec.columns, sizes.out_width, columns)
     blocks = cdiv(tiles, together) * cdiv(sizes.channels // spec.vector, lanes)
     held = (rows * columns + spec.columns.slots(columns) + spec.columns.size) * spec.vector
     outputs = rows * columns * spec.vector
@@ -110,24 +115,24 @@ def cover_rows(meta: Meta) -> Coverage:
         return Coverage(0, "needs channels first")
     span = spec.phase + (spec.run - 1) * spec.columns.stride + spec.columns.reach
     down, across = _tiles(spec.rows, sizes.out_height, rows), cdiv(sizes.out_width, spec.run)
-    threads = sizes.batch * sizes.channels * down * across
+    threads = sizes.planes * sizes.channels * down * across
     held = rows * spec.run + min(rows, spec.rows.size) * spec.columns.size + span
     obstacle = _tile_obstacle(spec, sizes, threads, held, rows * spec.run)
     return Coverage(cdiv(threads, BLOCK), obstacle)
 
 
 def prune(configs: list[Config], meta: Meta) -> list[Config]:
-    """The three register tiles that do the least work, allowing for those that leave a GPU idle."""
+    """The register tiles that do the least work, allowing for those that leave a GPU idle."""
     spec = meta["SPEC"]
     cover = cover_channels if spec.channels_last else cover_rows
 
     def cost(config: Config) -> float:
         rows, columns = config["ROWS"], config.get("COLUMNS", 1)
         loads = spec.rows.slots(rows) * spec.columns.slots(columns)
-        work = rows * columns * spec.taps + 3 * loads + 30
+        work = rows * columns * spec.layer_taps + 3 * loads + 30
         return max(cover({**meta, **config}).blocks, FEWEST_BLOCKS) * work
 
-    return sorted(configs, key=cost)[:3]
+    return contenders(configs, cost, 3)
 
 
 @autotune(
@@ -185,6 +190,8 @@ def channel_tiles(
     column = column * WIDE + number % ACROSS.spacing
     row = row * TALL + number // ACROSS.spacing % DOWN.spacing
     image = number // (ACROSS.spacing * DOWN.spacing)
+    if SPEC.deep:
+        image, layer = split(image, size.out_depth)
     if (image >= size.batch) | (channel >= size.channels):
         return
 
@@ -198,19 +205,26 @@ def channel_tiles(
         (first_row, first_column), size, x_step = place
         values = registers(WIDTH * SOURCE, source)
         in_row = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
+        if not SPEC.plain:
+            in_row, has_row = locate(in_row, size.height, DOWN.spread, SPEC.border)
         pixel = advance(source, in_row * x_step.rows)
         for c in unroll(WIDTH):
             across = c // ACROSS.step * ACROSS.pitch + c % ACROSS.step * ACROSS.dilation
-            present = inside(in_row, size.height * inside(first_column + across, size.width))
-            store(values + c * SOURCE, load(pixel, SOURCE, present))
-            gap = ACROSS.dilation if (c + 1) % ACROSS.step else LEAP
-            pixel = advance(pixel, x_step.columns * gap)
+            if SPEC.plain:
+                present = inside(in_row, size.height * inside(first_column + across, size.width))
+                store(values + c * SOURCE, load(pixel, SOURCE, present))
+                gap = ACROSS.dilation if (c + 1) % ACROSS.step else LEAP
+                pixel = advance(pixel, x_step.columns * gap)
+            else:
+                at, present = locate(first_column + across, size.width, ACROSS.spread, SPEC.border)
+                found = load(advance(pixel, at * x_step.columns), SOURCE, present & has_row)
+                store(values + c * SOURCE, found)
         for i in unroll(ROWS):
             ky = r - i * DOWN.step
             if inside(ky, DOWN.size):
                 for kx in unroll(ACROSS.size):
                     tap = filters + (ky * ACROSS.size + kx) * GROUP_CHANNELS
-                    weights = load_afresh(tap, V) if SPEC.taps > 9 else load(tap, V)
+                    weights = load_afresh(tap, V) if SPEC.layer_taps > 9 else load(tap, V)
                     for n in unroll(COLUMNS * V):
                         value = values[(n // V * ACROSS.step + kx) * SOURCE + n % V * SOURCE // V]
                         sums[i * COLUMNS * V + n] = fma(
@@ -220,13 +234,23 @@ def channel_tiles(
     corner = row * DOWN.stride - size.top, column * ACROSS.stride - size.left
     source = pointer(x) + (
         image * x_step.images
-        + corner[1] * x_step.columns
+        + (corner[1] * x_step.columns if SPEC.plain else 0)
         + channel // SPEC.multiplier * x_step.channels
     )
-    repeat(HEIGHT, add_row, (sums, own, source, (corner, size, x_step)))
+    target = pointer(out) + (image * out_step.images + channel)
+    if SPEC.deep:
+        target += layer * out_step.layers
+        for kz in index_range(SPEC.layers.size):
+            in_layer = layer * SPEC.layers.stride - size.front + kz * SPEC.layers.dilation
+            in_layer, present = locate(in_layer, size.depth, SPEC.layers.spread, SPEC.border)
+            if present:
+                taps = own + kz * (SPEC.layer_taps * GROUP_CHANNELS)
+                plane = advance(source, in_layer * x_step.layers)
+                repeat(HEIGHT, add_row, (sums, taps, plane, (corner, size, x_step)))
+    else:
+        repeat(HEIGHT, add_row, (sums, own, source, (corner, size, x_step)))
 
     activate(SPEC.epilogue, sums, ROWS * COLUMNS * V)
-    target = pointer(out) + (image * out_step.images + channel)
     for i in unroll(ROWS):
         out_row = row + i * DOWN.spacing
         line = advance(target, out_row * out_step.rows)
@@ -261,31 +285,54 @@ def row_tiles(
     PIECE = min(COLUMNS, SPEC.vector)
     VECTORS = (SPEC.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach + V - 1) // V
     # With a stride, loading both neighbours' vectors too would take 14 values for each output.
-    SHUFFLED = VECTORS == 3 and ACROSS.stride > 1 and COLUMNS * ACROSS.stride == V
+    FLAT = SPEC.plain and not SPEC.deep
+    SHUFFLED = FLAT and VECTORS == 3 and ACROSS.stride > 1 and COLUMNS * ACROSS.stride == V
     END = SPEC.phase + (COLUMNS - 1) * ACROSS.stride + ACROSS.reach
+    FEW, STORED = V // 2 * (SPEC.deep or ACROSS.stride > 1), max(V // ACROSS.spread, 1)
     size = as_indices(sizes, SPEC.wide)
     x_step, out_step = as_indices(x_steps, SPEC.wide), as_indices(out_steps, SPEC.wide)
 
     number, column = split(thread_number(size.batch), (size.out_width + COLUMNS - 1) // COLUMNS)
     number, row = split(number, (size.out_height + TALL - 1) // TALL)
     column, row = column * COLUMNS, row * TALL + number % DOWN.spacing
-    image, channel = split(number // DOWN.spacing, size.channels)
+    number //= DOWN.spacing
+    if SPEC.deep:
+        number, layer = split(number, size.out_depth)
+    image, channel = split(number, size.channels)
     if image >= size.batch:
         return
 
-    sums, weights = registers(ROWS * COLUMNS, x), registers(SPEC.taps, x)
+    sums, weights = registers(ROWS * COLUMNS, x), registers(SPEC.layer_taps, x)
     start = load(pointer(bias) + channel, 1, size.biased != 0)
     for n in unroll(ROWS * COLUMNS):
         sums[n] = start[0]
-    for tap in unroll(SPEC.taps):
-        weights[tap] = advance(pointer(w), channel * SPEC.taps)[tap]
+    if not SPEC.deep:
+        for tap in unroll(SPEC.taps):
+            weights[tap] = advance(pointer(w), channel * SPEC.taps)[tap]
 
     def add_row(r: Index, sums: Pointer, weights: Pointer, source: Pointer, place: Any) -> None:
         (first_row, first_column), size, x_step, left_end, right_end, limits = place
         values = registers(VECTORS * V, source)
         in_row = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
+        if not FLAT:
+            in_row, has_row = locate(in_row, size.height, DOWN.spread, SPEC.border)
         line = advance(source, in_row * x_step.rows)
-        if SHUFFLED:
+        if not FLAT:
+            columns = first_column, size.width, x_step.columns
+            load_span(
+                values,
+                line,
+                columns,
+                has_row,
+                SPEC.phase,
+                END,
+                FEW,
+                V,
+                STORED,
+                ACROSS.spread,
+                SPEC.border,
+            )
+        elif SHUFFLED:
             store(values + V, load(line + V, V, inside(in_row, limits[1])))
             zero = convert(0, values[V])
             for n in unroll(SPEC.phase, V):
@@ -315,7 +362,7 @@ def row_tiles(
     first = (
         image * x_step.images
         + channel // SPEC.multiplier * x_step.channels
-        + corner[1] * x_step.columns
+        + (corner[1] * x_step.columns if FLAT else 0)
     )
     # A thread at either end of its row or its warp has no neighbour on that side.
     lane = index(cuda.threadIdx.x) % 32
@@ -326,10 +373,22 @@ def row_tiles(
         loads = (c == 1) | (left_end if c == 0 else right_end)
         limits[c] = size.height * (loads & inside(corner[1] + c * V, size.width))
     place = corner, size, x_step, left_end, right_end, limits
-    repeat(HEIGHT, add_row, (sums, weights, pointer(x) + first, place))
+    target = pointer(out) + (image * out_step.images + channel * out_step.channels + column)
+    if SPEC.deep:
+        target += layer * out_step.layers
+        for kz in index_range(SPEC.layers.size):
+            in_layer = layer * SPEC.layers.stride - size.front + kz * SPEC.layers.dilation
+            in_layer, present = locate(in_layer, size.depth, SPEC.layers.spread, SPEC.border)
+            if present:
+                taps = advance(pointer(w), channel * SPEC.taps + kz * SPEC.layer_taps)
+                for tap in unroll(SPEC.layer_taps):
+                    weights[tap] = taps[tap]
+                plane = pointer(x) + (first + in_layer * x_step.layers)
+                repeat(HEIGHT, add_row, (sums, weights, plane, place))
+    else:
+        repeat(HEIGHT, add_row, (sums, weights, pointer(x) + first, place))
 
     activate(SPEC.epilogue, sums, ROWS * COLUMNS)
-    target = pointer(out) + (image * out_step.images + channel * out_step.channels + column)
     for i in unroll(ROWS):
         out_row = row + i * DOWN.spacing
         for j in unroll(0, COLUMNS, PIECE):
@@ -360,6 +419,8 @@ def one_output(
         number, channel = split(number, size.channels)
     number, column = split(number, size.out_width)
     image, row = split(number, size.out_height)
+    if SPEC.deep:
+        image, layer = split(image, size.out_depth)
     if not SPEC.channels_last:
         image, channel = split(image, size.channels)
     if image >= size.batch:
@@ -368,15 +429,24 @@ def one_output(
     total = registers(1, x)
     store(total, load(pointer(bias) + channel, 1, size.biased != 0))
     source = pointer(x) + (image * x_step.images + channel // SPEC.multiplier * x_step.channels)
-    for ky in index_range(DOWN.size):
-        in_row = row * DOWN.stride - size.top + as_wide_as(ky, row) * DOWN.dilation
+    for line in index_range(SPEC.layers.size * DOWN.size):
+        in_row = row * DOWN.stride - size.top + as_wide_as(line % DOWN.size, row) * DOWN.dilation
+        in_row, has_row = locate(in_row, size.height, DOWN.spread, SPEC.border)
+        offset = in_row * x_step.rows
+        if SPEC.deep:
+            back = as_wide_as(line // DOWN.size, row) * SPEC.layers.dilation - size.front
+            back += layer * SPEC.layers.stride
+            in_layer, has_layer = locate(back, size.depth, SPEC.layers.spread, SPEC.border)
+            offset, has_row = offset + in_layer * x_step.layers, has_row & has_layer
         for kx in index_range(ACROSS.size):
             in_column = column * ACROSS.stride - size.left + as_wide_as(kx, row) * ACROSS.dilation
-            tap = ky * ACROSS.size + kx
+            in_column, present = locate(in_column, size.width, ACROSS.spread, SPEC.border)
+            tap = line * ACROSS.size + kx
             at = channel * SPEC.taps + tap if SPEC.taps_last else tap * size.channels + channel
-            pixel = source + (in_row * x_step.rows + in_column * x_step.columns)
-            (value,) = load(pixel, 1, inside(in_row, size.height) & inside(in_column, size.width))
+            (value,) = load(source + (offset + in_column * x_step.columns), 1, has_row & present)
             total[0] = fma(pointer(w)[at], value, total[0])
     activate(SPEC.epilogue, total, 1)
     at = image * out_step.images + row * out_step.rows + column * out_step.columns
+    if SPEC.deep:
+        at += layer * out_step.layers
     pointer(out)[at + channel * out_step.channels] = total[0]

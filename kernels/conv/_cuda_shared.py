@@ -22,12 +22,15 @@ from ._cuda_common import (
     advance,
     as_indices,
     as_wide_as,
+    contenders,
     inside,
+    locate,
     split,
 )
 from ._spec import ConvSizes, ConvSpec, Dims, Meta
 
 RUN = 4  # adjacent outputs of a thread
+WIDEST_ROW, CHUNK = 64, 16  # a longer row of the filter passes through the registers in chunks
 _BLOCK_TILES = (  # planes, rows, columns, and rows for each thread
     (1, 32, 32, 2),
     (1, 32, 32, 4),
@@ -36,6 +39,7 @@ _BLOCK_TILES = (  # planes, rows, columns, and rows for each thread
     (4, 8, 16, 1),
     (8, 16, 16, 2),
     (4, 1, 128, 1),
+    (8, 1, 128, 1),
 )
 CONFIGS = [
     Config(PLANES=p, ROWS=r, COLUMNS=c, DEPTH=d, block=p * r * c // (RUN * d))
@@ -66,14 +70,21 @@ class BlockTile:
     def fetch(self) -> int:
         """How many inputs one load from global memory brings."""
         if not self.spec.channels_last:
-            return self.spec.source_vector
+            return self.spec.source_vector if self.spec.plain else 1
         return min(self.spec.source_vector, self.planes) if self.spec.multiplier == 1 else 1
 
     @property
+    def chunk(self) -> int:
+        """How many of a row's weights a thread holds at a time."""
+        size = self.spec.columns.size
+        return cdiv(size, RUN) * RUN if size <= WIDEST_ROW else CHUNK
+
+    @property
     def span(self) -> int:
-        """How much of a row a thread reads."""
+        """How much of a row of inputs a thread reads for one chunk."""
         across = self.spec.columns
-        return cdiv(self.spec.phase + (RUN - 1) * across.stride + across.reach, RUN) * RUN
+        reach = (min(self.chunk, across.size) - 1) * across.dilation + 1
+        return cdiv(self.spec.phase + (RUN - 1) * across.stride + reach, RUN) * RUN
 
     @property
     def height(self) -> int:
@@ -82,7 +93,8 @@ class BlockTile:
     @property
     def width(self) -> int:
         unit = RUN if self.spec.channels_last else max(RUN, self.fetch)
-        return cdiv((self.columns - RUN) * self.spec.columns.stride + self.span, unit) * unit
+        last = (self.filter_width - self.chunk) * self.spec.columns.dilation + self.span
+        return cdiv((self.columns - RUN) * self.spec.columns.stride + last, unit) * unit
 
     @property
     def plane(self) -> int:
@@ -90,7 +102,7 @@ class BlockTile:
 
     @property
     def filter_width(self) -> int:
-        return cdiv(self.spec.columns.size, RUN) * RUN
+        return cdiv(self.spec.columns.size, self.chunk) * self.chunk
 
     @property
     def filter(self) -> int:
@@ -107,9 +119,11 @@ def _tile_of(meta: Meta) -> BlockTile:
 
 def cover(meta: Meta) -> Coverage:
     tile, spec, sizes = _tile_of(meta), meta["SPEC"], meta["sizes"]
+    if spec.deep:
+        return Coverage(0, "takes no volumes")
     if tile.nbytes > SHARED_BYTES:
         return Coverage(0, f"needs {tile.nbytes >> 10} KiB of shared memory")
-    if (tile.span + tile.filter_width) * spec.dtype.itemsize > 512:
+    if (tile.span + tile.chunk) * spec.dtype.itemsize > 512:
         return Coverage(0, "a row of the filter does not fit in registers")
     if spec.channels_last and tile.planes < 4:
         return Coverage(0, "needs channels first")
@@ -118,7 +132,7 @@ def cover(meta: Meta) -> Coverage:
 
 
 def prune(configs: list[Config], meta: Meta) -> list[Config]:
-    """The tiles that fetch and compute the least. One is enough for a filter that is small."""
+    """The tiles that fetch and compute the least. They rarely win for a filter that is small."""
     spec = meta["SPEC"]
 
     def cost(config: Config) -> float:
@@ -128,7 +142,7 @@ def prune(configs: list[Config], meta: Meta) -> list[Config]:
         work = tile.planes * tile.rows * tile.columns * (spec.taps + 20 / tile.depth) + 8 * fetched
         return max(cover({**meta, **config}).blocks, FEWEST_BLOCKS) * work
 
-    return sorted(configs, key=cost)[: 1 if spec.taps <= 25 else 3]
+    return contenders(configs, cost, 1 if spec.taps <= 25 else 3)
 
 
 @autotune(
@@ -185,14 +199,16 @@ def shared_tiles(
             c, p = split(place * FETCH, PLANES)
         else:
             p, c = split(place * FETCH, TILE.width)
-        limit = size.height * (inside(first_column + c, size.width) & (channel + p < size.channels))
-        at = (channel + p) // SPEC.multiplier * x_step.channels + (
-            first_column + c
-        ) * x_step.columns
+        in_column, present = locate(first_column + c, size.width, ACROSS.spread, SPEC.border)
+        limit = size.height * (present & (channel + p < size.channels))
+        at = (channel + p) // SPEC.multiplier * x_step.channels + in_column * x_step.columns
         strip, copy = advance(source, at), inputs + (p * TILE.plane + line * TILE.width + c)
         for r in unroll(0, TILE.height, TOGETHER):
             if (r + TOGETHER <= TILE.height) | (r + line < TILE.height):
                 in_row = first_row + line + r
+                if not SPEC.plain:
+                    in_row, present = locate(in_row, size.height, DOWN.spread, SPEC.border)
+                    in_row = in_row if present else size.height
                 fetched = load(advance(strip, in_row * x_step.rows), FETCH, inside(in_row, limit))
                 if SPEC.channels_last:
                     for v in unroll(FETCH):
@@ -220,7 +236,7 @@ def shared_tiles(
         return
 
     sums, values = registers(DEPTH * RUN, x), registers(TILE.span, x)
-    weights = registers(TILE.filter_width, x)
+    weights = registers(TILE.chunk, x)
     start = load(pointer(bias) + channel, 1, size.biased != 0)
     for n in unroll(DEPTH * RUN):
         sums[n] = start[0]
@@ -229,20 +245,21 @@ def shared_tiles(
     )
     # A small filter's rows are unrolled, so a row of inputs is read once for all that it feeds.
     UNROLLED = DOWN.size if SPEC.taps <= 25 else 1
-    for first in index_range(0, DOWN.size, UNROLLED):
+    CHUNKS = TILE.filter_width // TILE.chunk
+    for turn in index_range(DOWN.size // UNROLLED * CHUNKS):
+        left = turn % CHUNKS * TILE.chunk
         for k in unroll(UNROLLED):
-            ky = first + k
-            line = filters + (plane * TILE.filter + ky * TILE.filter_width)
-            store(weights, load(line, TILE.filter_width))
+            ky = turn // CHUNKS + k
+            line = filters + (plane * TILE.filter + ky * TILE.filter_width + left)
+            store(weights, load(line, TILE.chunk))
             for i in unroll(DEPTH):
-                store(
-                    values,
-                    load(corner + (i * DOWN.stride + ky * DOWN.dilation) * TILE.width, TILE.span),
-                )
-                for kx in unroll(ACROSS.size):
-                    for j in unroll(RUN):
-                        value = values[SPEC.phase + j * ACROSS.stride + kx * ACROSS.dilation]
-                        sums[i * RUN + j] = fma(weights[kx], value, sums[i * RUN + j])
+                at = (i * DOWN.stride + ky * DOWN.dilation) * TILE.width + left * ACROSS.dilation
+                store(values, load(corner + at, TILE.span))
+                for kx in unroll(min(TILE.chunk, ACROSS.size)):
+                    if left + kx < ACROSS.size:
+                        for j in unroll(RUN):
+                            value = values[SPEC.phase + j * ACROSS.stride + kx * ACROSS.dilation]
+                            sums[i * RUN + j] = fma(weights[kx], value, sums[i * RUN + j])
 
     activate(SPEC.epilogue, sums, DEPTH * RUN)
     PIECE = 1 if SPEC.channels_last else min(RUN, SPEC.vector)

@@ -1,64 +1,55 @@
-"""`kernels.depthwise`."""
+"""The public convolutions, and their gradients."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
 
 from nbtune import replayable
 
-from .. import _expr
-from .._operands import Array, Bound, Layouts, Operation, dense_unless
+from .._operands import Array, Bound, Layouts, Operation
 from .._tracing import TRACE, traced
-from ._problem import check_dtypes, describe, pair
+from ._backward import bind_backward
+from ._forward import bind
+from ._problem import Option, Padding
+from ._stateful import bind_stateful
 
-Option = int | tuple[int, int] | list[int]
-
-
-class ConvOptions(NamedTuple):
-    """As `depthwise` takes them. `activation` may also be a program from a sum to a result."""
-
-    stride: Option = 1
-    padding: Option | str = 0
-    dilation: Option = 1
-    layout: str = "NCHW"
-    activation: str | _expr.Program | None = None
+_FOR_SEQUENCES = "if x is a batch of sequences, (N, C, L), call kernels.depthwise1d"
 
 
-def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
-    """The inputs are x, w and the bias or None, and the options are `ConvOptions`."""
-    stride, padding, dilation, layout, activation = options
-    if not isinstance(layout, str) or layout not in ("NCHW", "NHWC"):
-        raise ValueError(f"layout must be 'NCHW' or 'NHWC', not {layout!r}")
-    if not isinstance(activation, str | _expr.Program | None):
-        names = _expr.ACTIVATIONS
-        raise TypeError(f"activation must be None or one of {names}, not {activation!r}")
-    stride, dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
-    padding = padding if isinstance(padding, str) else pair("padding", padding, 0)
-    (x, w, bias), on_gpu = layouts.inputs, layouts.device is not None
-    check_dtypes(x, w, bias, on_gpu)
-    shapes = w.shape, bias and bias.shape
-    problem = describe(
-        x.shape, x.strides, x.dtype, *shapes, stride, padding, dilation, layout, activation
-    )
-
-    shape, inner, itemsize = problem.result_shape, problem.inner_axis, x.dtype.itemsize
-    out = layouts.output(
-        shape,
-        x.dtype,
-        problem.order,
-        lambda out: shape[inner] == 1 or out.strides[inner] == itemsize,
-    )
-    w, bias = dense_unless(False, w), bias and dense_unless(False, bias)
-    if not out.size:
-        return Bound([out], [x, w, bias])
-    if on_gpu:
-        from ._cuda import bind_problem
-    else:
-        from ._cpu import bind_problem
-    return bind_problem(problem, layout == "NCHW", out, x, w, bias)
+def _bind_images(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
+    """`bind`, with a word for those who pass `conv1d`'s shapes, which also fit one image."""
+    x, w, _ = layouts.inputs
+    is_like_1d = False
+    if w is not None and x.ndim == w.ndim == 3 and w.shape[1] == 1 and options[3] == "NCHW":
+        filters, (batch, channels, _) = w.shape[0], x.shape
+        is_multiple = channels > 1 and not filters % channels and filters != batch
+        is_like_1d = filters == channels > 1 or is_multiple
+    try:
+        bound = bind(layouts, options, [2])
+    except ValueError as error:
+        if is_like_1d:
+            raise ValueError(f"{error}; {_FOR_SEQUENCES}") from None
+        raise
+    if is_like_1d:
+        bound.warning = (
+            f"depthwise reads x of shape {x.shape} as one image, (C, H, W); {_FOR_SEQUENCES}. "
+            "To keep this meaning with no warning, pass w as (C*m, 1, kh, kw)"
+        )
+    return bound
 
 
-_call = Operation(bind, ["x", "w", "bias"], in_place=False).call
+_NAMES = "x", "w", "bias"
+_images = Operation(_bind_images, _NAMES, in_place=False).call
+_sequences = Operation(partial(bind, ranks=[1]), _NAMES, in_place=False).call
+_volumes = Operation(partial(bind, ranks=[3]), _NAMES, in_place=False).call
+_chunks = Operation(bind_stateful, [*_NAMES, "state"], results=2).call
+
+
+@cache
+def _gradients(needs: tuple[bool, ...]) -> Operation:
+    return Operation(partial(bind_backward, needs=needs), ["dy", "x", "w"], sum(needs), False)
 
 
 @replayable
@@ -66,12 +57,13 @@ def depthwise(
     x: Array,
     w: Array,
     stride: Option = 1,
-    padding: Option | str = 0,
+    padding: Padding = 0,
     dilation: Option = 1,
     bias: Array | None = None,
     *,
     layout: str = "NCHW",
     activation: str | None = None,
+    padding_mode: str = "zeros",
     out: Array | None = None,
     stream: Any = None,
     device: str | None = None,
@@ -80,15 +72,17 @@ def depthwise(
 
     Args:
         x: Images, `(N, C, H, W)` or `(N, H, W, C)` by `layout`; `N` may be left out. float16,
-            float32, float64 or, on CUDA, bfloat16. Sums are kept in at least float32.
-        w: Filters of x's dtype, `m` for each channel. For NCHW `(C*m, 1, kh, kw)` or
-            `(C*m, kh, kw)`; for NHWC `(kh, kw, C*m)` or `(kh, kw, C, m)`.
+            bfloat16, float32 or float64. Sums are kept in at least float32.
+        w: Filters, `m` for each channel. For NCHW `(C*m, 1, kh, kw)` or `(C*m, kh, kw)`; for NHWC
+            `(kh, kw, C*m)` or `(kh, kw, C, m)`. In x's dtype, or float32 if that has 16 bits.
         stride: An integer, or a pair for (rows, columns).
-        padding: Zeros on each side, as an integer or a pair; or "valid"; or "same", at stride 1.
+        padding: An integer or a pair, for both sides; `((top, bottom), (left, right))`; "valid"; or
+            "same", which gives `ceil(size / stride)` outputs.
         dilation: An integer or a pair.
         bias: `(C*m,)`, added before the activation.
         layout: "NCHW" or "NHWC". An NCHW `x` that is stored channels last gives such a result.
         activation: None, "relu", "relu6", "gelu", "silu" or "hardswish".
+        padding_mode: What the padding holds: "zeros", "reflect", "replicate" or "circular".
         out: Where to write the result. It must not overlap an input.
         stream: The CUDA stream to launch on.
         device: Where host arrays run: "auto", "cuda" or "cpu".
@@ -97,5 +91,131 @@ def depthwise(
         `out`, or a new array of the same kind as `x`.
     """
     if TRACE.get():
-        return traced(depthwise, locals())
-    return _call((stride, padding, dilation, layout, activation), out, stream, device, (x, w, bias))
+        return _traced(depthwise, locals())
+    options = stride, padding, dilation, layout, activation, padding_mode
+    return _images(options, out, stream, device, (x, w, bias))
+
+
+@replayable
+def depthwise1d(
+    x: Array,
+    w: Array,
+    stride: Option = 1,
+    padding: Padding = 0,
+    dilation: Option = 1,
+    bias: Array | None = None,
+    *,
+    layout: str = "NCL",
+    activation: str | None = None,
+    state: Array | None = None,
+    padding_mode: str = "zeros",
+    out: Array | None = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`depthwise` for sequences, as PyTorch's `conv1d(groups=C)`.
+
+    Args:
+        x: `(N, C, L)`, or `(N, L, C)` for the layout "NLC"; `N` may be left out.
+        w: Filters of up to 256 taps. For NCL `(C*m, 1, k)` or `(C*m, k)`; for NLC `(k, C*m)` or
+            `(k, C, m)`.
+        padding: An integer, `(before, after)`, "valid", "same", or "causal", with which an output
+            sees no later input.
+        state: For "causal": the `(k - 1) * dilation` inputs that came before x, in x's layout and
+            dtype. It is read in place of the padding, and then updated to end with x.
+    """
+    if TRACE.get():
+        return _traced(depthwise1d, locals())
+    options = stride, padding, dilation, layout, activation, padding_mode
+    if state is None:
+        return _sequences(options, out, stream, device, (x, w, bias))
+    return _chunks(options, (out, state), stream, device, (x, w, bias, state))[0]
+
+
+@replayable
+def depthwise3d(
+    x: Array,
+    w: Array,
+    stride: Option = 1,
+    padding: Padding = 0,
+    dilation: Option = 1,
+    bias: Array | None = None,
+    *,
+    layout: str = "NCDHW",
+    activation: str | None = None,
+    padding_mode: str = "zeros",
+    out: Array | None = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> Array:
+    """`depthwise` for volumes, as PyTorch's `conv3d(groups=C)`. Options come in threes.
+
+    Args:
+        x: `(N, C, D, H, W)`, or `(N, D, H, W, C)` for the layout "NDHWC"; `N` may be left out.
+        w: For NCDHW `(C*m, 1, kd, kh, kw)` or `(C*m, kd, kh, kw)`; for NDHWC `(kd, kh, kw, C*m)`
+            or `(kd, kh, kw, C, m)`.
+    """
+    if TRACE.get():
+        return _traced(depthwise3d, locals())
+    options = stride, padding, dilation, layout, activation, padding_mode
+    return _volumes(options, out, stream, device, (x, w, bias))
+
+
+@replayable
+def depthwise_backward(
+    dy: Array,
+    x: Array,
+    w: Array,
+    stride: Option = 1,
+    padding: Padding = 0,
+    dilation: Option = 1,
+    *,
+    layout: str = "NCHW",
+    padding_mode: str = "zeros",
+    needs: Sequence[bool] = (True, True, True),
+    out: Sequence[Array | None] | None = None,
+    stream: Any = None,
+    device: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """The gradients of a convolution with no activation, whose rank the layout gives.
+
+    dw and dbias are summed in at least float32, in a fixed order, so they repeat bit for bit.
+
+    Args:
+        dy: The gradient of the convolution's result, in x's dtype.
+        needs: Which of the three to compute. The others are None.
+        out: Where to write the three; each may be None.
+
+    Returns:
+        dx, with x's shape and dtype; and dw and dbias, with w's dtype.
+    """
+    if TRACE.get():
+        return _traced(depthwise_backward, locals())
+    wanted = tuple(map(bool, _three("needs", needs, "booleans")))
+    outs = (None,) * 3 if out is None else _three("out", out, "arrays or None")
+    if any(each is not None and not needed for each, needed in zip(outs, wanted, strict=True)):
+        raise ValueError("out has an array for a gradient that needs leaves out; pass None there")
+    kept = tuple([each for each, needed in zip(outs, wanted, strict=True) if needed])
+    if not kept:
+        return None, None, None
+    options, call = (stride, padding, dilation, layout, None, padding_mode), _gradients(wanted).call
+    if len(kept) == 1:
+        results = [call(options, kept[0], stream, device, (dy, x, w))]
+    else:
+        results = [*call(options, kept, stream, device, (dy, x, w))]
+    dx, dw, dbias = [results.pop(0) if needed else None for needed in wanted]
+    return dx, dw, dbias
+
+
+def _three(name: str, value: Any, kind: str) -> Sequence[Any]:
+    if not isinstance(value, tuple | list) or len(value) != 3:
+        raise TypeError(f"{name} must be a tuple of three {kind}, for (dx, dw, dbias)")
+    return value
+
+
+def _traced(function: Any, arguments: dict[str, Any]) -> Any:
+    if function is not depthwise or arguments["padding_mode"] != "zeros":
+        raise TypeError(
+            f"fuse cannot trace this call of kernels.{function.__name__}; make it outside"
+        )
+    return traced(function, {k: v for k, v in arguments.items() if k != "padding_mode"})

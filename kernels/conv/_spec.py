@@ -18,14 +18,23 @@ from .._expr import Program
 Integer = Any  # Python's, or one that a kernel knows only at run time
 Meta = Mapping[str, Any]  # a call's arguments and a config's values, by name
 
+LAYOUTS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+LONG_SIDE = 64  # images whose sides are over half of this waste little of any tile
+ZEROS, REFLECT, REPLICATE, CIRCULAR = range(len(PADDING_MODES))
+
 
 class Dims(NamedTuple):
-    """An array's shape, or its strides in elements, in the kernels' order of axes."""
+    """An array's shape, or its strides in elements, by the kernels' names for the axes.
+
+    A sequence is one row of an image, and a volume is an image with several layers.
+    """
 
     images: Integer
     rows: Integer
     columns: Integer
     channels: Integer
+    layers: Integer
 
 
 class FilterSteps(NamedTuple):
@@ -48,25 +57,36 @@ class ConvSizes(NamedTuple):
     top: Integer  # rows of padding above the image
     left: Integer  # columns of padding
     biased: Integer  # 1 if there is a bias, else 0
+    depth: Integer
+    out_depth: Integer
+    front: Integer  # layers of padding
+
+    @property
+    def planes(self) -> int:
+        """Of the output, for each channel."""
+        return self.batch * self.out_depth
 
     @property
     def outputs(self) -> int:
-        return self.batch * self.out_height * self.out_width * self.channels
+        return self.planes * self.out_height * self.out_width * self.channels
 
 
 @dataclass(frozen=True)
 class FilterAxis:
-    """The filter along the rows or the columns.
+    """The filter along the layers, the rows or the columns.
 
     Outputs that are `spacing` apart read from one lattice of inputs, `dilation` apart, on which the
     filter is dense. A tile of such outputs reuses its inputs as if there were no dilation. Kernels
     number the lattice points that a tile needs as consecutive *slots*: tap `k` of the tile's output
     `i` reads slot `i * step + k`.
+
+    The inputs lie `spread` apart, with zeros between them. That gives the gradient of a stride.
     """
 
     size: int
     stride: int
     dilation: int
+    spread: int = 1
 
     @property
     def spacing(self) -> int:
@@ -114,18 +134,25 @@ class ConvSpec:
     phase: int = 0  # CUDA, channels first: how far into a vector the first window starts
     taps_last: bool = False  # CUDA: whether each channel's weights lie together
     wide: bool = False  # CUDA: whether indices need 64 bits
+    rank: int = 2
+    layers: FilterAxis = FilterAxis(1, 1, 1)
+    border: int = ZEROS  # the padding mode's number
 
     def __hash__(self) -> int:
         return self._hash  # a launch looks the spec up several times
 
     def __str__(self) -> str:
-        words = [f"{self.rows.size}x{self.columns.size}"]
-        for name in ("stride", "dilation"):
-            if (pair := (getattr(self.rows, name), getattr(self.columns, name))) != (1, 1):
-                words.append(f"{name} {pair[0]}x{pair[1]}")
+        def spelled(name: str) -> str:
+            return "x".join(str(getattr(axis, name)) for axis in self.axes)
+
+        words = [spelled("size")]
+        for name in ("stride", "dilation", "spread"):
+            if any(getattr(axis, name) > 1 for axis in self.axes):
+                words.append(f"{name} {spelled(name)}")
         words += [f"multiplier {self.multiplier}"] * (self.multiplier > 1)
+        words += [PADDING_MODES[self.border]] * (self.border != ZEROS)
         words += ["activated"] * bool(self.epilogue.steps)
-        return " ".join([*words, "NHWC" if self.channels_last else "NCHW"])
+        return " ".join([*words, LAYOUTS[self.rank][self.channels_last]])
 
     @cached_property
     def _hash(self) -> int:
@@ -134,7 +161,25 @@ class ConvSpec:
 
     @property
     def taps(self) -> int:
+        return self.layers.size * self.layer_taps
+
+    @property
+    def layer_taps(self) -> int:
         return self.rows.size * self.columns.size
+
+    @property
+    def axes(self) -> tuple[FilterAxis, ...]:
+        """The filter along each of the caller's axes."""
+        return (self.layers, self.rows, self.columns)[-self.rank :]
+
+    @property
+    def deep(self) -> bool:
+        return self.rank == 3
+
+    @property
+    def plain(self) -> bool:
+        """Whether each position of a layer holds the input of that number, or else a zero."""
+        return self.border == ZEROS and self.rows.spread == self.columns.spread == 1
 
     @property
     def run(self) -> int:
@@ -147,9 +192,16 @@ class ConvSpec:
         return np.dtype(self.epilogue.inputs[0])
 
 
-def shapes(meta: Meta) -> tuple[int, ...]:
-    """The sizes that the best config depends on: all but the padding and the bias."""
-    return meta["sizes"][:6]
+def size_class(meta: Meta, bounds: tuple[int, ...]) -> tuple[int, ...]:
+    """What calls that share a race have in common, though their sizes differ.
+
+    That is the channels, how many of `bounds` the output's bytes reach, and for a small image its
+    sides, rounded up to powers of two.
+    """
+    sizes: ConvSizes = meta["sizes"]
+    size = sum(sizes.outputs * meta["out"].dtype.itemsize >= bound for bound in bounds)
+    sides = (sizes.out_height, sizes.out_width) if meta["SPEC"].rank > 1 else ()
+    return sizes.channels, size, *(min(1 << (side - 1).bit_length(), LONG_SIDE) for side in sides)
 
 
 def flops(meta: Meta) -> int:
@@ -159,5 +211,6 @@ def flops(meta: Meta) -> int:
 def nbytes(meta: Meta) -> int:
     """The least memory traffic: each input read once, and each output written once."""
     sizes: ConvSizes = meta["sizes"]
-    inputs = sizes.batch * sizes.height * sizes.width * sizes.channels // meta["SPEC"].multiplier
+    pixels = sizes.batch * sizes.depth * sizes.height * sizes.width
+    inputs = pixels * sizes.channels // meta["SPEC"].multiplier
     return (inputs + sizes.outputs) * meta["x"].dtype.itemsize

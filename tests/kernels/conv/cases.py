@@ -27,6 +27,7 @@ class Case:
     dtype: object = np.float32
     biased: bool = True
     activation: str | None = None
+    padding_mode: str = "zeros"
 
     def __post_init__(self):
         random, channels = np.random.default_rng(0), self.shape[1] * self.multiplier
@@ -51,6 +52,7 @@ class Case:
             "dilation": self.dilation,
             "layout": "NHWC" if self.layout == "NHWC" else "NCHW",
             "activation": self.activation,
+            "padding_mode": self.padding_mode,
             "device": device,
         }
 

@@ -157,7 +157,13 @@ X, W = np.ones((1, 4, 5, 5), "f4"), np.ones((4, 1, 3, 3), "f4")
         ({"dilation": 3}, ValueError, "w's filter spans 7 x 7 .* padded image of 5 x 5"),
         ({"padding": (0, -1)}, ValueError, "padding must be at least 0"),
         ({"padding": "full"}, ValueError, "padding must be an integer, a pair, 'same' or"),
-        ({"padding": "same", "stride": 2}, ValueError, "padding='same' needs stride 1"),
+        ({"padding": "causal"}, ValueError, "padding must be an integer, a pair, 'same' or"),
+        ({"padding": ((1, 1),)}, ValueError, r"one \(before, after\) for each of 2 axes"),
+        ({"padding": ((1, 1), (0, -1))}, ValueError, "padding must be at least 0"),
+        ({"padding_mode": "wrap"}, ValueError, "padding_mode must be one of"),
+        ({"padding": 5, "padding_mode": "reflect"}, ValueError, "axis of 5 by at most 4, not 5"),
+        ({"padding": 6, "padding_mode": "circular"}, ValueError, "axis of 5 by at most 5, not 6"),
+        ({"layout": "NCL"}, ValueError, "layout must be 'NCHW' or 'NHWC'"),
         ({"activation": "tanh"}, ValueError, "activation must be None or one of"),
         ({"activation": np.tanh}, TypeError, "activation must be None or one of"),
         ({"out": np.ones((1, 4, 5, 5), "f4")}, ValueError, r"out must have .* \(1, 4, 3, 3\)"),
@@ -170,12 +176,6 @@ X, W = np.ones((1, 4, 5, 5), "f4"), np.ones((4, 1, 3, 3), "f4")
 def test_mistakes_are_named(device, changes, error, message):
     with pytest.raises(error, match=message):
         kernels.depthwise(**{"x": X, "w": W, "device": device, **changes})
-
-
-def test_bfloat16_on_the_cpu_is_refused():
-    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-    with pytest.raises(TypeError, match="bfloat16, which needs CUDA"):
-        kernels.depthwise(X.astype(bfloat16), W.astype(bfloat16), device="cpu")
 
 
 @pytest.mark.parametrize(("stride", "padding"), [((2, 3), (2, 1)), (1, "same"), (2, "valid")])
