@@ -10,8 +10,8 @@ import dataclasses
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,7 +23,7 @@ from .._backends.scouting import Unbuilt, handled_by
 from .._gpu import numba_cuda
 from .._pickling import by_name
 from .._settings import current_settings, override
-from .._source.extensions import Origin, origin
+from .._source.extensions import Origin, home, origin
 from .._store import code
 from .outlines import make, outline
 from .worker import Unportable
@@ -55,15 +55,19 @@ class Compilation:
         try:
             gpu = self.target.needs_gpu and numba_cuda().get_current_device()
             capability = tuple(gpu.compute_capability) if gpu else None
-            function, cache_dir = _pickled(self.target.function), current_settings().cache_dir
-            parts = self.constants, self.outlines, self.digest
-            return _pickled((function, capability, cache_dir, *parts))
+            homes: set[str] = set()
+            function = _pickled(self.target.function, homes)
+            arguments = _pickled((self.constants, self.outlines), homes)
+            cache_dir = current_settings().cache_dir
+            return pickle.dumps((homes, function, arguments, capability, cache_dir, self.digest))
         except Exception as error:
             raise Unportable(str(error)) from None
 
 
 class _CautiousPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Has the worker import no module of the user's, since that could do anything."""
+
+    homes: set[str]  # It adds the user's modules whose functions it has copied.
 
     def reducer_override(self, value: Any) -> Any:
         is_named = isinstance(value, FunctionType | type | ModuleType)
@@ -74,13 +78,17 @@ class _CautiousPickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = (
             NotImplemented if isinstance(value, ModuleType) else super().reducer_override(value)
         )
-        if is_named and reduced is NotImplemented and origin(value) is Origin.USER:
-            raise Unportable(f"{value.__name__} would have to be imported")
+        if is_named and origin(value) is Origin.USER:
+            if reduced is NotImplemented:
+                raise Unportable(f"{value.__name__} would have to be imported")
+            self.homes.update(filter(None, (value.__module__, home(value))))
         return reduced
 
 
-def _pickled(value: object) -> bytes:
-    _CautiousPickler(file := io.BytesIO()).dump(value)
+def _pickled(value: object, homes: set[str]) -> bytes:
+    pickler = _CautiousPickler(file := io.BytesIO())
+    pickler.homes = homes
+    pickler.dump(value)
     return file.getvalue()
 
 
@@ -95,7 +103,10 @@ class _Compared(Exception):
 
 def serve_compilation(request: bytes, only_compare: bool) -> bool:
     """In a worker: store the code. False if it is not what the parent will look for."""
-    function, capability, cache_dir, constants, outlines, digest = pickle.loads(request)
+    homes, function, arguments, capability, cache_dir, digest = pickle.loads(request)
+    for name in homes:  # Numba imports the module of each function that it compiles.
+        sys.modules.setdefault(name, ModuleType(name))
+    constants, outlines = pickle.loads(arguments)
     if capability:
         _numba_cuda.compile_without_context(capability)
 
@@ -104,7 +115,7 @@ def serve_compilation(request: bytes, only_compare: bool) -> bool:
             raise _Compared(unbuilt.digest == digest)
         return unbuilt.build()
 
-    with override(mode="tune", cache_dir=Path(cache_dir)), handled_by(build):
+    with override(mode="tune", cache_dir=cache_dir), handled_by(build):
         try:
             compiled = _target(function).compile(constants, make(outlines, uses_gpu=False))
         except _Compared as compared:
