@@ -16,11 +16,15 @@ from .. import conv
 from .._expr import REDUCTIONS, Program, dtype_of, variable
 from .._operands import Bound, Layouts, Shape, dense, temporary
 from .._simd import team
+from .._sizes import powers_of_four, size_class
 from ..gemm import bind_product
-from ..reduction import COSTLY, bind_rows, power_of_two
+from ..reduction import COSTLY, bind_rows
 from ._steps import FusedKernel
 
 LEAST_RACED = 1 << 14  # elements; on fewer, one more launch costs more than it could save
+# The upper ends of the classes that share a race: of a step's elements, of a product's depth, and
+# of how often an operand is repeated.
+_SIZES, _DEPTHS, _REPEATS = powers_of_four(4 * LEAST_RACED, 1 << 22), (64, 512), (1, 8, 128)
 
 
 class Part(NamedTuple):
@@ -69,10 +73,14 @@ def unfused(step: Alternatives, inputs: Any, outputs: Any, stream: int = 0) -> N
 
 
 def _name(kernel: FusedKernel) -> str:
-    axes = kernel.axes
-    shapes = ["x".join(str(power_of_two(n)) for n in each.shape) or "1" for each in kernel.inputs]
-    work = f"matmul tf32={kernel.product.options['tf32']}" if kernel.product else f"axes={axes}"
-    return f"{work} #{kernel.program.digest[:8]} {','.join(shapes)}"
+    size = math.prod(kernel.shape)
+    if kernel.product:
+        depth = size_class(kernel.inputs[0].shape[-1], _DEPTHS)
+        work = f"matmul tf32={kernel.product.options['tf32']} k={depth}"
+    else:
+        repeats = (size_class(size // math.prod(each.shape), _REPEATS) for each in kernel.inputs)
+        work = f"axes={kernel.axes} repeats={','.join(repeats)}"
+    return f"{work} #{kernel.program.digest[:8]} size={size_class(size, _SIZES)}"
 
 
 def _without_epilogue(kernel: FusedKernel, whole: Bound, tf32: bool) -> Alternatives | None:
@@ -136,21 +144,9 @@ def _without_repeats(kernel: FusedKernel, whole: Bound) -> Alternatives | None:
     return Alternatives(_name(kernel), whole, tuple(parts), tuple(range(len(inputs))), rest)
 
 
-def _check_for_cpu(kernel: FusedKernel) -> None:
-    """Raise unless the CPU's kernels can run this one."""
-    arrays = [node for node, _ in (*kernel.inputs, *kernel.outputs) if node.kind != "scalar"]
-    if kernel.product and any(node.dtype.name == "bfloat16" for node in arrays):
-        raise TypeError(
-            f"a {kernel.product.kind} reads or writes bfloat16, which needs CUDA; "
-            f"on the CPU, use float32"
-        )
-
-
 def bind_kernel(kernel: FusedKernel, outputs: Sequence[Layout], inputs: Sequence[Any]) -> Bound:
     """A step, for operands of these layouts. A convolution takes None where it has no bias."""
     product, is_large = kernel.product, math.prod(kernel.shape) >= LEAST_RACED
-    if (device := outputs[0].device) is None:
-        _check_for_cpu(kernel)
     if product is None:
         whole = bind_rows(outputs, inputs, kernel.program, kernel.axes, kernel.operator)
         step = _without_repeats(kernel, whole) if is_large else None
@@ -160,7 +156,7 @@ def bind_kernel(kernel: FusedKernel, outputs: Sequence[Layout], inputs: Sequence
         step = _without_epilogue(kernel, whole, tf32) if is_large else None
     else:  # Bound by memory, a convolution has time to spare for any activation.
         options = conv.ConvOptions(**product.options | {"activation": kernel.program})
-        return conv.bind(Layouts([*inputs, None][:3], outputs, device), options)
+        return conv.bind(Layouts([*inputs, None][:3], outputs, outputs[0].device), options)
     if step is None:
         return whole
     return Bound(outputs, inputs, race, lambda writes, reads: (step, tuple(reads), tuple(writes)))

@@ -331,11 +331,10 @@ def test_bfloat16(untuned):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     x = np.arange(12).reshape(3, 4).astype(bfloat16)
     fused = kernels.fuse(lambda x, scale: x @ x.T * scale)
-    result = fused(x, 0.5, device="cuda")
-    assert result.dtype == bfloat16
-    assert_close(result, x.astype(float) @ x.astype(float).T * 0.5, rtol=2**-8)
-    with pytest.raises(TypeError, match="bfloat16, which needs CUDA"):
-        fused(x, 0.5, device="cpu")
+    for device in ("cuda", "cpu"):
+        result = fused(x, 0.5, device=device)
+        assert result.dtype == bfloat16
+        assert_close(result, x.astype(float) @ x.astype(float).T * 0.5, rtol=2**-8)
     scaled = kernels.fuse(lambda x, scale: x * scale)(x, 0.5, device="cpu")
     assert scaled.dtype == bfloat16
     assert_close(scaled, x.astype(float) / 2)
