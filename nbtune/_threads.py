@@ -37,7 +37,11 @@ class _Taken(threading.local):
         self.releases: list[Callable[[], None]] = []
 
 
-_taken = _Taken()
+class _Stack(threading.local):
+    is_small: bool | None = None  # For the main thread, asking reads all of /proc/self/maps.
+
+
+_taken, _stack = _Taken(), _Stack()
 no_fork = threading.RLock()  # A fork waits for whoever holds this, who must not compile meanwhile.
 _starting = threading.Lock()  # The size of new stacks is one setting for the whole process.
 
@@ -107,6 +111,12 @@ def on_large_stack(function: Callable[[], T]) -> Future[T]:
 
 def has_small_stack() -> bool:
     """Whether a compiler might overrun this thread's stack. Only Linux tells."""
+    if _stack.is_small is None:
+        _stack.is_small = _is_stack_small()
+    return _stack.is_small
+
+
+def _is_stack_small() -> bool:
     if sys.platform != "linux":
         return False
     import ctypes
