@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import _numba_cuda
-from ._gpu import LEGACY_STREAM, device_holding, numba_cuda, on_device, stream_handle
+from ._gpu import LEGACY_STREAM, borrow, device_holding, numba_cuda, on_device, stream_handle
 
 Shape = tuple[int, ...]
 
@@ -359,7 +359,9 @@ def _from_dlpack(value: Any, readonly: bool) -> View:
     )
     ptr = data + offset
     layout = _dlpack_layout(sizes, steps, kind, device, readonly, ptr % WIDEST_ACCESS)
-    return DeviceView.at(ptr, layout, (capsule, value), LEGACY_STREAM)
+    is_jax = hasattr(value, "block_until_ready")  # It cannot donate an array that is on loan.
+    loan = borrow((capsule, value), device, layout.size * layout.dtype.itemsize, is_jax)
+    return DeviceView.at(ptr, layout, loan, LEGACY_STREAM)
 
 
 _DLTENSOR = struct.Struct("Piii4sPPQ")

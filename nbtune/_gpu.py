@@ -209,10 +209,11 @@ class Loan:
     let go when a later loan ends.
     """
 
-    __slots__ = ("_device", "_lender")
+    __slots__ = ("_device", "lenders", "nbytes")
 
-    def __init__(self, lender: object, device: int) -> None:
-        self._lender, self._device = lender, device
+    def __init__(self, device: int) -> None:
+        self.lenders: list[object] = []
+        self._device, self.nbytes = device, 0
 
     def __del__(self) -> None:
         # This fails after a fault, in a forked child and at exit, where no kernel is left.
@@ -223,7 +224,7 @@ class Loan:
                 call_driver(
                     "cuEventRecord", event := call_driver("cuEventCreate", flags), LEGACY_STREAM
                 )
-                _in_use.append((event, self._lender))
+                _in_use.append((event, self.lenders))
             while _in_use:
                 oldest = _in_use.popleft()
                 if (
@@ -233,3 +234,18 @@ class Loan:
                     _in_use.appendleft(oldest)
                     break
                 bindings().cuEventDestroy(oldest[0])
+
+
+_open_loans: dict[int, Loan] = {}  # For each device, the one that has room for more.
+_LOAN_ARRAYS, _LOAN_BYTES = 64, 16 << 20
+
+
+def borrow(lender: object, device: int, nbytes: int, is_urgent: bool) -> Loan:
+    """A loan that holds `lender`. Ending one takes 5 us, so small arrays share, unless urgent."""
+    shares = nbytes < _LOAN_BYTES and not is_urgent
+    loan = (shares and _open_loans.pop(device, None)) or Loan(device)
+    loan.lenders.append(lender)
+    loan.nbytes += nbytes
+    if shares and loan.nbytes < _LOAN_BYTES and len(loan.lenders) < _LOAN_ARRAYS:
+        _open_loans[device] = loan
+    return loan

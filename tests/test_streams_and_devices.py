@@ -6,6 +6,7 @@ On the stand-in a missing wait gives a wrong value, or a fault that fails the te
 import gc
 import itertools
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -117,6 +118,28 @@ def test_an_argument_may_be_dropped_as_soon_as_the_call_returns(framework, sum_r
         framework.fetch(framework.array(-values))  # in the memory that was just freed
         stream.synchronize()
         assert out.copy_to_host().tolist() == values.sum(1).tolist()
+
+
+def test_small_dlpack_arrays_are_held_while_in_use_and_not_for_ever(jax, sum_rows):
+    class Exported:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    out, stream, arrays = cuda.device_array(3, "f4"), non_blocking(), weakref.WeakSet()
+    for offset in range(200):
+        arrays.add(x := Exported(jax.device_put(X + offset)))
+        sum_rows(x, out, stream=stream)
+        del x
+        jax.device_put(-X).block_until_ready()  # in the memory that was just freed
+        stream.synchronize()
+        assert out.copy_to_host().tolist() == (X + offset).sum(1).tolist()
+    assert len(arrays) <= 128
 
 
 @pytest.mark.parametrize("on_default", [True, False], ids=["default stream", "side stream"])
@@ -354,15 +377,14 @@ def test_what_the_pool_holds_is_bounded_and_can_be_released():
 
 
 @pytest.mark.standin
-def test_a_race_zeroes_an_array_on_the_device(tmp_path):
+def test_a_race_zeroes_an_array_on_the_device(fresh_cache):
     x, out = cuda.to_device(X), cuda.device_array(3, "f4")
-
-    def copies(**options):
-        with nbtune.settings(cache_dir=tmp_path / str(len(options))), standin.counters() as counted:
-            tuned(**options)(x, out)
-        return sum("HtoD" in name or "DtoH" in name for name in counted.driver_calls)
-
-    assert copies(reset_to_zero=["out"]) <= copies()
+    with standin.counters() as counted:
+        tuned(reset_to_zero=["out"])(x, out)
+    copies = sum("HtoD" in name or "DtoH" in name for name in counted.driver_calls)
+    samples = sum(result.samples for result in records()[0].results)
+    assert counted.driver_calls.count("cuMemsetD8") >= samples
+    assert copies < 2 * samples  # which a way to the host and back for each would take alone
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -16,7 +16,7 @@ The view functions take NumPy arrays and `DeviceView`s alike, and never copy.
 from .allocators import has_memory, take
 from .bound import Bound, Input, Layouts, Operand, temporary
 from .copies import copy
-from .operation import Operation, release_memory, to_host
+from .operation import Operation, check_numeric, release_memory, to_host
 from .views import (
     Array,
     Shape,
@@ -45,6 +45,7 @@ __all__ = [
     "View",
     "alignment",
     "bits",
+    "check_numeric",
     "components",
     "copy",
     "dense",

@@ -203,7 +203,7 @@ class Operation:
         moved, is_from_host = views.copy(), isinstance(views[count], np.ndarray)
         for number, view in enumerate(views):
             if isinstance(view, np.ndarray):
-                _check_numeric(self._names[number], view.dtype)
+                check_numeric(self._names[number], view.dtype)
                 moved[number] = None if number < count else devices.upload(view, ordinal, handle)
         there = [None if view is None else out for out, view in zip(outs, moved, strict=False)]
         stream, kind = handle if stream is None else stream, None if is_from_host else first
@@ -236,7 +236,7 @@ class Operation:
         """Check and bind a signature that is new."""
         for name, view in zip(self._names, request.views, strict=False):
             if view is not None:
-                _check_numeric(name, view.dtype)
+                check_numeric(name, view.dtype)
         given = [*map(_described, request.views)]
         outs, inputs = given[: self._results], [*map(_readable, given[self._results :])]
         with contextlib.nullcontext() if device is None else on_device(device):
@@ -276,7 +276,7 @@ class Operation:
                 raise ValueError(f"{self._names[i]} overlaps {self._names[j]}; {advice}")
 
 
-def _check_numeric(name: str, dtype: np.dtype) -> None:
+def check_numeric(name: str, dtype: np.dtype) -> None:
     if dtype.kind not in "fiubc" and dtype.name != "bfloat16":
         raise TypeError(f"{name} must be an array of numbers, not of dtype {dtype}")
 

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from .._expr import dtype_of
-from .._operands import take
+from .._operands import check_numeric, take
 from .._tracing import TRACE
 from ..reduction import dtype_name
 from . import _library, _numpy, _pytorch
@@ -407,7 +407,7 @@ class Trace:
         """The graph of `function` for arguments like those `given`."""
         nodes = []
         for index, (name, value) in enumerate(given.arrays.items()):
-            array = take(name, value)
+            check_numeric(name, (array := take(name, value)).dtype)
             dtype = dtype_of(dtype_name(name, array.dtype))
             nodes.append(make("argument", name=name, index=index, shape=array.shape, dtype=dtype))
         numbers = [Number(self, make("number", name=n), x) for n, x in given.numbers.items()]

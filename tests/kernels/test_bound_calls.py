@@ -107,6 +107,7 @@ def test_a_bound_operation_takes_addresses(device):
 
 def driver_calls(call):
     call()
+    call()  # The first bound call takes its workspace from the pool.
     with standin.counters() as counted:
         result = call()
     return set(counted.driver_calls), counted.launches, result
@@ -171,4 +172,4 @@ def test_a_broken_installation_leaves_host_arrays_to_the_cpu(tmp_path):
         except RuntimeError as error:
             print("cannot run on CUDA" in str(error))
     """
-    assert run(script).split("\n")[:3] == ["3.0 7.0", "[1]", "True"]
+    assert run(script)[0].split("\n")[:3] == ["3.0 7.0", "[1]", "True"]

@@ -1,7 +1,10 @@
+import gc
+
 import pytest
 from numba import cuda
 
 import nbtune
+from nbtune import kernels
 from tests import standin
 
 
@@ -15,6 +18,8 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def tight_memory():
     """Leaves the stand-in 10 MB."""
+    gc.collect()  # Or what earlier tests left would be freed meanwhile.
+    kernels.release_memory()
     cuda.current_context().memory_manager.deallocations.clear()
     free, total = cuda.current_context().get_memory_info()
     with standin.options(memory_bytes=total - free + 10_000_000):

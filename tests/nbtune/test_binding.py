@@ -84,6 +84,7 @@ def test_what_only_python_could_repeat_is_not_bound():
     assert not bound(converted_scalar, np.zeros(8), np.ones(8), np.float64(2)).is_bound
     with nbtune.record():
         assert not bound(plain, np.zeros(8), np.ones(8)).is_bound
+    nbtune.clear("scale")  # A key with a winner binds in any mode.
     with nbtune.settings(mode="online"):
         assert not bound(plain, np.zeros(8), np.ones(8)).is_bound
 

@@ -86,8 +86,9 @@ def test_a_debug_kernel_still_raises():
     @nbtune.specialize
     @cuda.jit(debug=True, opt=False)
     def checked(n):
-        assert n > 0
+        if n <= 0:
+            raise ValueError
 
     checked[1, 1](1)
-    with pytest.raises(AssertionError):
+    with pytest.raises(ValueError):
         checked[1, 1](0)

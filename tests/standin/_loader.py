@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import re
@@ -20,6 +21,7 @@ _programs: list[Program] = []  # the driver keeps pointers into these
 
 def install() -> None:
     c_void_p.in_dll(driver(), "standin_loader").value = ctypes.cast(_on_load, c_void_p).value
+    atexit.register(driver().standin_run_everything)  # While the programs are still there.
 
 
 @ctypes.CFUNCTYPE(None, c_void_p, c_void_p, POINTER(c_int))

@@ -1,5 +1,6 @@
 """Launch limits, memory, the clock, graphs and threads."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,6 +73,7 @@ def test_code_for_another_architecture_is_refused():
 
 
 def test_memory_runs_out():
+    gc.collect()  # Or other libraries' dead arrays would make room meanwhile.
     free, total = call("cuMemGetInfo")
     with standin.options(memory_bytes=total - free + 4096):
         first = call("cuMemAlloc", 3072)
