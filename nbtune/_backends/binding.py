@@ -137,7 +137,8 @@ class Binding:
         if step is None or step.stream not in (None, self._stream) or may_change:
             self._forget()
             return
-        words, patches = array.array("q", step.words), []
+        words = array.array("q", step.words)
+        patches: list[tuple[int, int | _Temporary]] = []
         for index, origin in enumerate(step.origins, native.HEADER):
             if id(origin) in self._scalars:
                 self._unseen.discard(id(origin))

@@ -13,7 +13,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import binding as llvm
@@ -28,7 +28,7 @@ HEADER = SHAPE + 7
 SETTINGS, OPERANDS, GUARDS, STEPS, LONGEST_STEP, BODY = range(6)  # The start of a program.
 
 WORD, INT, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
-Word = ir.Value | int
+Word: TypeAlias = ir.Value | int
 
 # Where the C APIs of Python and NumPy keep an object's fields, in bytes.
 _HEAD = object.__basicsize__
