@@ -11,13 +11,13 @@ from .._config import canonical, spelled
 from .._errors import KeyGrowthWarning, Refused, TuningError, warn
 from .._online import online_plan
 from .._plans import LaunchPlan, Memory
-from .._race import is_finished, run_race
+from .._race import is_finished, run_batch, run_race
 from .._store.records import Record, nearest_first
 from .._store.store import TROUBLE, Store
-from .._store.uses import on_behalf_of
-from .._tuning_state import TuningState, failure
+from .._store.uses import PROGRAM, caller, on_behalf_of
+from .._tuning_state import TuningState, failure, merge
 from .misses import change_since, why_missing
-from .noting import OutlivedPlan, RankedPlan
+from .noting import OutlivedPlan, RankedPlan, TrialPlan
 from .stored import has_source, outlived, records_of, shipped
 
 MANY_KEYS = 20
@@ -42,7 +42,18 @@ def stored_plan(state: TuningState) -> LaunchPlan | None:
     elif stored and is_finished(state, record := state.current(stored)):
         _bring_up_to_date(state, stored, record)
         return RankedPlan(state, record, "the cache")
-    barred = known_bad(stored)
+    plan = _substitute(state, stored)
+    if plan is None or mode != "cached" or caller.owner == PROGRAM:
+        return plan
+    # A workload is trying a launcher. If that config wins, `strict` will need a winner here too.
+    if caller.owner and (record := _timed_alone(state, stored, plan)).winner:
+        return RankedPlan(state, record, plan.source)
+    return TrialPlan(state, plan)
+
+
+def _substitute(state: TuningState, stored: Record | None) -> LaunchPlan | None:
+    """What runs in place of a winner, where the mode or a spent budget rules out a race."""
+    mode, barred = state.settings.mode, known_bad(stored)
     if stored and stored.budgeted and not state.prepare_leader(stored) and mode != "strict":
         with contextlib.suppress(TuningError):
             return untuned(state, "a budget that found no winner: the first valid config", barred)
@@ -54,6 +65,15 @@ def stored_plan(state: TuningState) -> LaunchPlan | None:
             source = f"the nearest stored key, {spelled(record.address.key)}"
             return RankedPlan(state, record, source)
     return untuned(state, "mode cached, with nothing stored: the first valid config", barred)
+
+
+def _timed_alone(state: TuningState, stored: Record | None, plan: LaunchPlan) -> Record:
+    """Store the config that `plan` runs as a race's first trial. `tune` mode finishes the race."""
+    record = state.current(stored)
+    if prepared := plan.prepare(state.call):
+        record = merge(record, *run_batch(state, record, prepared[:1], lambda entry: None))
+        state.save(record)
+    return record
 
 
 def known_bad(record: Record | None) -> set[str]:

@@ -56,6 +56,14 @@ def add_twenty(x, out, PART):
     return PART
 
 
+@autotune(space(HALVES=[0, 1]), check=False, do_bench=prefer_the_last)
+def double_in_parts(x, out, HALVES):
+    """A recording runs the first config, and so never meets the key that the winner needs."""
+    for part in (np.s_[:10], np.s_[10:]) if HALVES else (np.s_[:],):
+        (double if isinstance(x, np.ndarray) else double_on_gpu)(x[part], out[part])
+    return HALVES
+
+
 @kernels.fuse
 def layer(x, w, bias):
     return np.tanh(x @ w + bias)
@@ -63,7 +71,7 @@ def layer(x, w, bias):
 
 def own_kernels(put, fetch):
     x = put(np.arange(20.0))
-    (double if isinstance(x, np.ndarray) else double_on_gpu)(x, out := put(np.zeros(20)))
+    double_in_parts(x, out := put(np.zeros(20)))
     assert (fetch(out) == 2 * np.arange(20)).all()
     add_twenty(x, out)
     assert (fetch(out) == 20 + np.arange(20)).all()

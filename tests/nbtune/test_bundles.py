@@ -13,6 +13,7 @@ from pathlib import Path
 import numba
 import pytest
 from numba import cuda, njit
+from numba.core.event import install_recorder
 
 import nbtune
 from nbtune import TuningError, autotune, constexpr, settings, space, specialize
@@ -23,7 +24,7 @@ from tests import standin
 
 from . import shipped_program
 from .helpers import ROOT, by_return_value, make_saxpy, no_warnings, ramp, run, saxpy_grid
-from .stored import make_record
+from .stored import make_record, ordinary_user
 from .stored import nbtune_command as command
 
 
@@ -272,6 +273,23 @@ def public_folder():
         yield Path(name)
 
 
+def test_another_user_runs_from_a_bundle_and_from_an_images_cache(_cost_bundle, public_folder):
+    image = Path(shutil.copytree(_cost_bundle.parent, public_folder / "image"))
+    image.chmod(0o755)
+    with settings(cache_dir=image):
+        make_cost()(0)  # This imports all, since that user may be unable to read Python's files.
+    for place in ({"cache_dir": image}, {"cache_dir": image / "absent", "bundle": image / "b"}):
+        kernel = make_cost()
+        with (
+            install_recorder("numba:compile") as events,
+            settings(**place),
+            no_warnings(),
+            ordinary_user(),
+        ):
+            assert kernel(0) == 1
+        assert not events.buffer
+
+
 def another_user():
     """Arguments of `Popen` for nobody, if this process may do that and nobody can run Python."""
     nobody = {"user": 65534, "group": 65534, "extra_groups": []}
@@ -288,11 +306,11 @@ def test_the_whole_way_compiles_nothing_elsewhere(public_folder, cache_dir, devi
     monkeypatch.setenv("NBTUNE_DEVICE", device)
     source = Path(shipped_program.__file__).read_text()
     Path("program.py").write_text(source)
-    for step in (
-        ["record", "-o", "workload.json", "program.py", "library"],
-        ["tune", "workload.json", "--max-trials-per-task=2", "--strategy=exhaustive"],
-    ):
-        run("import sys, nbtune._cli as cli; sys.exit(cli.main(sys.argv[1:]))", *step)
+    run("""
+        from nbtune._cli import main
+        assert not main("record -o calls.json program.py library".split())
+        assert not main("tune calls.json --max-trials-per-task=2 --strategy=exhaustive".split())
+    """)
     assert 0 < bundled(public_folder / "b") < compiled(cache_dir)
 
     (home := public_folder / "home").mkdir(0o555)
