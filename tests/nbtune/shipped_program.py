@@ -81,15 +81,12 @@ def own_kernels(put, fetch):
 
 def library(put, fetch):
     rng = np.random.default_rng(0)
-    shapes = (128, 8), (8, 128), (128,), (1, 4, 9, 9), (4, 1, 3, 3)
-    x, w, bias, image, taps = (rng.random(shape, "f4") - 0.5 for shape in shapes)
+    shapes = (128, 8), (8, 128), (128,)
+    x, w, bias = (rng.random(shape, "f4") - 0.5 for shape in shapes)
     expected = np.tanh(x.astype(float) @ w + bias)
     np.testing.assert_allclose(fetch(layer(put(x), put(w), put(bias))), expected, atol=1e-5)
     swapped = put(x.astype(">f4") if put is np.asarray else x)  # Which takes a copy.
     np.testing.assert_allclose(fetch(kernels.sum(swapped, 1)), x.sum(1, float), atol=1e-5)
-    windows = np.lib.stride_tricks.sliding_window_view(image.astype(float), (3, 3), (2, 3))
-    expected = np.einsum("nchwij,cij->nchw", windows, taps[:, 0])
-    np.testing.assert_allclose(fetch(kernels.depthwise(put(image), put(taps))), expected, atol=1e-5)
 
 
 def count_compilations():

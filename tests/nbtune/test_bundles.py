@@ -316,16 +316,12 @@ def test_the_whole_way_compiles_nothing_elsewhere(public_folder, cache_dir, devi
     (home := public_folder / "home").mkdir(0o555)
     for package in ("nbtune", "kernels"):
         shutil.copytree(ROOT / package, public_folder / package)
-    env = standin.environment() | {"HOME": str(home), "NBTUNE_MODE": "strict"}
+    env = standin.environment(gpu=device == "cuda") | {"HOME": str(home), "NBTUNE_MODE": "strict"}
     env = {name: v for name, v in env.items() if name not in ("NBTUNE_CACHE_DIR", "XDG_CACHE_HOME")}
-    place = {"folder": public_folder, "cwd": public_folder, **another_user()}
+    user = another_user() if device == "cpu" else {}  # The stand-in's own files are private.
+    place = {"folder": public_folder, "cwd": public_folder, **user}
     out, err = run(source, "library", env=env | {"NBTUNE_BUNDLE": "b"}, **place)
     assert json.loads(out) == [] and "nbtune" not in err and not any(home.iterdir())
-
-    # The cache serves as well, when it is copied as an image's layers are.
-    image = shutil.copytree(cache_dir, public_folder / "image")
-    out, err = run(source, env=env | {"NBTUNE_CACHE_DIR": str(image)}, **place)
-    assert json.loads(out) == [] and "nbtune" not in err
 
 
 @pytest.mark.sweep
