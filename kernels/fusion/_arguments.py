@@ -21,6 +21,7 @@ Form = tuple[Any, ...]
 
 OPTIONS = ("out", "stream", "device")
 CONTAINERS = ("tuple", "list", "dict")
+_PYTORCHS_VALUES = ("torch.dtype", "torch.Size")
 _HARMLESS = ("__dict__", "__weakref__", "__new__", "__init__", "__repr__", "__str__")
 
 
@@ -133,7 +134,8 @@ class Arguments:
             array = take(name, value)
             return "array", array.shape, array.dtype
         is_function = callable(value) and isinstance(value, Hashable)
-        if is_function or isinstance(value, np.bool_ | np.dtype | enum.Enum | ObjectName):
+        is_constant = isinstance(value, np.bool_ | np.dtype | enum.Enum | ObjectName)
+        if is_function or is_constant or f"{kind.__module__}.{kind.__name__}" in _PYTORCHS_VALUES:
             return "object", value, kind  # Members of two enums of integers may be equal.
         raise TypeError(
             f"{name} has type {kind.__name__}, but a fused function takes arrays, real numbers, "
