@@ -12,7 +12,7 @@ from .occupancy import MOST_REGISTERS, MOST_THREADS, WARP
 _LEAST_VALUES = 3  # Of two, the winner is at an edge in any case.
 _LEAST_GAIN = 1.03
 _BOUNDS = {"block": (WARP, MOST_THREADS), "max_registers": (24, MOST_REGISTERS)}
-_CEILINGS = {"threads": MOST_THREADS, "shared_bytes": 48 << 10}
+_MOST_STATIC_BYTES, _BLOCKS_REGISTERS = 48 << 10, 1 << 16  # The same on every GPU.
 
 
 class Edge(NamedTuple):
@@ -26,6 +26,8 @@ class Edge(NamedTuple):
 def edges_of(record: Record, winner: Result) -> Iterator[Edge]:
     listed = [r for r in record.results if r.candidate == winner.candidate and not r.removed]
     for names in _tied(winner, listed):
+        if "block" in names and winner.facts.get("chosen_block"):  # There is no list to add to.
+            continue
         for sign in (1, -1):
             if edge := _edge(names, sign, winner, listed):
                 yield edge
@@ -98,7 +100,9 @@ def _outgrows(second: Result, winner: Result) -> bool:
     before, now = second.resources, winner.resources
     if now.get("blocks") == 1 < before.get("blocks", 0):
         return True
-    return any(
-        before.get(name) and now.get(name, 0) ** 2 > most * before[name]
-        for name, most in _CEILINGS.items()
+    threads, shared = (
+        now.get(name, 0) ** 2 / (before.get(name) or math.inf)
+        for name in ("threads", "shared_bytes")
     )
+    registers = threads * now.get("registers", 0)
+    return threads > MOST_THREADS or shared > _MOST_STATIC_BYTES or registers > _BLOCKS_REGISTERS

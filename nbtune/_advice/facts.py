@@ -5,6 +5,7 @@ Each timed kernel's `resources` gain its launch: `threads` in a block, `blocks`,
 
     gpu           The fields of `Gpu`.
     code          The remarks of `_backends/remarks.py`.
+    chosen_block  True if nbtune listed the blocks, and not the user.
     copy_gb_s     How fast the device copies, if `nbytes=` is given.
 """
 
@@ -49,13 +50,16 @@ def with_facts(
     return described
 
 
-def for_call(state: TuningState, record: Record, entry: Entry) -> Result | None:
-    """`entry`'s result in `record`, with facts from the code and the launch of this very call."""
+def for_call(state: TuningState, record: Record, entry: Entry, has_grid: bool) -> Result | None:
+    """`entry`'s result in `record`, with facts from the code and the launch of this very call.
+
+    Unless the call `has_grid` of its own, the launch is the one that was raced.
+    """
     if _is_librarys(state):
         return None
     stored = next((r for r in record.timed if r.id == entry.result.id), entry.result)
     result = _described(stored, entry, state.call, True)
-    if state.call.geometry.tasks == 1 and result.resources:  # `explain` was given no grid.
+    if result.resources and not has_grid:
         resources = result.resources | {"blocks": 0} | stored.resources
         return dataclasses.replace(result, resources=resources)
     return result
@@ -63,7 +67,7 @@ def for_call(state: TuningState, record: Record, entry: Entry) -> Result | None:
 
 def _is_librarys(state: TuningState) -> bool:
     """Whether the kernel is nbtune's own, which its callers cannot change."""
-    return state.spec.module.startswith("nbtune.")
+    return state.spec.module.startswith("nbtune.kernels")
 
 
 def _described(result: Result, entry: Entry, call: Call, with_code: bool) -> Result:
@@ -75,9 +79,10 @@ def _described(result: Result, entry: Entry, call: Call, with_code: bool) -> Res
                 resources = compiled.resources() | launch | {"dynamic_shared_bytes": dynamic}
                 facts = result.facts
                 if with_code:
-                    remarks = getattr(compiled, "remarks", None)
-                    code = remarks and _located(remarks, entry)
+                    code = compiled.remarks and _located(compiled.remarks, entry)
                     facts = facts | {"gpu": current_gpu()._asdict(), "code": code}
+                    if entry.candidate.chooses_block:
+                        facts["chosen_block"] = True
                 return dataclasses.replace(result, resources=resources, facts=facts)
     return result
 
@@ -91,10 +96,11 @@ def _located(remarks: dict[str, Any], entry: Entry) -> dict[str, Any]:
         file, line = place["file"], place["line"]
         if (offset := place.pop("offset", None)) is not None:
             file, line = kernel.co_filename, kernel.co_firstlineno + offset
+        text = place["text"] or linecache.getline(file, line).strip()  # A worker has no cells.
         lines = enumerate(linecache.getlines(file), 1)
-        same = [number for number, text in lines if text.strip() == place["text"]]
+        same = [number for number, other in lines if other.strip() == text]
         line = min(same, key=lambda number: abs(number - line), default=line)
-        return place | {"file": os.path.basename(file), "line": line}
+        return place | {"file": os.path.basename(file), "line": line, "text": text}
 
     places = {name: [*map(today, remarks[name][:_MOST_PLACES])] for name in ("float64", "arrays")}
     return remarks | places

@@ -101,7 +101,7 @@ def _local_memory(record: Record, winner: Result) -> Iterator[str]:
         return
     arrays = [_all_of(each, _PLACE | {"bytes": int}) for each in code.get("arrays", ())]
     kept = min(code.get("array_bytes", 0), local)
-    if suspects := [array for array in arrays if array["bytes"] <= kept]:
+    if suspects := _in_memory(arrays, kept):
         yield _array_advice(suspects, kept)
     if (spilled := _spilled_bytes(winner)) and not _spills_on_purpose(record, winner):
         fix = _spill_fix(winner, [array for array in arrays if array not in suspects])
@@ -111,15 +111,27 @@ def _local_memory(record: Record, winner: Result) -> Iterator[str]:
         )
 
 
+def _in_memory(arrays: list[dict[str, Any]], kept: int) -> list[dict[str, Any]]:
+    """The arrays whose sizes, the largest first, make up `kept` bytes, and any of those sizes."""
+    sizes = set()
+    for array in arrays:
+        if array["bytes"] <= kept:
+            sizes.add(array["bytes"])
+            kept -= array["bytes"]
+    return [array for array in arrays if array["bytes"] in sizes]
+
+
 def _array_advice(suspects: list[dict[str, Any]], kept: int) -> str:
-    """`kept` bytes are in memory. That tells which arrays they are, unless some are alike."""
     are_all = sum(array["bytes"] for array in suspects) <= kept
     places = [*map(_at, suspects[:_MOST_NAMED])]
     which = _listed(places) if are_all else " or ".join(places)
     if suspects[0]["bytes"] > _FITS_IN_REGISTERS:
         fix = "That is too much for registers: work on a smaller piece at a time"
     else:
-        fix = "For registers, index only with constants and with loops over a constant range"
+        fix = (
+            "For registers, index only with constants and with loops of a constant length, as "
+            "fold= makes them"
+        )
     return (
         f"Each thread keeps {kept:,} bytes in slow local memory, for the array at {which}. "
         f"{fix}, or else use cuda.shared.array."

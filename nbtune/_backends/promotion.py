@@ -154,7 +154,8 @@ class _WideFlow:
             self._call(statement, value)
         elif is_a(value, "Expr") and value.op in _OPERATORS:
             operands = [value.value] if value.op == "unary" else [value.lhs, value.rhs]
-            self._compute(statement, getattr(value, "immutable_fn", value.fn), operands)
+            function = value.immutable_fn if value.op == "inplace_binop" else value.fn
+            self._compute(statement, function, operands)
         elif self._is_wide(target):
             self._move(statement, value)
 
@@ -226,10 +227,14 @@ class _WideFlow:
         elif is_a(function.type(call.func), "NumberClass"):
             if self._is_wide(target):
                 self._mark(target, "wanted")
-        elif home in _MATHEMATICS and callee is not print:
+        elif is_a(function.type(target), "NoneType"):  # Such as `print`.
+            return
+        elif home in _MATHEMATICS:
             self._compute(statement, callee, operands)
-        elif any(map(self._is_wide, operands)):  # Such as a shuffle or an atomic.
+        elif any(map(self._is_wide, operands)):  # Such as `cuda.fma` or an atomic.
             self._connect(statement, target, operands)
+            if self._is_wide(target):
+                self._compute(statement, callee, [])
         elif self._is_wide(target) and home and not home.startswith(("numba", "nbtune")):
             self._compute(statement, callee, [])  # An overload, whose code cannot be seen.
             self._connect(statement, target, operands)

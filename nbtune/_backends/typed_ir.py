@@ -36,7 +36,7 @@ def _is_users(file: str) -> bool:
 def line_of(statement: Node) -> Line | None:
     """A statement's line, unless it was inlined from code that the user cannot change."""
     place = statement.loc
-    return Line(place.filename, place.line) if _is_users(place.filename) else None
+    return Line(place.filename, place.line) if place.line and _is_users(place.filename) else None
 
 
 class TypedFunction:
