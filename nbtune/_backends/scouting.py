@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from .._call import Meta
-from .._store import code
+from .._settings import current_settings
+from .._store import bundle, code
 from .base import Compiled, Target
 
 T = TypeVar("T", bound=Target)
@@ -49,8 +50,14 @@ def handled_by(function: Handler | None) -> Iterator[None]:
 
 def check(digest: str | None) -> None:
     """For a `reported` method to call once it knows that the code is not in memory."""
-    if handler.get() and not (digest and code.load(digest)):
+    if handler.get() and not (digest and _is_stored(digest)):
         raise _Missing(digest)
+
+
+def _is_stored(digest: str) -> bool:
+    settings = current_settings()
+    shipped = bundle.named(settings.bundle)
+    return bool((shipped and shipped.code(digest)) or code.cached(settings.cache_dir, digest))
 
 
 def reported(compile: Compile[T]) -> Compile[T]:

@@ -20,6 +20,7 @@ from .._backends.python import HostDevice
 from .._pickling import dumps
 from .._settings import current_settings
 from .._store import CODE, code, locks
+from .._threads import has_small_stack
 from .capacity import Capacity, allowed_cores
 from .compilations import Compilation, serve_compilation
 from .worker import Died, Unportable, Worker, can_start_workers
@@ -61,6 +62,8 @@ def room_for(count: float, at_work: int = 0) -> int:
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     if not can_start_workers() or not code.is_saved(settings) or not os.access(existing, os.W_OK):
         return 0
+    if has_small_stack():  # Pickling a function recurses deeply.
+        return 0
     if asked is not None:
         return int(max(min(asked, count - 1) - at_work, 0))
     seconds = count * statistics.geometric_mean([_TYPICAL_SECONDS, *_recent_seconds])
@@ -72,16 +75,17 @@ def room_for(count: float, at_work: int = 0) -> int:
     return int(min(wanted, affordable, capacity.spare_cores()))
 
 
-def compile_together(compilations: Collection[Compilation]) -> bool:
+def compile_together(compilations: Collection[Compilation], takes_part: bool = True) -> bool:
     """Compile all of these, here and in workers. Returns False at once if that would not pay.
 
     Errors are left for whoever needs the code to meet again. No worker is at work afterwards.
+    A process that must not crash or hang in the compiler only waits, and never `takes_part`.
     """
     backlog = _Backlog(compilations)
     if not (count := backlog.room()):
         return False
     with apart_from_trials():
-        backlog.finish(count)
+        backlog.finish(count, takes_part)
     return True
 
 
@@ -107,17 +111,17 @@ class _Backlog:
     def room(self) -> int:
         return room_for(len(self._waiting), len(self._crew))
 
-    def finish(self, count: int) -> None:
+    def finish(self, count: int, takes_part: bool) -> None:
         """Start with `count` workers, and take on more as that turns out to pay."""
+        if not takes_part and _asked_for() is None:
+            count += 1  # This thread's core.
         try:
             while self._waiting:
                 self._crew += [_Compiler.hire(self) for _ in range(count)]
-                with contextlib.suppress(IndexError):
-                    own = self._waiting.popleft()[0]
-                    try:
-                        timed(own.build)
-                    except Exception:  # The rest would most likely fail in the same way.
-                        return
+                if takes_part and not self._build_next():
+                    return  # The rest would most likely fail in the same way.
+                if not takes_part and all(each.done.wait(_POLL_SECONDS) for each in self._crew):
+                    return
                 locks.progress()
                 count = self.room()
             for compiler in self._crew:
@@ -127,6 +131,13 @@ class _Backlog:
             self._waiting.clear()
             for compiler in self._crew:
                 compiler.release()
+
+    def _build_next(self) -> bool:
+        try:
+            timed(self._waiting.popleft()[0].build)
+        except Exception:  # Or a worker has just taken the last.
+            return not self._waiting
+        return True
 
     def serve(self, compiler: _Compiler) -> None:
         """On a worker's thread."""
@@ -169,9 +180,11 @@ class _Compiler:
             compiler = _idle.pop() if _idle else cls()
         compiler.done.clear()
         compiler._backlogs.put(backlog)
-        if not compiler.has_started:
-            with contextlib.suppress(RuntimeError):  # There may be no more threads.
+        try:
+            if not compiler.has_started:
                 threading.Thread(target=compiler._run, name="nbtune-compile", daemon=True).start()
+        except RuntimeError:  # There are no more threads to be had.
+            compiler.done.set()
         return compiler
 
     def call(self, function: Callable[[], bool]) -> bool:

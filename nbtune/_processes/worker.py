@@ -162,10 +162,14 @@ def _ending(status: int) -> str:
     return (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
 
 
+def is_worker() -> bool:
+    return _notes is not None
+
+
 def can_start_workers() -> bool:
-    """False in a worker, and where `sys.executable` is a program that only embeds Python."""
+    """False where `sys.executable` is a program that only embeds Python."""
     is_python = os.path.basename(sys.executable or "").lower().startswith("python")
-    return is_python and _notes is None and not getattr(sys, "frozen", False)
+    return is_python and not getattr(sys, "frozen", False)
 
 
 def note(text: str) -> None:

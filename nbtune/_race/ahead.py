@@ -6,6 +6,7 @@ Nothing is looked for while all the code is stored, so a warm start pays nothing
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -30,7 +31,7 @@ class _Scout:
     """Notes the compilations that some code asks for, and does none."""
 
     def __init__(self, found: dict[str, Compilation]) -> None:
-        self.found = found
+        self.found, self.has_found_any = found, False
         self.raced: set[str] = set()  # The addresses of the races that it has seen coming.
 
     def __call__(self, unbuilt: scouting.Unbuilt) -> NoReturn:
@@ -38,6 +39,7 @@ class _Scout:
 
         if unbuilt.digest and unbuilt.digest not in self.found:
             self.found[unbuilt.digest] = Compilation.of(unbuilt)
+        self.has_found_any = True
         raise _Noted
 
 
@@ -49,9 +51,11 @@ class _Outlook:
         self._coming: dict[str, Compilation] = {}
 
     def __call__(self, unbuilt: scouting.Unbuilt) -> Compiled:
-        from .._processes import compilers  # 20 ms, which a warm start is spared.
+        from .._processes import compilers, worker  # 20 ms, which a warm start is spared.
 
-        if compilers.room_for(len(self._coming) + sum(self.sources.values())):
+        # A workload's worker answers for one config at a time, and shares out its batches itself.
+        count = 0 if worker.is_worker() else len(self._coming) + sum(self.sources.values())
+        if compilers.room_for(count):
             with scouting.handled_by(_Scout(self._coming)), binding.suspended():
                 while self.sources:
                     with contextlib.suppress(Exception):  # The real call will meet it again.
@@ -80,28 +84,24 @@ def _expecting(source: Callable[[], object], most: float) -> Iterator[None]:
         outlook.sources.pop(source, None)
 
 
+def _build_each(entries: Sequence[Entry], call: Call) -> None:
+    for entry in entries:
+        with contextlib.suppress(Exception):
+            entry.build(call)
+
+
 def building(entries: Sequence[Entry], call: Call) -> contextlib.AbstractContextManager[None]:
     """For a block that compiles each of `entries` for `call`."""
-
-    def build_each() -> None:
-        for entry in entries:
-            with contextlib.suppress(Exception):
-                entry.build(call)
-
+    build = functools.partial(_build_each, entries, call)
     count = sum(entry.candidate.target.is_compiled for entry in entries)
-    return _expecting(build_each, count) if count > 1 else contextlib.nullcontext()
+    return _expecting(build, count) if count > 1 else contextlib.nullcontext()
 
 
-def needs_compiling(entries: Sequence[Entry], call: Call) -> bool:
-    """Whether the code of any of `entries` is missing. What is stored may be loaded meanwhile."""
-    with scouting.handled_by(_Scout({})):
-        for entry in entries:
-            try:
-                entry.build(call)
-            except Exception as error:
-                if isinstance(error, _Noted):
-                    return True
-    return False
+def missing_code(entries: Sequence[Entry], call: Call) -> tuple[bool, list[Compilation]]:
+    """Whether any of `entries` must be compiled, and what workers could do of that."""
+    with scouting.handled_by(scout := _Scout({})):
+        _build_each(entries, call)
+    return scout.has_found_any, list(scout.found.values())
 
 
 def compiling_ahead(rehearse: Callable[[], object]) -> contextlib.AbstractContextManager[None]:

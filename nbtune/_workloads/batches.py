@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._config import Config
-from .._processes.compilers import apart_from_trials
+from .._processes.compilers import apart_from_trials, compile_together
 from .._processes.worker import Died
 from .._race import TrialBatch
-from .._race.ahead import needs_compiling
+from .._race.ahead import missing_code
 from .._race.jobs import entries_of, run_trials, watch
 from .._store.records import Record, Result
 from .._tuning_state import TuningState, Work
@@ -106,7 +106,8 @@ def _build(state: TuningState, wanted: Sequence[Result]) -> list[Result]:
     entries = entries_of(state, wanted)
     call = state.call_for(entries)
     trials = TrialBatch(state.spec, call, state.device, watch, lenient=True)
-    would_disturb = not call.on_gpu and needs_compiling(entries, call)
-    with apart_from_trials() if would_disturb else contextlib.nullcontext():
+    is_missing, compilations = missing_code(entries, call)
+    with apart_from_trials() if is_missing and not call.on_gpu else contextlib.nullcontext():
+        compile_together(compilations, takes_part=False)
         trials.build(entries)
     return trials.failures

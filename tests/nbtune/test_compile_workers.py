@@ -30,14 +30,14 @@ import nbtune
 def stored():
     return len(list(nbtune.current_settings().cache_dir.glob("*/*.bin")))
 
-def workers():
+def workers(of=os.getpid()):
     found = []
     for path in pathlib.Path("/proc").glob("[0-9]*/stat"):
         try:
             state, parent = path.read_text().rpartition(")")[2].split()[:2]
         except OSError:
             continue
-        found += [int(path.parent.name)] * (int(parent) == os.getpid() and state != "Z")
+        found += [int(path.parent.name)] * (int(parent) == of and state != "Z")
     return found
 
 said, compiled, seen = [], [], set()
@@ -295,6 +295,29 @@ def test_a_worker_compiles_the_later_steps_of_a_fused_plan():
     """
     found = outcome(program, env=environment() | {"NUMBA_NUM_THREADS": "1"})
     assert found["steps"] == 2 and 0 < len(found["compiled"]) < found["stored"]
+
+
+@pytest.mark.sweep
+def test_workers_compile_the_batches_of_a_workload():
+    program = """
+        import threading
+
+        def count_grandchildren():
+            while True:
+                seen.update(pid for child in workers() for pid in workers(child))
+                time.sleep(0.1)
+
+        with nbtune.record() as workload:
+            add(np.arange(37.0), np.empty(37))
+        threading.Thread(target=count_grandchildren, daemon=True).start()
+        tuned = nbtune.tune(workload)
+        watch(lambda: True)
+        check_every_config()
+        report(trials=tuned.trials, errors=tuned.errors)
+    """
+    found = outcome(ADD, program)
+    assert (found["trials"], found["errors"], found["compiled"]) == (4, 0, [])
+    assert len(found["workers"]) == 1 and has_ended(*found["workers"])
 
 
 def test_a_rehearsal_happens_once_and_launches_nothing_new(monkeypatch):
