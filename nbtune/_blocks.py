@@ -23,12 +23,18 @@ class BlockChoice:
     do not move with the block run with the caller's. Raises `ValueError` if that leaves none.
 
     Attributes:
-        warning: What to tell the caller, if some configs have another block.
+        warning: What to tell the caller, if some configs have another block, or a grid.
     """
 
     def __init__(self, name: str, candidates: Sequence[Candidate], call: Call) -> None:
         self._at = at = call.geometry
         self.warning, self._free = "", set(candidates)
+        has_grid = at.tasks is not None or not (at.grid is None or callable(at.grid))
+        if has_grid and any(candidate.tunes_grid for candidate in candidates):
+            self.warning = (
+                f"Every config of {name} runs with the caller's grid instead of its own. "
+                f"To use theirs, launch it as {name}(...)."
+            )
         if not at.fixed_block:
             return
         if all(type(part) is int for part in at[:3]) and at.stream in _NOT_STREAMS:

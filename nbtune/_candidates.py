@@ -81,6 +81,7 @@ class Candidate:
         self.takes_stream = not self.target.is_compiled and "stream" in self.signature.parameters
         self.takes_block = "block" in self.signature.parameters  # As an argument of the caller's.
         self.caller: inspect.Signature | None = None  # A set's signature, where it differs.
+        self.tuned_parameters = self.tuned_names & self._parameters.keys()
         self.tunes_grid = "grid" in self.tuned_names and "grid" not in self._parameters
         self.pointers = self.target.pointers()
         self.folding: Folding | None = None
@@ -207,7 +208,7 @@ class Candidate:
     @functools.cached_property
     def _hidden(self) -> list[Variable]:
         """The outer variables that helpers read, and that go by the name of a tuned parameter."""
-        names = self.tuned_names & self._parameters.keys()
+        names = self.tuned_parameters
         return [each for each in self._outer_variables() if each.name in names] if names else []
 
     def _warn_of_hidden(self, constants: Mapping[str, Any]) -> None:

@@ -51,7 +51,9 @@ def spec_for(
     def is_stored(form: KernelSpec) -> bool:
         return bool(state_of and record_for(state_of(form)).results)
 
-    if settings._recorder:  # It compiles no folded form, and a workload has its own budget.
+    if (
+        settings._recorder and state_of
+    ):  # It compiles no folded form, and a workload has its own budget.
         return spec
     if key and key[-1] is None:
         folds = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from . import _numba
 from ._backends import Compiled
 from ._candidates import Candidate
 from ._plans import Memory
@@ -55,6 +56,13 @@ class Inspectable:
     inspect_types = _OfWinners(afresh=True)
     get_metadata = _OfWinners(afresh=True)
     parallel_diagnostics = _OfWinners(afresh=True)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Compiled code that calls the kernel gets the function as it was written."""
+        if len(self._candidates) != 1 or (own := self._candidates[0]).tuned_parameters:
+            raise AttributeError("compiled code cannot fill in the parameters that configs choose")
+        return _numba.type_of_dispatcher(own.target.function)
 
     def _dispatcher(self, afresh: bool) -> Any:
         last = self._memory.last

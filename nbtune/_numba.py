@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from numba.core.compiler import CompileResult
     from numba.core.dispatcher import Dispatcher
 
+_PENDING = (
+    "nbtune_signatures"  # Of a copied helper: those that it compiles when it is first called.
+)
+
 
 def compiles_on_demand(dispatcher: Dispatcher) -> bool:
     """False if the user declared the signatures, so that no other is compiled."""
@@ -44,24 +48,46 @@ def is_dispatcher(value: object) -> bool:
     return not class_names(type(value)).isdisjoint(("_DispatcherBase", "FakeCUDAKernel"))
 
 
+def type_of_dispatcher(dispatcher: Any) -> Any:
+    """Its type in compiled code. Raises `AttributeError` for a plain function."""
+    return dispatcher._numba_type_
+
+
 def declared_signatures(dispatcher: Any) -> list[Any]:
     """The only signatures that a dispatcher takes, or none if it compiles on demand."""
-    is_simulated = "FakeCUDAKernel" in class_names(type(dispatcher))
-    return [] if is_simulated or dispatcher._can_compile else dispatcher.nopython_signatures
+    if "FakeCUDAKernel" in class_names(type(dispatcher)):
+        return []
+    return (
+        vars(dispatcher).get(_PENDING, [])
+        if dispatcher._can_compile
+        else dispatcher.nopython_signatures
+    )
 
 
-def helper_like(original: Any, function: FunctionType) -> Any:
-    """A dispatcher that other code can call in place of `original`. It has compiled nothing yet."""
+def can_inline(value: Any) -> bool:
+    """Whether `helper_like` can make an `inlined` copy of `value`."""
+    is_for_cpu = "CPUDispatcher" in class_names(type(value))
+    return is_for_cpu and not any(map(value.targetoptions.get, ("parallel", "forceobj")))
+
+
+def helper_like(original: Any, function: FunctionType, inlined: bool = False) -> Any:
+    """A dispatcher that other code can call in place of `original`. It has compiled nothing yet.
+
+    One that is `inlined` is optimised only as a part of its callers.
+    """
     names = class_names(type(original))
     if "FakeCUDAKernel" in names:
         helper = copy.copy(original)
         helper.fn = function
         return helper
-    options = {"targetoptions": dict(original.targetoptions)}
+    options: dict[str, Any] = {"targetoptions": dict(original.targetoptions)}
     if "MLIRDispatcher" not in names:
         options["pipeline_class"] = original._compiler.pipeline_class
     if "CPUDispatcher" in names:
         options["locals"] = original.locals
+    if inlined:
+        options["targetoptions"]["forceinline"] = True
+        options["pipeline_class"] = functools.partial(_unoptimized, options["pipeline_class"])
     helper = type(original)(function, **options)
 
     def at_first_call(*arguments: Any) -> Any:
@@ -69,7 +95,7 @@ def helper_like(original: Any, function: FunctionType) -> Any:
 
         del helper.get_call_template
         with typeinfer.register_dispatcher(helper):
-            for signature in declared_signatures(original):
+            for signature in declared:
                 if "CUDADispatcher" in names:
                     helper.compile_device(signature.args, signature.return_type)
                 else:
@@ -77,8 +103,8 @@ def helper_like(original: Any, function: FunctionType) -> Any:
         helper.disable_compile()
         return helper.get_call_template(*arguments)
 
-    if declared_signatures(original):
-        helper.get_call_template = at_first_call
+    if declared := declared_signatures(original):
+        vars(helper).update({"get_call_template": at_first_call, _PENDING: declared})
     return helper
 
 
@@ -134,6 +160,26 @@ def _pipeline(kind: type, typing: Any, target: Any, library: Any, *rest: Any) ->
                     function.linkage = Linkage.internal
 
     library._optimize_final_module = optimize_and_hide
+    return kind(typing, target, library, *rest)
+
+
+def _unoptimized(kind: type, typing: Any, target: Any, library: Any, *rest: Any) -> Any:
+    """A compiler whose callers get its code as it was generated.
+
+    Numba optimises a helper by itself, for loops of any length, which its caller cannot undo.
+    """
+    from llvmlite.binding import Linkage
+
+    library = target.codegen().create_library("nbtune")
+    owner = weakref.proxy(library)
+
+    def share() -> None:
+        owner._shared_module = owner._final_module.clone()
+        for function in owner._shared_module.functions:
+            if not function.is_declaration and function.linkage == Linkage.external:
+                function.linkage = Linkage.linkonce_odr
+
+    library._optimize_final_module = share
     return kind(typing, target, library, *rest)
 
 
@@ -224,8 +270,10 @@ def declared_options(dispatcher: Dispatcher) -> dict[str, Any]:
     if "FakeCUDAKernel" in names:
         return {}
     options = {**dispatcher.targetoptions, **typed_locals(dispatcher)}
-    if "UFuncDispatcher" not in names and not dispatcher._can_compile:
-        options["signatures"] = tuple(map(str, dispatcher.nopython_signatures))
+    if "UFuncDispatcher" not in names and (
+        not dispatcher._can_compile or _PENDING in vars(dispatcher)
+    ):
+        options["signatures"] = tuple(map(str, declared_signatures(dispatcher)))
     return options
 
 

@@ -120,7 +120,7 @@ class Tuned(Inspectable):
             plan.shorten(self._spec, call)
             if self._spec.chooses_block:
                 at = call.geometry
-                memory.geometry = Geometry(1, at.fixed_block or None, tasks=(1,) * at.rank or None)
+                memory.geometry = Geometry(1, at.block, tasks=(1,) * at.rank or None)
             memory.plans[key] = plan
             if state and not state.settings._recorder:
                 memory.sources[state.settings.cache_dir, state.address.text] = plan.source
@@ -274,6 +274,13 @@ class Tuned(Inspectable):
         key = constant_key(tuple(sorted(config.items())))
         if key not in self._pinned:
             self._pinned[key] = _Pinned(self.__name__, self._options, spec.pinned(config))
+            vars(self._pinned[key]).update(
+                {
+                    name: vars(self)[name]
+                    for name in ("__doc__", "__wrapped__")
+                    if name in vars(self)
+                }
+            )
         return self._pinned[key]
 
     def specialize(self, /, *args: Any) -> Specialization:
@@ -351,8 +358,8 @@ class _Pinned(Tuned):
     def _only_plan(self, spec: KernelSpec, call: Call) -> LaunchPlan:
         if BlockChoice(spec.name, spec.candidates, call).warning:
             raise ValueError(
-                f"{self.configs[0]} has a block of its own, and {spec.name} was launched with one "
-                f"of {call.geometry.block}; launch it as [grid] or .forall(n), or change the config"
+                f"{spec.name} was launched with a grid or a block that is not that of "
+                f"{self.configs[0]}; give each in the launch or in the config, and not in both"
             )
         return super()._only_plan(spec, call)
 

@@ -56,6 +56,8 @@ def _declare_apart(
     except Unpackable:
         return
     # Numba's own parameters, for the result and for exceptions, come first.
+    if len(function.args) - len(parameters) not in (1, 2):  # A generator's are in its state.
+        return
     for parameter, argument in zip(parameters[::-1], function.args[::-1], strict=False):
         if parameter.is_address and parameter.argument in apart:
             argument.add_attribute("noalias")

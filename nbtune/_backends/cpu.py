@@ -17,6 +17,7 @@ from .._call import Meta, Placement
 from .._config import cdiv
 from .._premises import Premises
 from .._source.checksum import Versions
+from .._source.replacing import with_inlined_helpers
 from .._store import code
 from . import access, assuming, native, packing
 from .base import Access, Compiled, Launch, PackedLaunch
@@ -26,11 +27,14 @@ register_jitable(cdiv)
 
 
 class CpuFunction(Jitted):
-    can_fold = True
+    def __init__(self, dispatcher: Any) -> None:
+        super().__init__(dispatcher)
+        self.can_fold = not dispatcher.targetoptions.get("forceobj")
 
     def assuming(
         self, function: FunctionType, premises: Premises, names: tuple[str, ...], types: Any
     ) -> FunctionType:
+        function = with_inlined_helpers(function)
         return assuming.with_premises(function, premises, names, types, numba, is_kernel=False)
 
     def dispatcher(self, builds: Sequence[Any], specialized: bool = False) -> Any:

@@ -100,8 +100,8 @@ class Jitted(Target):
     def _code(self, order: _Order, premises: Premises | None) -> Compiled:
         """From memory, else from disk, else compiled."""
         constants, names, types, options = order
-        function, signatures = with_constants(self.function, constants)
-        machine, extras = self.machine(options), (*signatures, *(premises or ()))
+        function = with_constants(self.function, constants)
+        machine, extras = self.machine(options), tuple(premises or ())
         # Parallel code asks for the count of threads when it runs.
         versions = Versions(self.versions() | {Versions.THREADS: None}).values()
         inputs = Inputs(

@@ -24,7 +24,7 @@ class SimulatedKernel(Target):
 
     def compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         kernel = copy.copy(self.function)
-        kernel.fn = with_constants(self.function, constants)[0]
+        kernel.fn = with_constants(self.function, constants)
         return _Simulated(kernel, [n for n in self.signature().parameters if n not in constants])
 
 

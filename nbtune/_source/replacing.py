@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import _numba
 from .._call import rebuilt
+from .._errors import is_tuner
 from .bytecode import parameters
 from .checksum import read
 from .extensions import Origin, origin
@@ -49,12 +50,21 @@ def _bodies(value: Any) -> list[FunctionType]:
         bodies = [value, *(body for body, _ in _numba.overloads_of(value))]
     elif _numba.is_dispatcher(value):
         bodies = [value.py_func]
+    elif _is_tuned(value):
+        bodies = [value.__wrapped__.py_func]
     elif _numba.class_names(type(value)):
         definition = _numba.definition(value)
         bodies = [_numba.intrinsic_body(value) or (definition and definition.jitted)]
     else:
         return []
     return [body for body in bodies if type(body) is FunctionType and origin(body) is Origin.USER]
+
+
+def _is_tuned(value: Any) -> bool:
+    """Whether `value` is one of our wrappers, in place of which Numba calls a dispatcher."""
+    return is_tuner(type(value).__module__) and _numba.is_dispatcher(
+        getattr(value, "__wrapped__", None)
+    )
 
 
 def _paths(function: FunctionType) -> Iterator[tuple[bool, tuple[str, ...]]]:
@@ -82,71 +92,67 @@ def _variables_of(function: FunctionType) -> Iterator[Variable]:
             yield Variable(attribute, value := getattr(value, attribute), function)
 
 
-def with_constants(
-    dispatcher: Any, constants: Mapping[str, Any]
-) -> tuple[FunctionType, list[tuple[str, str]]]:
-    """A dispatcher's function with `constants` for some of its parameters and outer variables.
-
-    Also returns the signatures that were declared for the helpers that had to be copied.
-    """
-    own = parameters(dispatcher.py_func.__code__)
-    replacement = _Replacement({k: v for k, v in constants.items() if k not in own})
-    function = replacement.function(dispatcher.py_func)
-    values = {k: replacement.value(v) for k, v in constants.items() if k in own}
-    return fold(function, values, keep=_numba.typed_locals(dispatcher)), replacement.signatures
+def with_constants(dispatcher: Any, constants: Mapping[str, Any]) -> FunctionType:
+    """A dispatcher's function with `constants` for some of its parameters and outer variables."""
+    function = dispatcher.py_func
+    own = parameters(function.__code__)
+    values = {name: value for name, value in constants.items() if name in own}
+    if outer := {name: value for name, value in constants.items() if name not in own}:
+        copier = _Copier(outer)
+        function = copier.function(function)
+        values = {name: copier.value(value) for name, value in values.items()}
+    return fold(function, values, keep=_numba.typed_locals(dispatcher))
 
 
-class _Replacement:
-    """Copies of functions in which the variables named in `values` have those values.
+def with_inlined_helpers(function: FunctionType) -> FunctionType:
+    """A copy of `function` whose `@njit` helpers are optimised as a part of it."""
+    return _InliningCopier({}).function(function)
 
-    Attributes:
-        signatures: Those that were declared for the helpers that were copied. A copy compiles them
-            only when it is called, so until then it does not show them.
-    """
+
+class _Copier:
+    """Makes copies of functions in which the variables named in `values` have those values."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self._copies: dict[int, tuple[object, object]] = {}  # By the original's id.
-        self.signatures: list[tuple[str, str]] = []
 
     def function(self, original: FunctionType) -> FunctionType:
         """The copy of a kernel's own function."""
-        if not self._values:
-            return original
         self._fill(copy := _blank(original), original)
         return copy
 
     def value(self, value: Any) -> Any:
-        """`value`, or its copy if it is a helper that reads any of the variables."""
+        """`value`, or its copy if it is a helper that needs one."""
+        value = value.__wrapped__ if _is_tuned(value) else value
         if id(value) in self._copies:
             return self._copies[id(value)][1]
-        read = (
-            each for each in variables([value] * bool(self._values)) if each.name in self._values
-        )
-        if (variable := next(read, None)) is None:
+        if not self._needs_copy(value):
             return value
         if isinstance(value, tuple):
             return rebuilt(value, [self.value(item) for item in value])
         original = value.py_func if _numba.is_dispatcher(value) else value
         function = _blank(original) if type(original) is FunctionType else None
         if function is None or (copy := self._helper_like(value, function)) is None:
+            name, _, reader = next(each for each in variables([value]) if each.name in self._values)
             raise ValueError(
-                f"a config has {variable.name!r}, which {variable.reader.__name__} reads where it "
-                f"cannot be replaced: under @overload, @intrinsic, @vectorize or @stencil. Pass it "
-                f"as an argument, or use @njit, @cuda.jit(device=True) or @register_jitable"
+                f"a config has {name!r}, which {reader.__name__} reads where it cannot be "
+                f"replaced: under @overload, @intrinsic, @vectorize or @stencil. Pass it as an "
+                f"argument, or use @njit, @cuda.jit(device=True) or @register_jitable"
             )
         self._copies |= dict.fromkeys((id(value), id(copy)), (value, copy))  # It may call itself.
         self._fill(function, original)
-        folded = fold(function, {}, keep=_numba.typed_locals(value))
-        function.__globals__.update(folded.__globals__)
-        function.__code__ = folded.__code__
+        if self._values:  # They may size its shared arrays.
+            folded = fold(function, {}, keep=_numba.typed_locals(value))
+            function.__globals__.update(folded.__globals__)
+            function.__code__ = folded.__code__
         return copy
+
+    def _needs_copy(self, value: object) -> bool:
+        return any(variable.name in self._values for variable in variables([value]))
 
     def _helper_like(self, original: Any, function: FunctionType) -> object:
         if type(original) is FunctionType:
             return _numba.jitable_like(original, function)
-        declared = _numba.declared_signatures(original)
-        self.signatures += ((function.__qualname__, str(each)) for each in declared)
         return _numba.helper_like(original, function)
 
     def _fill(self, copy: FunctionType, original: FunctionType) -> None:
@@ -171,6 +177,14 @@ class _Replacement:
         module = ModuleType(value.__name__)
         vars(module).update(vars(value), **{attributes[0]: new})
         return module
+
+
+class _InliningCopier(_Copier):
+    def _needs_copy(self, value: object) -> bool:
+        return _numba.can_inline(value) and bool(_bodies(value))
+
+    def _helper_like(self, original: Any, function: FunctionType) -> object:
+        return _numba.helper_like(original, function, inlined=True)
 
 
 def _blank(original: FunctionType) -> FunctionType:

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from numba import cuda, njit, prange
+from numba import cuda, jit, njit, prange
 
 import nbtune
 from nbtune import Config, OperationSet, TuningError, autotune, constexpr, space
@@ -82,6 +82,7 @@ def test_each_call_gets_code_that_fits_it(folded_weighted, way):
             assert kernel.best_config == FOLDED
 
 
+@pytest.mark.sweep
 def test_a_pinned_bare_kernel_fits_each_call():
     kernel = autotune(njit(weighted)).with_config(FOLDED)
     for arguments in awkward_calls():
@@ -89,6 +90,7 @@ def test_a_pinned_bare_kernel_fits_each_call():
     assert not records()
 
 
+@pytest.mark.sweep
 def test_each_launch_gets_code_that_fits_it():
     kernel = always_folded(cuda.jit(weighted_kernel), fold=["w"])
     x, w = ramp(50) % 5, ramp(12) % 3
@@ -149,6 +151,7 @@ def test_an_argument_may_be_a_global_array_or_lie_in_a_tuple():
     assert autotune(njit(through_tuple)).with_config(FOLDED)(table, (table,)) == 14
 
 
+@pytest.mark.sweep
 def test_a_folded_number_keeps_its_type_and_follows_the_call():
     kernel, x = always_folded(njit(scaled), fold=["n"]), ramp(4) / 3
     for n in (2, 3, 2, np.float32(0.1), 0.1, -0.0, 0.0, np.nan, np.nan):
@@ -186,6 +189,34 @@ def test_sizes_that_keep_changing_get_the_plain_form():
             order = range(20, -1, -1) if mode == "strict" else range(20)
             assert all(again(n) == 2 * n for n in order)
         assert len(records()) == MOST_FOLDINGS + 1
+
+
+@pytest.mark.sweep
+def test_a_pinned_kernel_falls_back_too_also_while_calls_are_recorded():
+    kernel = autotune(fold=["n"])(njit(lambda n: 2 * n)).with_config({})
+    assert [kernel(n) for n in range(100)] == [*range(0, 200, 2)]
+    with nbtune.record():
+        assert [kernel(n) for n in range(200)] == [*range(0, 400, 2)]
+    assert len(kernel._candidates[0].target._built) == MOST_FOLDINGS + 1
+
+
+@pytest.mark.sweep
+def test_one_line_leaves_unusual_functions_as_they_were():
+    def each(x):
+        for value in x.flat:
+            yield 2 * value
+
+    def starred(x, *rest):
+        x[0] = len(rest)
+        return x[0] + rest[0][0]
+
+    x = np.ones(3)
+    with no_warnings():
+        assert list(autotune(njit(each))(x)) == [2] * 3
+        assert autotune(njit(starred))(x, x, x) == 4
+        assert autotune(jit(forceobj=True)(lambda x: x.size))(x) == 3
+        assert autotune(njit(lambda x, s="ab", n=None: x.size + len(s)))(x) == 5
+        assert autotune(njit(lambda x, z: x[()] + z.imag))(np.array(1.0), 2j) == 3
 
 
 def test_the_folded_form_races_the_plain_one_and_what_is_folded_joins_the_key():
@@ -254,6 +285,29 @@ def test_a_parallel_loop_gets_the_sizes_too():
         assert kernel(np.ones((100, k)), np.ones(m)) == 100 * (k + m * m)
 
 
+@pytest.mark.sweep
+def test_helpers_keep_their_signatures_and_options_in_the_folded_form():
+    SHIFT = 0
+    narrow = njit("i1(i1)")(lambda n: n + SHIFT)
+    ratio = njit(error_model="numpy")(lambda a, b: a / b)
+
+    @njit
+    def count(x):
+        return 0 if x.size == 0 else 1 + count(x[1:])
+
+    @njit
+    def fresh(x):
+        if x[0] < 0:
+            raise ValueError("negative")
+        return 2 * x
+
+    function = njit(lambda x: (narrow(256 + x.size), ratio(x[0], 0), count(x), fresh(x).sum()))
+    kernel = autotune([Config(SHIFT=1, folded=True)], fold=["x"])(function)
+    assert [kernel(np.ones(n)) for n in (3, 4)] == [(4, np.inf, 3, 6), (5, np.inf, 4, 8)]
+    with pytest.raises(ValueError, match="negative"):
+        kernel(-np.ones(3))
+
+
 def test_a_parameter_that_is_assigned_to_or_captured_is_folded_only_as_it_came():
     def function(x, n):
         x, n = x[1:], n + 1
@@ -308,7 +362,6 @@ PROGRAM = """
     import sys
     import numpy as np
     from numba import cuda
-    from numba.core import event
     import nbtune
 
     @nbtune.autotune
@@ -330,7 +383,7 @@ PROGRAM = """
         with nbtune.record() as workload:
             main()
         workload.save("workload.json")
-        nbtune.tune(nbtune.Workload.load("workload.json"), workers=1)
+        nbtune.tune(nbtune.Workload.load("workload.json"))
     elif __name__ == "__main__":
         with nbtune.settings(mode=sys.argv[1]):
             main()

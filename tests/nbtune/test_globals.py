@@ -181,6 +181,13 @@ def test_the_grid_is_tunable(name, grid):
     assert set(out.copy_to_host()) == {5}
 
 
+def test_a_callers_grid_comes_before_the_configs_and_is_pointed_out():
+    kernel = autotune(space(block=[32], grid=[2, 3]))(count_threads)
+    with pytest.warns(TuningWarning, match="the caller's grid instead of its own"):
+        kernel[4](out := cuda.to_device(np.zeros(200)))
+    assert set(out.copy_to_host()) == {4}
+
+
 def test_a_parameter_called_grid_keeps_its_meaning():
     def fill(out, grid):
         out[0] = 10 * grid + cuda.gridDim.x

@@ -51,7 +51,7 @@ def test_with_config_runs_that_config_and_no_race():
     assert pinned is saxpy.with_config(Config(block=32, ITEMS=3)) and not records()
     assert pinned.best_config == Config(ITEMS=3, block=32) and saxpy.best_config is None
     assert costed([1, 2]).with_config({"COST": 2})(np.zeros(1)) == 2
-    with pytest.raises(ValueError, match="has a block of its own"):
+    with pytest.raises(ValueError, match="a block that is not that of"):
         pinned[1, 64](1.0, x, x, 96)
     with pytest.raises(ValueError, match="lacks 'ITEMS'"):
         saxpy.with_config({"block": 32})
@@ -89,6 +89,20 @@ def test_a_dispatchers_questions_are_answered_for_the_winner():
     np.testing.assert_array_equal(x.copy_to_host(), ramp(8)[::-1])
 
 
+@autotune
+@njit
+def factorial(n):
+    if n < 2:
+        return SIZE
+    return n * factorial(n - 1)
+
+
+@pytest.mark.sweep
+def test_compiled_code_can_still_call_a_function_that_got_the_one_line():
+    assert njit(lambda n: factorial(n))(4) == factorial(4) == 24
+    assert autotune(space(SIZE=[7]))(njit(lambda n: factorial(n)))(1) == 7
+
+
 def test_an_njit_function_answers_too_and_a_launcher_does_not():
     for _ in range(2):
         kernel = autotune(space(SIZE=[12345]))(njit(lambda n: n * SIZE))
@@ -97,7 +111,7 @@ def test_an_njit_function_answers_too_and_a_launcher_does_not():
     assert not hasattr(costed([1]), "py_func")
 
 
-@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("debug", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_memory_behind_a_raw_pointer_is_updated_once(debug):
     pointer = types.CPointer(types.float32)
 

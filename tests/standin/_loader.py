@@ -17,6 +17,7 @@ from .ptx.translator import translate
 
 _INVALID_PTX, _NOT_SUPPORTED = 218, 801
 _programs: list[Program] = []  # the driver keeps pointers into these
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_programs))  # and may run queued work at exit
 
 
 def install() -> None:

@@ -2,7 +2,7 @@
 
 `numba_cuda_plugin.py` names the tests excluded from these modules. Among the modules not listed,
 some need what the stand-in lacks: array_methods and array_reductions (device-side allocation),
-recursion, ipc, cooperative_groups and profiler. Others need cffi or take too long.
+recursion, ipc and profiler. Others need cffi or take too long.
 """
 
 import os
@@ -15,7 +15,7 @@ import pytest
 
 QUICK = "warp_ops sync exception"
 WIDER = {
-    "atomics": "atomics",
+    "atomics": "atomics cooperative_groups",
     "intrinsics": "intrinsics idiv powi minmax frexp_ldexp casting fastmath",
     "arithmetic": "math operator complex bfloat16 bfloat16_bindings",
     "memory": "sm localmem constmem array record_dtype cuda_array_interface device_array_capture",
