@@ -33,7 +33,7 @@ def edges_of(record: Record, winner: Result) -> Iterator[Edge]:
                 yield edge
 
 
-def _size(value: object) -> int:
+def _size(value: Any) -> int:
     """A whole number, or the product of several. 0 for anything that is no size."""
     parts = value if isinstance(value, list) else [value]
     return math.prod(parts) if parts and all(type(n) is int and n > 0 for n in parts) else 0
@@ -80,6 +80,7 @@ def _next(name: str, third: Any, second: Any, last: Any) -> Any:
     """The value after these three, or None if no such value can work."""
     a, b, c = map(_size, (third, second, last))
     least, most = _BOUNDS.get(name, (1, math.inf))
+    value: Any
     if isinstance(last, list):
         value = _resized(last, second, c > b)
     else:

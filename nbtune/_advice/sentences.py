@@ -32,7 +32,7 @@ def advice_on(record: Record, winner: Result | None = None) -> list[str]:
     winner = winner or record.winner
     if winner is None or (record.module.startswith("kernels.") and not winner.facts):
         return []  # The library's callers cannot change its kernels.
-    found = []
+    found: list[str] = []
     for rule in (_float64, _local_memory, _grid, _occupancy, _edges, _bandwidth):
         with contextlib.suppress(
             FormatError

@@ -201,7 +201,7 @@ class _WideFlow:
     def _compute(self, statement: Node, function: Any, operands: Sequence[Node]) -> None:
         """Note an operation, if it is wide."""
         signature = self._function.signature(statement.value)
-        taken = signature.args if signature else ()
+        taken: Sequence[Any] = signature.args if signature else ()
         if not self._is_wide(statement.target) and not any(_holds(kind, _WIDE) for kind in taken):
             return
         if function not in _NARROWED:
