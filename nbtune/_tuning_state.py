@@ -73,10 +73,15 @@ def _users_call() -> dict[str, str]:
     if (frame := outermost()) is None:
         return {}
     function, args, kwargs = invocation(frame)
-    name = function.__name__
-    found = {"": "the function" if name.startswith("_") else name}
-    for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items():
-        if name != "stream":
+    found = {"": function.__name__}
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    if given.keys() >= {"names", "arrays"}:  # That is how a fused function passes its own on.
+        found, given = (
+            {"": "the fused function"},
+            dict(zip(given["names"], given["arrays"], strict=False)),
+        )
+    for name, value in given.items():
+        if name not in ("stream", "out"):
             found |= _in_words(name, value)
     return found
 
@@ -102,8 +107,9 @@ class TuningState:
         self.settings = current_settings()
         self.device = device_for(call, [candidate.target for candidate in spec.candidates])
         self.address = Address(spec.name, checksum, self.device.name, self._types(), self._key())
-        is_split = isinstance(checksum, KernelChecksum)
-        self.source, self.tools = (checksum.source, checksum.tools) if is_split else ("", {})
+        self.source, self.tools = "", dict[str, str]()
+        if isinstance(checksum, KernelChecksum):
+            self.source, self.tools = checksum.source, checksum.tools
         self.is_librarys = f"{spec.module}.".startswith(f"{LIBRARY}.")
         self._caller = _users_call() if self.is_librarys else {}
 

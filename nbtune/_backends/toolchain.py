@@ -38,7 +38,7 @@ def toolchain_here(on_gpu: bool, capability: tuple[int, int] | None = None) -> d
     if on_gpu:
         from numba.cuda import jit
     else:
-        from numba import njit as jit  # type: ignore[no-redef]
+        from numba import njit as jit
 
     return toolchain_of(target_for(jit(lambda: None)), capability)
 
@@ -46,7 +46,7 @@ def toolchain_here(on_gpu: bool, capability: tuple[int, int] | None = None) -> d
 def changes(then: Mapping[str, str], now: Mapping[str, str], verb: str) -> list[str]:
     """A phrase for each tool that differs."""
     found = []
-    for name in (name for name in now | dict(then) if then.get(name) != now.get(name)):
+    for name in (name for name in {**now, **then} if then.get(name) != now.get(name)):
         old, new = then.get(name, "none"), now.get(name, "none")
         if name == Versions.THREADS:
             found.append(f"{verb} with {old} thread{'s' * (old != '1')}, now {new}")

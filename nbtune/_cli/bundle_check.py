@@ -41,7 +41,7 @@ def _listed(names: set[str]) -> str:
 
 def _edited(bundle: Bundle) -> Iterator[str]:
     """Those files of its kernels that can be found from here, and have changed."""
-    roots = [Path(root) for root in ("", *sys.path, _PACKAGE, _PACKAGE.parent)]
+    roots = [Path(), *map(Path, sys.path), _PACKAGE, _PACKAGE.parent]
     for name in {name for use in bundle.uses for name in use.files}:
         found = {file_digest(root / name) for root in roots} - {None}
         if found and found.isdisjoint(use.files.get(name) for use in bundle.uses):

@@ -89,10 +89,11 @@ caller = _Caller()
 def on_behalf_of(owner: Owner | None) -> Iterator[list[Callable[[], None]]]:
     """Run launchers' configs that may lose. With None, what they launch is not noted at all.
 
-    The list that it gives is left empty unless they launch something with one config.
+    The list that it gives is left empty unless they launch something that a race does not note.
     """
     before = dict(vars(caller))
-    caller.owner, caller.undo = owner, (undo := [])
+    undo: list[Callable[[], None]] = []
+    caller.owner, caller.undo = owner, undo
     try:
         yield undo
     finally:

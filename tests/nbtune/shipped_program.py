@@ -65,8 +65,8 @@ def double_in_parts(x, out, HALVES):
 
 
 @kernels.fuse
-def layer(x, w, bias):
-    return np.tanh(x @ w + bias)
+def gate(x, gain):
+    return x * np.tanh(gain)  # It races with its unfused form.
 
 
 def own_kernels(put, fetch):
@@ -81,10 +81,9 @@ def own_kernels(put, fetch):
 
 def library(put, fetch):
     rng = np.random.default_rng(0)
-    shapes = (128, 8), (8, 128), (128,)
-    x, w, bias = (rng.random(shape, "f4") - 0.5 for shape in shapes)
-    expected = np.tanh(x.astype(float) @ w + bias)
-    np.testing.assert_allclose(fetch(layer(put(x), put(w), put(bias))), expected, atol=1e-5)
+    x, gain = rng.random((128, 128), "f4") - 0.5, rng.random(128, "f4")
+    expected = x * np.tanh(gain, dtype=float)
+    np.testing.assert_allclose(fetch(gate(put(x), put(gain))), expected, atol=1e-6)
     swapped = put(x.astype(">f4") if put is np.asarray else x)  # Which takes a copy.
     np.testing.assert_allclose(fetch(kernels.sum(swapped, 1)), x.sum(1, float), atol=1e-5)
 

@@ -74,14 +74,15 @@ def test_the_library_outlives_one_thread_fewer_and_names_the_users_argument(monk
         import numpy as np, nbtune, sys
         from nbtune import kernels
 
-        layer = kernels.fuse(lambda x, w: np.tanh(x @ w))
-        x = np.ones((128, 8), "f4")
-        assert (layer(x, x.T.copy()) > 0.99).all() and (kernels.sum(x, 1) == 8).all()
+        layer = kernels.fuse(lambda x, gain: x * np.tanh(gain))
+        x = np.ones((128, 128), "f4")
+        assert np.allclose(layer(x, x[0]), np.tanh(1)) and (kernels.sum(x, 1) == 128).all()
         if nbtune.current_settings().mode == "strict":
-            try:
-                kernels.sum(x, 0)
-            except nbtune.TuningError as error:
-                print(error)
+            for call in (lambda: kernels.sum(x, 0), lambda: layer(np.tile(x, (8, 1)), x[0])):
+                try:
+                    call()
+                except nbtune.TuningError as error:
+                    print(error)
     """
     monkeypatch.setenv("NBTUNE_DEVICE", "cpu")
     monkeypatch.setenv("NUMBA_NUM_THREADS", "2")
@@ -91,6 +92,7 @@ def test_the_library_outlives_one_thread_fewer_and_names_the_users_argument(monk
     out, err = run(source)
     assert err.count("TuningWarning") == 1 and "tuned with 2 threads, now 1" in err
     assert "sum's axis is 0, not 1; tuned with 2 threads, now 1" in out
+    assert "the fused function's x is float32[1024, 128], not float32[128, 128]" in out
 
 
 def test_a_released_record_gains_its_source_when_it_is_hit(cache_dir):
