@@ -185,11 +185,9 @@ def _watch_growth(state: TuningState, memory: Memory) -> None:
     fixed = canonical([address.types, [address.key[name] for name in spec.constexprs]])
     seen = memory.key_values
     for name, value in address.key.items():
-        if (
-            name in spec.constexprs
-            or name.startswith(("bucket(", "["))
-            or "growth" in memory.warned
-        ):
+        is_function = name.removeprefix("key").isdecimal() and name not in state.call.arguments
+        can_round = is_function or (name in state.call.arguments and name not in spec.constexprs)
+        if not can_round or "growth" in memory.warned:
             continue
         if isinstance(value, str):  # A label, which cannot be rounded.
             continue
@@ -197,7 +195,7 @@ def _watch_growth(state: TuningState, memory: Memory) -> None:
         if len(seen[fixed, name]) == MANY_KEYS:
             memory.warned.add("growth")
             fix = f'key=[bucket("{name}")]'
-            if name not in state.call.arguments:
+            if is_function:
                 name, fix = f"key[{name.removeprefix('key')}]", "round what that function returns"
             warn(
                 f"{spec.name} has been tuned for {MANY_KEYS} values of {name}. If it changes "

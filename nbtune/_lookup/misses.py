@@ -114,12 +114,14 @@ def _part(state: TuningState, name: str) -> str:
     """What a part of a stored key stands for."""
     if name == "[block]":
         return "the block that the caller gives"
-    if name.startswith("["):
-        return name.strip("[]")
     if name in state.call.arguments:
         return f"the shape of {name}" if getattr(state.call.arguments[name], "shape", ()) else name
     if found := re.fullmatch(r"bucket\((.*)\)", name):
         return f"{_part(state, found[1])}, rounded up,"
+    if found := re.fullmatch(r"fold\((.*)\)", name):
+        return f"{found[1]}, which is compiled in,"
+    if name == "forall":
+        return "the count that forall is given"
     if found := re.fullmatch(r"key(\d+)", name):
         return f"the value of key[{found[1]}]"
     return name

@@ -138,6 +138,18 @@ def test_code_from_a_script_that_cannot_be_imported_is_loaded():
     assert scope["result"] == 7 and compiled("empty") == 0
 
 
+def test_folded_and_pinned_kernels_come_along():
+    def program():
+        times = autotune(fold=["n"], do_bench=lambda call: 1)(njit(lambda n: 2 * n))
+        results = times(3), make_cost().with_config({"COST": 7})(0)
+        assert times.explain(4).reason.endswith("n, which is compiled in, is 4, not 3")
+        return results
+
+    assert program() == (6, 7) and bundled() == 2
+    with elsewhere():
+        assert program() == (6, 7) and compiled("empty") == 0
+
+
 def test_a_former_winner_is_left_out():
     def make(costs):
         options = {"do_bench": by_return_value, "check": False}
