@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -100,7 +100,7 @@ class Starter:
         self.start(version, self.cache(version))
         return self.cache(version)
 
-    def in_turns(self, starts: dict[str, Callable[[], Figures]], rounds: int) -> dict[str, Any]:
+    def in_turns(self, starts: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Any]:
         """Add a row for each of `starts`, and return their timings."""
         runs: dict[str, list[Figures]] = {name: [] for name in starts}
         for turn in range(rounds):
@@ -209,7 +209,8 @@ def _losses(starter: Starter, family: Family, shared: Path) -> Iterator[float]:
                 "shared": partial(repeated, shared, "strict", partial(call, device=None)),
                 "own": partial(repeated, Path(own), "tune", partial(call, device=device)),
             }
-            np.testing.assert_allclose(*(on_host(each()) for each in calls.values()), 1e-4, 1e-5)
+            with_shared, with_own = (on_host(each()) for each in calls.values())
+            np.testing.assert_allclose(with_shared, with_own, rtol=1e-4, atol=1e-5)
             timings = interleave(calls, options)
         yield timings["shared"] / timings["own"]
 

@@ -37,7 +37,7 @@ class Capacity:
     """Watches the load from when it is made. `root` holds `proc` and `sys`."""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self._root, self._cores = root, allowed_cores()
+        self._root, self._process, self._cores = root, os.getpid(), allowed_cores()
         quotas = {folder: _quota(folder) for folder in self._groups("cpu")}
         self._quotas = {folder: quota for folder, quota in quotas.items() if quota < math.inf}
         self._last = self._counters()
@@ -45,10 +45,13 @@ class Capacity:
     @classmethod
     def recent(cls) -> Capacity:
         """The one that this thread used a moment ago, which needs no wait to tell the load."""
-        pid, last = getattr(_latest, "capacity", (None, None))
-        is_same = pid == os.getpid() and last._cores == allowed_cores()
-        if not is_same or time.monotonic() - last._last.wall > _LONGEST_WINDOW_S:
-            _latest.capacity = os.getpid(), (last := cls())
+        last: Capacity | None = getattr(_latest, "capacity", None)
+        if (
+            last is None
+            or (last._process, last._cores) != (os.getpid(), allowed_cores())
+            or time.monotonic() - last._last.wall > _LONGEST_WINDOW_S
+        ):
+            last = _latest.capacity = cls()
         return last
 
     def spare_cores(self) -> int:

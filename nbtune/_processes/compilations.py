@@ -64,7 +64,7 @@ class Compilation:
             raise Unportable(str(error)) from None
 
 
-class _CautiousPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CautiousPickler(cloudpickle.Pickler):
     """Has the worker import no module of the user's, since that could do anything."""
 
     homes: set[str]  # It adds the user's modules whose functions it has copied.
