@@ -149,7 +149,7 @@ class _WideFlow:
     def _assign(self, statement: Node, value: Node) -> None:
         target = statement.target
         if is_a(value, "Const", "Global", "FreeVar"):
-            self._constants[target.name] = value.value
+            self._constants[target.name] = getattr(value, "name", value.value)
         if is_a(value, "Expr") and value.op == "call":
             self._call(statement, value)
         elif is_a(value, "Expr") and value.op in _OPERATORS:
@@ -169,6 +169,9 @@ class _WideFlow:
             self._join(self._group(target.name), self._group(f"argument {value.index}"))
             if self._function is self._kernel:
                 self._arguments.add(target.name)
+            elif self._function.is_omitted(value):
+                self._blame(statement, target, f"each use of the default of {value.name}", kind)
+                self._mark(target, "stays")
         elif is_a(value, "Const", "Global", "FreeVar"):
             name = getattr(value, "name", None) or repr(value.value)
             self._blame(
@@ -180,7 +183,7 @@ class _WideFlow:
             self._connect(statement, target, [value])
             self._blame_integer(statement, value)
         elif value.op == "getattr" and is_a(self._function.type(value.value), "Module"):
-            self._blame(statement, target, value.attr, kind)
+            self._blame(statement, target, self._function.spelling(target) or value.attr, kind)
             self._mark(target, "stays")
         else:
             self._connect(statement, target, [*filter(self._is_wide, value.list_vars())])
@@ -190,13 +193,10 @@ class _WideFlow:
         kind = self._function.type(variable)
         if not is_a(kind, "Integer") or kind.bitwidth < 32:
             return
-        constant, name = self._constants.get(variable.name), variable.name.partition(".")[0]
-        if constant is None:
-            name = "the integer operand" if name.startswith("$") else f"the integer {name}"
+        if (name := self._constants.get(variable.name)) is None:
+            name = self._function.spelling(variable) or "operand"
             self._mark(statement.target, "varies", "stays")
-        else:
-            name = f"the integer {constant}"
-        self._blame(statement, statement.target, name)
+        self._blame(statement, statement.target, f"the integer {name}")
 
     def _compute(self, statement: Node, function: Any, operands: Sequence[Node]) -> None:
         """Note an operation, if it is wide."""

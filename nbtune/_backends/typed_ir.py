@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import linecache
+import operator
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 Node = Any  # A statement, an expression or a variable of Numba's IR.
+_SIGNS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//"}
 _NOT_THE_USERS = ("numba", "numba.cuda", "nbtune", "nbtune.kernels")
 
 
@@ -49,6 +51,36 @@ class TypedFunction:
 
     def type(self, variable: Node) -> Any:
         return self._annotation.typemap.get(variable.name)
+
+    def is_omitted(self, argument: Node) -> bool:
+        """Whether the caller has left this parameter to its default."""
+        return is_a(self._annotation.typemap.get(f"arg.{argument.name}"), "Omitted")
+
+    def spelling(self, variable: Node) -> str | None:
+        """A variable as the source has it, if that is as simple as `n`, `x.shape[0]` or `i + 1`."""
+        if not variable.name.startswith("$"):
+            return variable.name.partition(".")[0]
+        value: Node = self._temporaries.get(variable.name)
+        if is_a(value, "Const"):
+            return repr(value.value)
+        if is_a(value, "Global", "FreeVar"):
+            return value.name
+        if not is_a(value, "Expr"):
+            return None
+        if value.op == "binop" and value.fn in _SIGNS:
+            parts: list[Any] = [
+                self.spelling(value.lhs),
+                _SIGNS[value.fn],
+                self.spelling(value.rhs),
+            ]
+            return " ".join(parts) if all(part and " " not in part for part in parts) else None
+        if value.op in ("getattr", "static_getitem") and (owner := self.spelling(value.value)):
+            return owner + (f".{value.attr}" if value.op == "getattr" else f"[{value.index}]")
+        return None
+
+    @functools.cached_property
+    def _temporaries(self) -> dict[str, Node]:
+        return {each.target.name: each.value for each in self.statements if is_a(each, "Assign")}
 
     def signature(self, expression: Node) -> Any:
         """The types that an operation takes and gives, after Numba's conversions. May be None."""

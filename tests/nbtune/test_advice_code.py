@@ -125,8 +125,9 @@ PROMOTED = [
     ("out[i] = x[i] / «n» + x[0]", "the integer n at"),
     ("out[i] = x[i] * «3» + x[0]", "the integer 3 at"),
     ("out[i] = x[i] * («i» / «n»)", "the integer i and the integer n at"),
-    ("out[i] = math.sqrt(«i + 1») * x[i]", "the integer operand at"),
-    ("out[i] = x[i] * «math.pi»", "pi at"),
+    ("out[i] = math.sqrt(«i + 1») * x[i]", "the integer i + 1 at"),
+    ("out[i] = x[i] * «math.pi»", "math.pi at"),
+    ("out[i] = x[int(x[i] * «out.shape[0]») % 512]", "the integer out.shape[0] at"),
     ("out[i] = max(x[i], «0.0»)", "0.0 at"),
     ("out[i] = x[i] if x[i] > «0.1» else x[0]", "0.1 at"),
     ("out[i] = x[i] ** «1.5»", "1.5 at"),
@@ -150,10 +151,18 @@ def test_every_way_into_float64_is_named(tmp_path, body, named):
     assert "float64" in body or not arithmetic64(executed(fixed, x, 7, out)[0])
 
 
+@cuda.jit(device=True)
+def scaled(value, by=0.7):
+    return value * by
+
+
 @sweep
-def test_an_overload_is_named_where_it_is_called(tmp_path):
+def test_an_overload_and_a_default_are_named(tmp_path):
     x, out = arrays()
-    [sentence] = advice(kernel_of("out[i] = hidden(x[i])", tmp_path), x, 7, out)
+    [sentence] = advice(
+        kernel_of("out[i] = hidden(x[i]); out[0] = scaled(x[i])", tmp_path), x, 7, out
+    )
+    assert "the default of by at test_advice_code.py:" in sentence
     assert "the constants inside hidden at k0.py:3" in sentence
 
 
