@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, str]
 _MOST_SKIPPED = 3  # More configs than this that were never tried share one row.
-_RACE_COLUMNS = ("config", "time", "spread", "GFLOP/s", "GB/s", "of a copy", "note")
+_RACE_COLUMNS = ("config", "time", "spread", "GFLOP/s", "GB/s", "note")
 _TEXT_COLUMNS = ("config", "note", "kernel", "key", "device", "done")
 
 
@@ -73,6 +73,8 @@ def race_rows(record: Record) -> list[Row]:
             note = "no longer a config"
         elif result is winner:
             note = f"winner, {record.gain:.2f}x the median config"
+            if share := copy_share(record, ms):
+                note += f", {percent(share)} of a copy's bandwidth"
         rows.append(
             {
                 "config": result.label,
@@ -80,7 +82,6 @@ def race_rows(record: Record) -> list[Row]:
                 "spread": f"{result.spread_ms / ms:.0%}" if ms and result.spread_ms else "",
                 "GFLOP/s": rate(record.flops, ms),
                 "GB/s": rate(record.nbytes, ms),
-                "of a copy": "" if (share := copy_share(record, ms)) is None else percent(share),
                 "note": note,
             }
         )

@@ -250,7 +250,7 @@ def test_explain_show_an_export_and_the_report_say_the_same(tmp_path, cache_dir)
     [record] = records()
     assert record.winner.facts["copy_gb_s"] == pytest.approx(32768 / 1016, rel=0.01)
     share = 1.016e-3 / record.winner.time_ms
-    assert f"GB/s, {share:.0%} of" in bandwidth and f" {share:.0%}  winner" in str(explanation)
+    assert f"GB/s, {share:.0%} of" in bandwidth and f"{share:.0%} of a copy" in str(explanation)
 
     # Stored code knows its lines, and follows them through an edit that changes no code.
     moved = scale_in(tmp_path / "moved.py", "\n\n" + SCALE.replace("    if", "    # Note\n    if"))
