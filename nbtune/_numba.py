@@ -171,7 +171,7 @@ def _unoptimized(kind: type, typing: Any, target: Any, library: Any, *rest: Any)
     from llvmlite.binding import Linkage
 
     library = target.codegen().create_library("nbtune")
-    owner = weakref.proxy(library)
+    owner: Any = weakref.proxy(library)
 
     def share() -> None:
         owner._shared_module = owner._final_module.clone()

@@ -78,7 +78,7 @@ class KernelSpec:
 
     def implied_key(self, call: Call) -> dict[str, object]:
         """What a call's key holds besides `key=` and the constexprs."""
-        at, key = call.geometry, {}
+        at, key = call.geometry, dict[str, object]()
         for premises in filter(None, self.premises(call)):
             key |= {f"fold({name})": value for name, value in premises.key()}
         if at.fixed_block:

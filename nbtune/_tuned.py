@@ -388,7 +388,9 @@ class Placed:
         """As `kernel.explain`, for this geometry."""
         tuned, call = self._tuned, self._asked_about(args, kwargs)
         with tuned._on_device(call):
-            return explain(tuned._tuning_state(call), tuned._memory)
+            state = tuned._tuning_state(call)
+            only = None if tuned._races else tuned._only_plan(state.spec, call)
+            return explain(state, tuned._memory, only)
 
     def _asked_about(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """A call that will not be launched, and so need not have a geometry."""

@@ -68,7 +68,7 @@ def _parallel_loops(ops: list[Op]) -> Iterator[tuple[int, set[str]]]:
             is_next = False
 
 
-def _sizes(ops: list[Op], known: Mapping[str, Value]) -> Iterator[tuple[str, int | None]]:
+def _sizes(ops: list[Op], known: Mapping[str, Value]) -> Iterator[tuple[str, int]]:
     """The variables that are set to known sizes before the first branch: `n, k = x.shape`."""
     stack: list[object] = []  # The top of the stack, as far as it is followed.
     shapes = {name: value[0] for name, value in known.items() if isinstance(value, tuple)}
@@ -98,7 +98,7 @@ def _sizes(ops: list[Op], known: Mapping[str, Value]) -> Iterator[tuple[str, int
         ):
             stack[-2:] = [shape[top] if type(top) is int and abs(top) < len(shape) else None]
         elif op.name == "STORE_FAST" and stack:
-            if type(size := stack.pop()) is int:
-                yield op.value, size
+            if isinstance(stored := stack.pop(), int):
+                yield op.value, stored
         else:
             stack.clear()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable, Iterator, Mapping
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _numba
@@ -46,6 +46,7 @@ def variables(roots: Iterable[object]) -> list[Variable]:
 
 def _bodies(value: Any) -> list[FunctionType]:
     """The user's functions that make up what Numba compiles for a call of `value`."""
+    bodies: list[Any]
     if type(value) is FunctionType:
         bodies = [value, *(body for body, _ in _numba.overloads_of(value))]
     elif _numba.is_dispatcher(value):
@@ -98,18 +99,18 @@ def with_constants(dispatcher: Any, constants: Mapping[str, Any]) -> FunctionTyp
     own = parameters(function.__code__)
     values = {name: value for name, value in constants.items() if name in own}
     if outer := {name: value for name, value in constants.items() if name not in own}:
-        copier = _Copier(outer)
-        function = copier.function(function)
-        values = {name: copier.value(value) for name, value in values.items()}
+        rewriter = _Rewriter(outer)
+        function = rewriter.function(function)
+        values = {name: rewriter.value(value) for name, value in values.items()}
     return fold(function, values, keep=_numba.typed_locals(dispatcher))
 
 
 def with_inlined_helpers(function: FunctionType) -> FunctionType:
     """A copy of `function` whose `@njit` helpers are optimised as a part of it."""
-    return _InliningCopier({}).function(function)
+    return _InliningRewriter({}).function(function)
 
 
-class _Copier:
+class _Rewriter:
     """Makes copies of functions in which the variables named in `values` have those values."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -179,7 +180,7 @@ class _Copier:
         return module
 
 
-class _InliningCopier(_Copier):
+class _InliningRewriter(_Rewriter):
     def _needs_copy(self, value: object) -> bool:
         return _numba.can_inline(value) and bool(_bodies(value))
 
@@ -215,7 +216,7 @@ def mentions(functions: Iterable[object]) -> set[str]:
                 value.__defaults__,
                 *(v.value for v in _variables_of(value)),
             ]
-        elif hasattr(value, "co_consts"):
+        elif isinstance(value, CodeType):
             pending += [*value.co_consts, *value.co_varnames]
         elif callable(value) and not isinstance(value, type | FunctionType):
             # A partial function, a method, an item getter, or an object that can be called.

@@ -75,7 +75,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_the_readme_elsewhere(tmp_pat
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(target))))
     for command in (["-c", examples], ["-m", "nbtune", "report", "-o", "report.html"]):
         subprocess.run([sys.executable, *command], env=env, cwd=target.parent, check=True)
-    assert "saxpy" in (tmp_path / "report.html").read_text()
+    assert "blur" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.sweep
