@@ -80,11 +80,30 @@ _PACKAGES.update({name: "conv" for name in __all__ if name.startswith("depthwise
 _PACKAGES.update(matmul="gemm", fuse="fusion", Plan="fusion")
 _PACKAGES.update(release_memory="_operands", accelerate="_torch")
 
+# These have gradients, and are PyTorch's operators too.
+_OPERATORS = {"depthwise", "depthwise1d", "depthwise3d", "matmul", "sum", "mean"}
+_OPERATORS |= {"softmax", "log_softmax", "layer_norm", "rms_norm"}
+
+
+def _operator(name: str) -> Any:
+    """What takes the calls of a function that PyTorch must see. It imports that layer."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from ._torch import _functions
+
+        return _functions.FUNCTIONS[name](*args, **kwargs)
+
+    return call
+
 
 def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = getattr(import_module(f".{_PACKAGES[name]}", __name__), name)
+    if name not in ("Plan", "accelerate"):
+        from ._tracing import show_to_pytorch
+
+        show_to_pytorch(found, _operator(name) if name in _OPERATORS else None)
     return globals().setdefault(name, found)
 
 

@@ -38,9 +38,9 @@ def hide_from_dynamo(function: F, substitute: Callable[..., Any] | None = None) 
 def _tell_dynamo() -> None:
     # `torch.compiler.disable` does the same with a wrapper, which would add 1 us to each call.
     try:
+        from torch._dynamo import substitute_in_graph
         from torch._dynamo.eval_frame import set_code_exec_strategy
         from torch._dynamo.types import FrameAction, FrameExecStrategy
-        from torch.compiler import substitute_in_graph
     except ImportError:
         _waiting.clear()
         warn("with this PyTorch, torch.compile needs torch.compiler.disable around tuned kernels")

@@ -17,6 +17,7 @@ from .allocators import has_memory, take
 from .bound import Bound, Input, Layouts, Operand, temporary
 from .copies import copy
 from .operation import Operation, check_numeric, release_memory, to_host
+from .tensors import is_recorded
 from .views import (
     Array,
     Shape,
@@ -53,6 +54,7 @@ __all__ = [
     "element_strides",
     "flat",
     "has_memory",
+    "is_recorded",
     "order_of",
     "overlaps",
     "release_memory",

@@ -25,10 +25,12 @@ from nbtune.library import (
     warn,
 )
 
+from .._tracing import as_operator
 from . import allocators, devices
 from .allocators import take
 from .bound import Bound, Input, Layouts, Operand, host_workspace, release_host_workspace, temporary
 from .copies import copy
+from .tensors import needs_pytorch
 from .views import Array, View, dense, is_readable, order_of, overlaps, overlaps_itself
 
 Bind = Callable[[Layouts, Any], Bound]
@@ -76,16 +78,22 @@ class Operation:
         bind: Checks and plans, from the `Layouts` and the options.
         names: Those of the arrays among the inputs, for errors. NumPy scalars may follow them,
             which reach the kernels by value.
-        results: How many arrays it gives. If not one, `out` is a tuple and so is the result.
+        results: How many arrays it gives, or their names. If not one, `out` is a tuple and so is
+            the result.
         in_place: Whether an out may overlap an input.
     """
 
     def __init__(
-        self, bind: Bind, names: Sequence[str], results: int = 1, in_place: bool = True
+        self,
+        bind: Bind,
+        names: Sequence[str],
+        results: int | Sequence[str] = 1,
+        in_place: bool = True,
     ) -> None:
-        self.bind, self._results, self._in_place = bind, results, in_place
-        outs = ["out"] if results == 1 else [f"out[{number}]" for number in range(results)]
-        self._names = [*outs, *names]
+        if isinstance(results, int):
+            results = ["out"] if results == 1 else [f"out[{number}]" for number in range(results)]
+        self.bind, self._results, self._in_place = bind, len(results), in_place
+        self._names = [*results, *names]
         self._entries: dict[bytes | None, _BoundCall] = {}
 
     def call(
@@ -103,6 +111,10 @@ class Operation:
             workspace = host_workspace(nbytes) if (nbytes := binding.workspace_bytes) else None
             if binding.launch(0, workspace, (result,) + inputs):  # noqa: RUF005  It is quicker.
                 return result[()] if entry.is_scalar and out is None else result
+
+        is_needed = out is None and needs_pytorch[type(inputs[0])]
+        if is_needed and is_needed(inputs) and (result := as_operator()) is not NotImplemented:
+            return result
 
         outs = (out,) if self._results == 1 else out
         views: list[Any] = [*outs, *inputs]

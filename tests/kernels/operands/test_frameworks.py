@@ -131,7 +131,7 @@ def test_pytorch_on_the_host():
     x = torch.tensor(X)
     assert torch.equal(kernels.sum(x, 1, device="cpu"), x.sum(1))
     with pytest.raises(TypeError, match=r"weight: .*requires grad.*detach"):
-        kernels.layer_norm(x, torch.nn.Parameter(x[0]))
+        kernels.layer_norm(X, torch.nn.Parameter(x[0]))
     with pytest.raises(TypeError, match=r"out: .*requires grad"):
         kernels.sum(x, 1, out=torch.ones(3, requires_grad=True))
 
