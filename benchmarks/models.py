@@ -1,7 +1,11 @@
-"""Whole forward passes at batch 1, on `kernels`, eager PyTorch and ONNX Runtime.
+"""Whole models: forward passes against eager PyTorch and ONNX Runtime, and training.
 
-The first run downloads all-MiniLM-L6-v2 and its ONNX export from Hugging Face, 180 MB in all.
-Every contender goes from host arrays to host arrays, and is checked against PyTorch's CPU first.
+The forward passes are at batch 1. The first run downloads all-MiniLM-L6-v2 and its ONNX export from
+Hugging Face, 180 MB in all. Every contender goes from host arrays to host arrays, and is checked
+against PyTorch's CPU first.
+
+Training takes 20 steps with and without `kernels.accelerate`, whose losses must agree, and then
+times further steps.
 """
 
 from __future__ import annotations
@@ -15,11 +19,13 @@ import numpy as np
 
 import nbtune
 from benchmarks import _minilm, _mobilenet
-from benchmarks._harness import Report, device_of, interleave, parser, place, ratios, threads
+from benchmarks._harness import Report, Wrong, device_of, interleave, parser, place, ratios, threads
+from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
 
 TOLERANCE = 1e-4  # as a share of the largest output
+STEPS, LOSS_TOLERANCE = 20, 1e-3  # as a share of each step's loss
 
 SENTENCES = (
     "How do I reset my password?",
@@ -107,12 +113,43 @@ def mobilenet(report: Report, device: str) -> None:
     _compare(report, problem, calls, lambda: _mobilenet.on_torch(model, "cpu", False)(nchw))
 
 
-MODELS = {"mobilenet": mobilenet, "minilm": minilm}
+def train(name: str, channels_last: bool, report: Report, device: str) -> None:
+    if not report.torch(device):
+        return
+    from benchmarks._training import lesson
+
+    ours, theirs = (lesson(name, report.options.tiny).to(device, channels_last) for _ in range(2))
+    kernels.accelerate(ours.model)
+    steps: Calls = {"kernels": ours.trainer(), "PyTorch": theirs.trainer()}
+    losses = np.array([[float(step()) for step in steps.values()] for _ in range(STEPS)])
+    gap = float(np.abs(losses[:, 0] / losses[:, 1] - 1).max())
+    problem = f"{name}, {list(ours.x.shape)}" + ", channels_last" * channels_last
+    if not gap <= LOSS_TOLERANCE:
+        raise Wrong(f"the losses of {problem} differ by {gap:.1e} of PyTorch's")
+    layers = [layer for layer in ours.model.modules() if hasattr(layer, "winners")]
+    won = sum("kernels" in layer.winners.values() for layer in layers)
+    timings = interleave(steps, report.options)
+    row = {"first loss": losses[0, 0], "last loss": losses[-1, 0], "losses differ by": gap}
+    row |= {"layers won": f"{won} of {len(layers)}"}
+    report.add("A step of training", problem=problem, **timings, **ratios(timings), **row)
+    report.target(f"{problem}: a step against PyTorch", ratios(timings)["vs PyTorch"], at_least=1)
+
+
+MODELS: dict[str, Callable[[Report, str], None]] = {
+    "mobilenet": mobilenet,
+    "minilm": minilm,
+    "train-mobilenet": partial(train, "MobileNetV2", False),
+    "train-mobilenet-last": partial(train, "MobileNetV2", True),
+    "train-convnext": partial(train, "ConvNeXt block", False),
+    "train-convnext-last": partial(train, "ConvNeXt block", True),
+    "train-mamba": partial(train, "Mamba-style block", False),
+}
 
 
 def _options() -> argparse.Namespace:
     flags = parser(__doc__, samples=15)
-    flags.add_argument("--model", choices=MODELS, help="run only this one")
+    text = 'run only this one, or with "train" all the training'
+    flags.add_argument("--model", choices=[*MODELS, "train"], help=text)
     flags.add_argument("--sentence", action="append", help="for MiniLM; may be repeated")
     flags.set_defaults(timing="wall")
     return flags.parse_args()
@@ -121,7 +158,8 @@ def _options() -> argparse.Namespace:
 def main() -> None:
     options = _options()
     report, device = Report("Models", options), device_of(options)
-    for name in report.mine([options.model] if options.model else MODELS):
+    chosen = [name for name in MODELS if options.model in (None, name, name.partition("-")[0])]
+    for name in report.mine(chosen):
         with report.attempt(name), nbtune.settings(device=device):
             MODELS[name](report, device)
     report.finish()
