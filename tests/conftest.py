@@ -14,6 +14,7 @@ if not standin.is_active() and not standin.has_real_gpu():
 
 for name in [name for name in os.environ if name.startswith("NBTUNE_")]:
     del os.environ[name]
+os.environ["NBTUNE_COMPILE_WORKERS"] = "0"  # Else a first call would depend on the load.
 CACHE_DIR = os.environ["NBTUNE_CACHE_DIR"] = tempfile.mkdtemp(prefix="nbtune-tests-")
 
 import nbtune  # noqa: E402, F401  (lets numba-cuda compile under NumPy 2.5)

@@ -1,5 +1,9 @@
 """`kernels` and `nbtune.kernels` are one library, and the first name yields to other packages."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.nbtune.helpers import ROOT, run
@@ -25,6 +29,17 @@ SAME = """
 def test_both_names_give_the_same_modules(first, tmp_path):
     out, _ = run(SAME.format(first=first), cwd=tmp_path)
     assert out.strip() == str(ROOT / "kernels" / "__init__.py")
+
+
+def test_setup_leaves_hugging_faces_plugin_its_own_package(tmp_path):
+    (package := tmp_path / "kernels").mkdir()
+    (package / "__init__.py").write_text("def write(*arguments): print('their plugin ran')")
+    (about := tmp_path / "kernels-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: kernels\nVersion: 1")
+    (about / "entry_points.txt").write_text("[egg_info.writers]\nkernels.lock=kernels:write")
+    command = [sys.executable, "setup.py", "egg_info", "--egg-base", tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert b"their plugin ran" in subprocess.check_output(command, cwd=ROOT, env=environment)
 
 
 def test_the_checksum_reads_the_library_under_any_spelling():
