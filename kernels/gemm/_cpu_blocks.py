@@ -106,6 +106,8 @@ class Blocking:
         a_rows = height if self.method == "direct" else self.rows
         a = simd.maximum(_round_up(a_rows, self.lanes) * self.pitch, self.columns * self.lanes)
         b_columns = {"packed": width, "turned": width, "direct": self.columns}.get(self.method, 0)
+        if self.method == "dots" and self.spec.b.unit != "k":
+            b_columns = self.columns
         b = self.panel_height(depth) * b_columns
         sums = (height + self.rows) * width
         if self.method == "packed":
@@ -331,12 +333,20 @@ def one_row(block: Block) -> None:
 
 
 def dots(block: Block) -> None:
-    """Takes dot products of A's rows with B's columns, both dense and both read in place."""
+    """Takes dot products of A's rows with B's columns, which are copied if they are not dense.
+
+    A few columns would leave most lanes of the other methods' vectors empty.
+    """
 
     def step(start: Value, depth: Value) -> None:
         def column(j: Value, columns: Value) -> None:
+            b = block.b.at(start, j)
+            if block.blocking.spec.b.unit != "k":
+                pitch = _round_up(depth, block.blocking.lanes)
+                b = pack_rows(block.b_room, pitch, b.T, columns, depth).T
+
             def tile(i: Value, rows: Value) -> None:
-                a, b, size = block.a.at(i, start), block.b.at(start, j), (rows, columns, depth)
+                a, size = block.a.at(i, start), (rows, columns, depth)
                 dot_products(block.sums_at(i, j), start == 0, a, b, size, block.blocking.rows)
 
             block.each_row(tile)

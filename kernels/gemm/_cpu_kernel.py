@@ -61,7 +61,7 @@ def _suits(meta: Meta) -> bool:
         return b.unit == "mn" and m == 1
     if method == "turned":
         return b.unit == "k" and m <= FEW_ROWS and (m > 4 or a.unit != "k")
-    return a.unit == b.unit == "k" and min(m, meta["n"]) <= THIN
+    return a.unit == "k" and (meta["n"] <= THIN or (b.unit == "k" and m <= THIN))
 
 
 def _corner(meta: Meta) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def pack_panels(
 
 
 def pack_rows(
-    room: PointerValue, pitch: int, source: Matrix, height: Value, width: Value
+    room: PointerValue, pitch: Integer, source: Matrix, height: Value, width: Value
 ) -> Matrix:
     """A converted copy with dense rows, `pitch` apart. It may overrun as `pack_strip` does."""
     lanes, target = simd.lanes_of(room.dtype), Matrix(room, pitch, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,15 @@ def bind_product(
     epilogue: _expr.Program,
     tf32: bool = False,
     is_smooth: bool = False,
+    may_split: bool = True,
 ) -> Bound:
     """`out[...] = epilogue(a @ b, *operands)`, for the inputs a, b and the operands. Not checked.
 
     `out` has the product's shape and dense rows. Operands broadcast to it, or are scalars of more
     than 16 bits, and each is cast to the dtype of its input of the epilogue. The product of 16-bit
     floats is not rounded to them unless that input is. A race compares the configs' results only
-    if the epilogue `is_smooth`, as a bias and an activation are.
+    if the epilogue `is_smooth`, as a bias and an activation are. Unless it `may_split`, each of
+    the CPU's threads takes all of k.
     """
     if not out.size:
         return Bound([out], inputs)
@@ -49,4 +52,12 @@ def bind_product(
         )
         return completed(b, a, out, *rest) if problem.swapped else completed(a, b, out, *rest)
 
-    return Bound([out], inputs, tuned, arguments)
+    whole = Bound([out], inputs, tuned, arguments)
+    if on_gpu or not may_split:
+        return whole
+    from ._cpu_deep import DeepProduct, is_deep, race
+
+    if not is_deep(problem):
+        return whole
+    deep = DeepProduct(problem, epilogue, whole, partial(bind_product, may_split=False))
+    return Bound([out], inputs, race, lambda writes, reads: (deep, tuple(reads), tuple(writes)))

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import nbtune
 from kernels._simd import team
 from kernels.gemm import _cpu_kernel, _cuda, _cuda_fma
 from tests.kernels.gemm.cases import BF16, bound, check_every_choice, pair, random
@@ -33,6 +34,28 @@ def test_cpu():
     labels = check_shapes("cpu", shapes[:-1], layouts=("shifted", "shifted"))
     labels |= check_shapes("cpu", shapes, layouts=("rows", "columns"))
     assert all(ran(labels, _cpu_kernel.CONFIGS))
+
+
+def test_cpu_dot_products_with_a_copy_of_b():
+    for shape in (131, 7, 129), (5, 8, 4200), (1, 2, 3), (9, 3, 0):
+        labels = check_shapes("cpu", [shape])
+        assert any("dots" in label for label in labels) or not shape[2]
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(len(team()) < 2, reason="needs two threads")
+@pytest.mark.parametrize(
+    ("a", "b", "bias"),
+    [
+        ((20, 9001), (9001, 24), (24,)),
+        ((300_007,), (300_007,), None),
+        ((1, 40, 9000), (9000,), None),
+    ],
+)
+def test_cpu_threads_share_a_deep_product(a, b, bias):
+    with nbtune.settings(mode="off"):
+        labels = check_every_choice("cpu", random(a), random(b, seed=1), bias and random(bias))
+    assert {label.split()[0] for label in labels} == {"split_k", "whole_k"}
 
 
 def test_cpu_every_edge_of_a_tile():
