@@ -70,9 +70,11 @@ GROUPS = {
     ],
 }
 FUSED = [Shape(m, 768, 3072) for m in (16, 128, 2048)] + GROUPS["mobilenet"][1::2]
+# These do not count towards the means.
+DEEP = [Shape(1, 1 << 22, 1), Shape(16, 65536, 16), Shape(64, 100_000, 64)]
 TINY = Shape(16, 32, 24, transposed=True)
 BETTER = "the better peer for each shape"
-PARTS = (*GROUPS, "fused", "start", "code")
+PARTS = (*GROUPS, "fused", "deep", "start", "code")
 
 
 def _operands(shape: Shape, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -170,11 +172,15 @@ def _speed(report: Report, parts: list[str]) -> None:
         gains = [gain for name in groups for gain in _measure(report, name, GROUPS[name], dtype)]
         if on_cpu:
             report.mean_target(dtype, gains, "NumPy", 1.1)
-            report.mean_target(dtype, gains, BETTER, 0.9)
+            report.mean_target(dtype, gains, BETTER, 1.25)
+            if against := [gain[f"vs {BETTER}"] for gain in gains if gain]:
+                report.target(f"the worst shape, against {BETTER}", min(against), at_least=0.9)
         elif dtype == "float32":
             report.mean_target(dtype, gains, "cuBLAS", 0.95)
         else:
             report.mean_target(f"{dtype} (a target before Hopper)", gains, "Triton", 1)
+        if "deep" in parts:
+            list(_measure(report, "deep", DEEP, dtype))
         if "fused" in parts:
             gains = list(_measure(report, "bias and ReLU", FUSED, dtype, fused=True))
             report.mean_target(f"{dtype} with bias and ReLU", gains, BETTER, 1)

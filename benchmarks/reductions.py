@@ -133,6 +133,8 @@ def _targets(operation: str, device: str) -> dict[str, float]:
     """The least geometric mean against each peer."""
     if device == "cuda":
         return {"copy": 0.95 if operation == "sum" else 0.9}
+    if operation == "layer_norm":
+        return {"PyTorch": 1.5}
     return {"NumPy": 2, "PyTorch": 1} if operation in REDUCTIONS else {"PyTorch": 1.3}
 
 

@@ -148,6 +148,7 @@ class Blocking:
 Body = Callable[[Value, Value], None]
 
 PANELS_AHEAD = 2  # how far `direct` prefetches along B's rows
+BYTES_AHEAD = 1024  # and how far `one_row_ahead` does
 
 
 @dataclass(frozen=True)
@@ -318,18 +319,25 @@ def direct(block: Block) -> None:
     block.each_step(step)
 
 
-def one_row(block: Block) -> None:
+def one_row(block: Block, ahead: int = 0) -> None:
     """For a single row of A: adds a few scaled rows of B at a time to one long row of sums."""
     lanes, depth = block.blocking.lanes, block.blocking.depth
     zero, whole = simd.broadcast(0, lanes, block.sums.dtype), block.k // depth
 
     def add(start: Value, count: int) -> None:
-        add_scaled_rows(block.sums, block.a.at(0, start), block.b.at(start, 0), count, block.width)
+        add_scaled_rows(
+            block.sums, block.a.at(0, start), block.b.at(start, 0), count, block.width, ahead
+        )
 
     _each(block.width, lanes, lambda j, _: store(block.sums, j, zero))
     loop(0, whole, lambda number, _: add(number * depth, depth), unroll=False)
     loop(whole * depth, block.k, lambda k, _: add(k, 1), unroll=False)
     block.finish(Matrix(block.sums, 0, 1), 0, 0, 1, block.width)
+
+
+def one_row_ahead(block: Block) -> None:
+    """`one_row` with prefetching, which helps if B comes from memory, and hinders in the cache."""
+    one_row(block, BYTES_AHEAD)
 
 
 def dots(block: Block) -> None:
@@ -358,4 +366,6 @@ def dots(block: Block) -> None:
     block.each_step(step)
 
 
-METHODS = {method.__name__: method for method in (packed, turned, direct, one_row, dots)}
+METHODS = {
+    method.__name__: method for method in (packed, turned, direct, one_row, one_row_ahead, dots)
+}

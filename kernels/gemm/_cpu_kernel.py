@@ -32,6 +32,7 @@ CONFIGS = [
     Config(METHOD="packed", ROWS=6, VECTORS=WIDE, DEPTH=384, BLOCK_KB=3 * BLOCK_KB),
     Config(METHOD="direct", ROWS=TALL, VECTORS=3, DEPTH=32, BLOCK_KB=BLOCK_KB),
     Config(METHOD="one_row", ROWS=1, VECTORS=2, DEPTH=6, BLOCK_KB=BLOCK_KB),
+    Config(METHOD="one_row_ahead", ROWS=1, VECTORS=2, DEPTH=8, BLOCK_KB=BLOCK_KB),
     Config(METHOD="dots", ROWS=WIDE, VECTORS=1, DEPTH=4096, BLOCK_KB=BLOCK_KB),
 ]
 
@@ -57,8 +58,9 @@ def _suits(meta: Meta) -> bool:
         return m > 1 or (b.unit == "none" and meta["ROWS"] == TALL)
     if method == "direct":
         return b.unit == "mn" and 1 < m <= FEW_ROWS
-    if method == "one_row":
-        return b.unit == "mn" and m == 1
+    if method.startswith("one_row"):
+        is_large = min(meta["n"], meta["k"]) > 512
+        return b.unit == "mn" and m == 1 and (is_large or method == "one_row")
     if method == "turned":
         return b.unit == "k" and m <= FEW_ROWS and (m > 4 or a.unit != "k")
     return a.unit == "k" and (meta["n"] <= THIN or (b.unit == "k" and m <= THIN))

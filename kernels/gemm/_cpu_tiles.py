@@ -216,13 +216,20 @@ def outer_products(
                     multiply(height, width)
 
 
-def add_scaled_rows(sums: PointerValue, a: Matrix, b: Matrix, depth: int, columns: Value) -> None:
-    """Adds a row of A times `depth` rows of B to `sums`, which is written in whole vectors."""
+def add_scaled_rows(
+    sums: PointerValue, a: Matrix, b: Matrix, depth: int, columns: Value, ahead: int
+) -> None:
+    """Adds a row of A times `depth` rows of B to `sums`, which is written in whole vectors.
+
+    B is prefetched so many bytes `ahead`, if any.
+    """
     lanes = simd.lanes_of(sums.dtype)
     scales = [simd.broadcast(a.at(0, k).data[0], lanes, sums.dtype) for k in range(depth)]
     starts = [b.at(k, 0).data for k in range(depth)]
 
     def add(j: Value, mask: Value | None = None) -> None:
+        for start in starts if ahead else ():
+            simd.prefetch(start, j + ahead // start.dtype.itemsize, 2)
         first, *rest = (cast(load(start, j, lanes, mask), sums.dtype) for start in starts)
         total = scales[0] * first
         for scale, vector in zip(scales[1:], rest, strict=True):

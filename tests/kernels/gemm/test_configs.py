@@ -30,7 +30,7 @@ def ran(labels, configs):
 
 def test_cpu():
     several_blocks = [(1100, 17, 600), (13, 1000, 4500), (1, 17, 9000), (127, 900, 2100)]
-    shapes = [*AWKWARD, *several_blocks, (300, 5, 4200), (1, 30000, 9), (5, 7, 0)]
+    shapes = [*AWKWARD, *several_blocks, (300, 5, 4200), (1, 30000, 9), (1, 601, 523), (5, 7, 0)]
     labels = check_shapes("cpu", shapes[:-1], layouts=("shifted", "shifted"))
     labels |= check_shapes("cpu", shapes, layouts=("rows", "columns"))
     assert all(ran(labels, _cpu_kernel.CONFIGS))
@@ -157,7 +157,7 @@ def test_tf32_and_bfloat16(dtype, layouts, shape):
 
 @pytest.mark.sweep
 def test_cpu_bfloat16():
-    shapes = [(37, 129, 527), (7, 67, 33), (1, 129, 127)]
+    shapes = [(37, 129, 527), (7, 67, 33), (1, 529, 527)]
     labels = check_shapes("cpu", shapes, BF16)
     labels |= check_shapes("cpu", shapes, BF16, ("rows", "columns"))
     assert all(ran(labels, _cpu_kernel.CONFIGS))
