@@ -3,7 +3,7 @@
 from ._backward import bind_backward
 from ._depthwise import depthwise, depthwise1d, depthwise3d, depthwise_backward
 from ._forward import bind
-from ._problem import ConvOptions, ConvProblem, check_dtypes, checked, describe, pair
+from ._problem import ConvOptions, ConvProblem, check_dtypes, checked, describe
 
 __all__ = [
     "ConvOptions",
@@ -17,5 +17,4 @@ __all__ = [
     "depthwise3d",
     "depthwise_backward",
     "describe",
-    "pair",
 ]

@@ -91,7 +91,7 @@ def depthwise(
         `out`, or a new array of the same kind as `x`.
     """
     if TRACE.get():
-        return _traced(depthwise, locals())
+        return traced(depthwise, locals())
     options = stride, padding, dilation, layout, activation, padding_mode
     return _images(options, out, stream, device, (x, w, bias))
 
@@ -125,7 +125,7 @@ def depthwise1d(
             dtype. It is read in place of the padding, and then updated to end with x.
     """
     if TRACE.get():
-        return _traced(depthwise1d, locals())
+        return traced(depthwise1d, locals())
     options = stride, padding, dilation, layout, activation, padding_mode
     if state is None:
         return _sequences(options, out, stream, device, (x, w, bias))
@@ -156,7 +156,7 @@ def depthwise3d(
             or `(kd, kh, kw, C, m)`.
     """
     if TRACE.get():
-        return _traced(depthwise3d, locals())
+        return traced(depthwise3d, locals())
     options = stride, padding, dilation, layout, activation, padding_mode
     return _volumes(options, out, stream, device, (x, w, bias))
 
@@ -190,7 +190,7 @@ def depthwise_backward(
         dx, with x's shape and dtype; and dw and dbias, with w's dtype.
     """
     if TRACE.get():
-        return _traced(depthwise_backward, locals())
+        return traced(depthwise_backward, locals())
     wanted = tuple(map(bool, _three("needs", needs, "booleans")))
     outs = (None,) * 3 if out is None else _three("out", out, "arrays or None")
     if any(each is not None and not needed for each, needed in zip(outs, wanted, strict=True)):
@@ -211,11 +211,3 @@ def _three(name: str, value: Any, kind: str) -> Sequence[Any]:
     if not isinstance(value, tuple | list) or len(value) != 3:
         raise TypeError(f"{name} must be a tuple of three {kind}, for (dx, dw, dbias)")
     return value
-
-
-def _traced(function: Any, arguments: dict[str, Any]) -> Any:
-    if function is not depthwise or arguments["padding_mode"] != "zeros":
-        raise TypeError(
-            f"fuse cannot trace this call of kernels.{function.__name__}; make it outside"
-        )
-    return traced(function, {k: v for k, v in arguments.items() if k != "padding_mode"})

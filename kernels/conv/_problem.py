@@ -154,7 +154,7 @@ def checked(options: Sequence[Any], ranks: Sequence[int] = tuple(LAYOUTS)) -> Co
     return ConvOptions(stride, _padding(padding, rank), dilation, layout, activation, mode)
 
 
-def check_dtypes(x: Any, w: Any, bias: Any, cuda: bool = True) -> None:
+def check_dtypes(x: Any, w: Any, bias: Any) -> None:
     name = _name(x.dtype)
     if name not in _ACCUMULATORS:
         raise TypeError(f"x must be float16, float32, float64 or bfloat16, not {name}")

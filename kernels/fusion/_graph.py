@@ -15,7 +15,7 @@ from nbtune.library import dense_strides
 
 from .._expr import ARITY, Program, dtype_of, name_of
 from .._operands import Shape, take
-from ..conv import ConvProblem, check_dtypes, describe
+from ..conv import ConvOptions, ConvProblem, check_dtypes, checked, describe
 from ..gemm import result_shape
 from ..reduction import ReducedAxes, rows_of
 
@@ -268,15 +268,14 @@ def _matmul(a: Node, b: Node, *operands: Node, program: Program, tf32: bool) -> 
 
 def convolution(x: Node, w: Node, bias: Node | None = None, **options: Any) -> ConvProblem:
     """The problem that a "depthwise" node's arguments and options pose."""
-    check_dtypes(x, w, bias, True)
+    check_dtypes(x, w, bias)
     shapes = x.shape, x.strides, x.dtype, w.shape, None if bias is None else bias.shape
-    names = "stride", "padding", "dilation", "layout", "activation"
-    return describe(*shapes, *(options[name] for name in names))
+    return describe(*shapes, *checked(ConvOptions(**options)))
 
 
 def _depthwise(x: Node, w: Node, bias: Node | None = None, **options: Any) -> Signature:
-    _require(options["layout"] in ("NCHW", "NHWC"), "layout must be 'NCHW' or 'NHWC'")
-    _require(len(options) == 5, f"unknown options among {list(options)}")
+    is_known = {*options, "padding_mode"} == {*ConvOptions._fields}
+    _require(is_known, f"unknown options among {list(options)}")
     return convolution(x, w, bias, **options).result_shape, x.dtype
 
 

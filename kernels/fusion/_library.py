@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from nbtune.library import warn
 
 from .._expr import COMBINERS, Expr, Program, is_float, operate, reduce, variable
 from .._tracing import TRACE
-from ..conv import pair
+from ..conv import checked
 from ..gemm import PRECISIONS, epilogue_for
 from ..reduction import RULES, Recipe, program_for, programs, working_type
 from . import _numpy
@@ -213,18 +214,22 @@ def depthwise(
     *,
     layout: str = "NCHW",
     activation: str | None = None,
+    padding_mode: str = "zeros",
+    state: Given | None = None,
+    rank: int = 2,
 ) -> Node:
-    """`kernels.depthwise`."""
-    stride, padding, dilation = concrete((stride, padding, dilation))
-    return make(
-        "depthwise",
-        *map(array, (x, w) if bias is None else (x, w, bias)),
-        stride=pair("stride", stride, 1),
-        padding=padding if isinstance(padding, str) else pair("padding", padding, 0),
-        dilation=pair("dilation", dilation, 1),
-        layout=layout,
-        activation=activation,
-    )
+    """`kernels.depthwise`, or its like for another `rank`."""
+    if state is not None:
+        raise untraceable("kernels.depthwise1d with state=", "call it outside the fused function")
+    given = *concrete((stride, padding, dilation)), layout, activation, padding_mode
+    options = checked(given, [rank])._asdict()
+    if padding_mode == "zeros":  # So that the released version can read the plan.
+        del options["padding_mode"]
+    return make("depthwise", *map(array, (x, w) if bias is None else (x, w, bias)), **options)
+
+
+def depthwise_backward(**arguments: Any) -> Node:
+    raise untraceable("kernels.depthwise_backward", "call it outside the fused function")
 
 
 FUNCTIONS: dict[Any, Callable[..., Node]] = {
@@ -256,4 +261,7 @@ LIBRARY: dict[str, Callable[..., Node]] = {
     "rms_norm": rms_norm,
     "matmul": matmul,
     "depthwise": depthwise,
+    "depthwise1d": partial(depthwise, rank=1),
+    "depthwise3d": partial(depthwise, rank=3),
+    "depthwise_backward": depthwise_backward,
 }
