@@ -341,7 +341,8 @@ def _linear(input: Given, weight: Given, bias: Given | None = None) -> Node:
     return _library.matmul(input, _t(array(weight)), bias=bias)
 
 
-def _conv2d(
+def _convolution(
+    layout: str,
     input: Given,
     weight: Given,
     bias: Given | None = None,
@@ -351,12 +352,14 @@ def _conv2d(
     groups: int = 1,
 ) -> Node:
     x = array(input)
-    if x.ndim != 4 or groups != x.shape[1]:
+    if x.ndim != len(layout) or groups != x.shape[1]:
         raise untraceable(
-            "conv2d, except on a batch with a group for each channel",
+            f"conv{len(layout) - 2}d, except on a batch with a group for each channel",
             "call it outside the fused function",
         )
-    return _library.depthwise(x, weight, stride, padding, dilation, bias)
+    return _library.depthwise(
+        x, weight, stride, padding, dilation, bias, layout=layout, rank=x.ndim - 2
+    )
 
 
 def _listed(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -498,7 +501,7 @@ FUNCTIONS: dict[str, Builder] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), lambda input, other: _library.product(input, other)),
     "outer": lambda input, vec2: _library.outer(input, vec2),
     "linear": _linear,
-    "conv2d": _conv2d,
+    **{f"conv{len(each) - 2}d": partial(_convolution, each) for each in ("NCL", "NCHW", "NCDHW")},
     "t": _t,
     "transpose": _transpose,
     "permute": _permute,

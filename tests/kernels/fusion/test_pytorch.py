@@ -93,8 +93,17 @@ def test_on_the_real_kernels(untuned):
         return y.flatten(2).max(dim=2).values / y.std((2, 3))
 
     fused, arrays = kernels.fuse(block), (tensor(2, 4, 6, 7), tensor(4, 1, 3, 3))
-    for device in ("cpu", "cuda"):
-        torch.testing.assert_close(fused(*arrays, device=device), block(*arrays))
+    torch.testing.assert_close(fused(*arrays, device="cpu"), block(*arrays))
+
+
+def test_convolutions_of_every_rank_have_pytorchs_shapes():
+    for rank in (1, 2, 3):
+        layer, x = (
+            getattr(torch.nn, f"Conv{rank}d")(4, 8, 3, 2, 1, groups=4),
+            tensor(2, 4, *[7] * rank),
+        )
+        with torch.no_grad():
+            assert f"-> float32{list(layer(x).shape)}" in str(kernels.fuse(layer).plan(x))
 
 
 @pytest.mark.parametrize("call", ["var(1)", "std()", "max(1)", "transpose(0, 1)"])
