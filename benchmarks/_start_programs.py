@@ -24,7 +24,9 @@ def mobilenet_inputs(tiny: bool) -> tuple[Any, Any]:
     from benchmarks import _mobilenet
 
     random, size = np.random.default_rng(0), 8 if tiny else 224
-    model = _mobilenet.seeded(random, 1 if tiny else None)
+    model = _mobilenet.seeded(random)
+    if tiny:  # One block, of 16 channels.
+        model = model._replace(blocks=model.blocks[:1], head=(model.head[0][:16], model.head[1]))
     return model, random.standard_normal((1, size, size, 3), np.float32)
 
 

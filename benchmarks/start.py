@@ -90,9 +90,8 @@ class Starter:
 
     def cold(self, version: str, cores: int | None) -> Figures:
         """A start with an empty cache."""
-        imports = "import kernels; kernels.fuse, kernels.depthwise, kernels.matmul, kernels.sum"
-        imports += "; import numba; numba.njit(lambda: 0)()"
-        self.python(version, self.cache(version), "-c", imports)  # It writes their bytecode.
+        small = "import kernels, numpy; kernels.fuse(lambda x: x.sum(0))(numpy.ones((2, 2)))"
+        self.python(version, self.cache(version), "-c", small)  # It writes the modules' bytecode.
         shutil.rmtree(self.cache(version), ignore_errors=True)
         return self.start(version, self.cache(version), cores=cores)
 
