@@ -36,7 +36,7 @@ from .._plans import LaunchPlan, Memory
 from .._processes import worker
 from .._processes.outlines import Fill, make, on_gpu, outline, tamed
 from .._replayable import invocation, outermost
-from .._settings import override
+from .._settings import current_settings, override
 from .._source.naming import plain
 from .._spec import KernelSpec
 from .._store.records import Record, Result
@@ -107,20 +107,22 @@ class Replay:
     """A call whose arrays are outlines.
 
     It is that of a replayable `function`, or else of a kernel itself: then `function` takes
-    nothing and gives the kernel's spec and checksum, and there is a `geometry`.
+    nothing and gives the kernel's spec and checksum, and there is a `geometry`. `on_cpu` is
+    whether the program's settings kept the function off the GPU.
     """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     geometry: Geometry | None = None
+    on_cpu: bool = False
     id: str = dataclasses.field(default_factory=secrets.token_hex)
 
     @classmethod
     def of_function(cls, frame: FrameType) -> Replay:
         function, args, kwargs = invocation(frame)
         kwargs = {name: value for name, value in kwargs.items() if name != "stream"}
-        return cls(function, *outline((args, kwargs)))
+        return cls(function, *outline((args, kwargs)), on_cpu=current_settings().device == "cpu")
 
     @classmethod
     def of_kernel(
@@ -248,8 +250,9 @@ class StepRequest:
     checksum: str | None = None
 
     def __call__(self) -> Any:
+        device = "cpu" if self.device == "auto" and self.job.replay.on_cpu else self.device
         # Kernels that the job's own kernel calls must not start races outside the budget.
-        settings: dict[str, Any] = {"mode": "cached", "device": self.device, "_recorder": None}
+        settings: dict[str, Any] = {"mode": "cached", "device": device, "_recorder": None}
         if os.path.isdir(self.cache_dir):
             settings["cache_dir"] = self.cache_dir
         job, place = self.job, (self.job.replay.id, self.job.gpu)

@@ -3,8 +3,8 @@
 Among a call's arguments, numbers, strings, booleans and null stand for themselves, and a list for a
 tuple. Anything else is an object with one field, whose name says what it is.
 
-Version 2 added the ordinals of GPUs, objects without their arrays, and `same_call_as`, by which the
-tasks of one call share it.
+Version 2 added the ordinals of GPUs, `on_cpu`, objects without their arrays, and `same_call_as`, by
+which the tasks of one call share it.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ FORMAT, VERSION = "nbtune workload", 2
 _TASK = {"kernel": str, "key": dict, "types": dict, "calls": int, "device": str, "checksum": str}
 _PLACE = {"position": int, "gpu": int, "same_call_as": int, "problem": str}
 _CALL = {"function": str, "file": str, "args": list, "kwargs": dict, "launch": dict}
+_CALL |= {"on_cpu": bool}
 _ARRAY = {"shape": list, "strides": list, "dtype": str, "on_gpu": bool, "library": str}
 _ARRAY |= {"readonly": bool, "buffer": int, "offset": int, "fill": str}
 _MOST_NUMBERS = 32  # A longer sequence is no shape.
@@ -129,7 +130,7 @@ def _call(replay: Replay, origin: ImportPath | None, folder: Path) -> dict[str, 
     call["args"] = list(map(encode, replay.args, names))
     call["kwargs"] = {name: encode(value, name) for name, value in replay.kwargs.items()}
     call["launch"] = {n: encode(part, f"the {n}") for n, part in launch.items() if part is not None}
-    return call
+    return call | ({"on_cpu": True} if replay.on_cpu else {})
 
 
 def read(path: Path) -> list[RecordedTask]:
@@ -190,7 +191,7 @@ def _replay(
     origin = ImportPath(name, str(source) if "file" in call else None)
     if isinstance(function, Tuned):
         return Replay(function._describe, args, kwargs, Geometry(**launch)), origin
-    return Replay(function, args, kwargs), origin
+    return Replay(function, args, kwargs, on_cpu=call.get("on_cpu", False)), origin
 
 
 def _script(path: Path) -> types.ModuleType:

@@ -449,3 +449,23 @@ def test_a_dask_cluster_files_results_by_device_and_outlives_a_worker(tmp_path):
     assert tasks == "[('Stand-in A100 (sm_80)', 16), ('Stand-in Tesla T4 (sm_75)', 16)]"
     fewer, more, lost = map(int, counts.split())
     assert more == 16 and fewer == 16 - lost and lost <= 2
+
+
+@nbtune.autotune(nbtune.space(COST=[2, 1]), key=["where"], do_bench=lambda call: 1.0, check=False)
+def _placed(where, COST):
+    pass
+
+
+@nbtune.replayable
+def follows_the_setting():
+    _placed(nbtune.current_settings().device)
+
+
+@pytest.mark.sweep
+def test_a_call_that_was_kept_on_the_cpu_is_tuned_there(tmp_path):
+    with nbtune.settings(device="cpu"), nbtune.record() as workload:
+        follows_the_setting()
+    workload.save(tmp_path / "workload.json")
+    assert nbtune.tune(tmp_path / "workload.json").trials == 2
+    with nbtune.settings(device="cpu", mode="strict"):
+        follows_the_setting()
