@@ -219,12 +219,15 @@ class TuningState:
         module = (self.spec.module or "").removeprefix("nbtune.")  # Stored as `kernels...`.
         module = "__main__" if module in (SCRIPT, "__mp_main__") else module
         options = self._failure_options
-        known = {
-            "source": self.source,
-            "tools": self.tools,
-            "caller": record.caller or self._caller,
-        }
-        return dataclasses.replace(record, results=results, module=module, options=options, **known)
+        return dataclasses.replace(
+            record,
+            results=results,
+            module=module,
+            options=options,
+            source=self.source,
+            tools=self.tools,
+            caller=record.caller or self._caller,
+        )
 
     def ranking(self, record: Record | None) -> list[Entry]:
         """The entries that `record` has a time for, the fastest first."""

@@ -146,7 +146,8 @@ def why_not_bundled(state: TuningState, entry: Entry) -> str | None:
     uses = [use for use in found.uses if use.digest and use.owner.address in addresses]
     if compiled.digest is None:  # A launcher, of which only the tools of its kernels can be told.
         misfits = [changes(u.toolchain, toolchain_here(GPU in u.toolchain), "built") for u in uses]
-        return "; ".join(min(misfits, key=len)) or None if misfits else None
+        least = min(misfits or [[]], key=len)
+        return "; ".join(least) or None
     namesakes = uses or [use for use in found.uses if use.digest and use.kernel == name]
     if not namesakes:
         return f"it has no code for {name}"
