@@ -30,7 +30,7 @@ class BlockChoice:
         self._at = at = call.geometry
         self.warning, self._free = "", set(candidates)
         has_grid = at.tasks is not None or not (at.grid is None or callable(at.grid))
-        if has_grid and any(candidate.tunes_grid for candidate in candidates):
+        if has_grid and any(candidate.names.has_grid for candidate in candidates):
             self.warning = (
                 f"Every config of {name} runs with the caller's grid instead of its own. "
                 f"To use theirs, launch it as {name}(...)."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import numbers
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,19 +25,17 @@ from ._call import (
     ordered_launch,
     streams_of,
 )
-from ._config import LAUNCH_OPTIONS, Config, Space, constant_key, frozen, is_constexpr
-from ._errors import Illegal, Refused, warn
-from ._options import Function, Options, advice
+from ._config import Config, Space, constant_key, frozen, is_constexpr
+from ._errors import Illegal, Refused
+from ._names import KERNEL_OPTIONS, TunedNames
+from ._options import Function, Options
 from ._pickling import by_name
 from ._premises import FOLDED, Folding, Premises
 from ._source.naming import find_stored, stored_form
-from ._source.replacing import UNBOUND, Variable, mentions, variables
 from ._store.records import Result
 
-_OF_KERNELS = (*LAUNCH_OPTIONS, "grid")
 _DEFAULT_STREAMS = streams_of(None, {})
 _P = inspect.Parameter
-STARRED = (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
 
 
 class Candidate:
@@ -58,34 +55,35 @@ class Candidate:
             )
         self.target, self.options, self.name = target_for(function), options, name
         self.title = name_of(function)
-        is_bare = bool(options.is_bare) and not options.configs
-        self.chooses_block = is_bare and self.target.is_kernel and not options.block
-        self.chooses_block &= not self.target.is_simulated and "block" not in (
-            options.heuristics or ()
-        )
-        self._has_forms = options.fold is not None or bool(options.is_bare)
-        self._folds = self._has_forms and options.fold != () and self.target.can_fold
-        self.configs = self._chosen_configs()
         self.conditions = (*conditions, *filter(None, [options.when]))
         self.heuristics = options.heuristics or {}
         whole = self.target.signature()
         self._parameters = whole.parameters
-        self._open = any(p.kind == _P.VAR_KEYWORD for p in whole.parameters.values())
-        self._open &= not _is_numbas(function)  # Its keywords would reach no code of the user's.
-        self.tuned_names = self._checked_names()
-        if is_bare or (options.is_bare and "block" in self._parameters):  # It stays the caller's.
-            self.tuned_names -= {"block"} - self.heuristics.keys()
+        has_block = options.configs or options.block or "block" in self.heuristics
+        is_on_gpu = self.target.is_kernel and not self.target.is_simulated
+        self.chooses_block = bool(options.is_bare and is_on_gpu and not has_block)
+        self.has_forms = options.fold is not None or bool(options.is_bare)
+        folds = self.has_forms and options.fold != () and self.target.can_fold
+        self.configs = block_configs() if self.chooses_block else options.configs or (Config(),)
+        if self.has_forms:
+            self.configs = with_forms(self.configs, [False, True] if folds else [False])
+        ours = [FOLDED] * self.has_forms
+        ours += ["block"] * bool(options.is_bare and "block" in self._parameters)
+        is_open = any(p.kind == _P.VAR_KEYWORD for p in whole.parameters.values())
+        is_open &= not _is_numbas(function)  # Its keywords would reach no code of the user's.
+        self.names = TunedNames(
+            self.title, self.target, self.configs, options, self.conditions, ours, is_open
+        )
+        self.tuned_names = self.names.all
         passed = [p for p in whole.parameters.values() if p.name not in self.tuned_names]
         self.signature = whole.replace(parameters=passed)
         self.constexprs = tuple(p.name for p in passed if is_constexpr(p.annotation))
         self.takes_stream = not self.target.is_compiled and "stream" in self.signature.parameters
         self.takes_block = "block" in self.signature.parameters  # As an argument of the caller's.
         self.caller: inspect.Signature | None = None  # A set's signature, where it differs.
-        self.tuned_parameters = self.tuned_names & self._parameters.keys()
-        self.tunes_grid = "grid" in self.tuned_names and "grid" not in self._parameters
         self.pointers = self.target.pointers()
         self.folding: Folding | None = None
-        if self._folds:
+        if folds:
             left_out = {*self.constexprs, *self.pointers}
             names = [p.name for p in passed if p.name not in left_out]
             self.folding = Folding(options.fold, names, self.target.needs_gpu, bool(self.pointers))
@@ -94,13 +92,6 @@ class Candidate:
     def __reduce__(self) -> tuple[Any, ...]:
         options = dataclasses.replace(self.options, when=None)  # It is among the conditions.
         return Candidate, (by_name(self.target.function), options, self.name, self.conditions)
-
-    def _chosen_configs(self) -> Sequence[Config]:
-        options = self.options
-        configs = block_configs() if self.chooses_block else options.configs or (Config(),)
-        if not self._has_forms:
-            return configs
-        return with_forms(configs, [False, True] if self._folds else [False])
 
     def unfolded(self) -> Candidate:
         """This candidate without its folded forms. The two share their code."""
@@ -115,7 +106,7 @@ class Candidate:
             values.pop("block", None)
         if lacking := [name for name, value in values.items() if value is _P.empty]:
             raise ValueError(f"{config!r} lacks {lacking[0]!r}, which {self.title} needs")
-        if self._has_forms:
+        if self.has_forms:
             values.setdefault(FOLDED, bool(self.options.fold))
         return self._twin(configs=(Config(values),))
 
@@ -124,104 +115,6 @@ class Candidate:
         twin = Candidate(self.target.function, options, self.name, self.conditions)
         twin.target = self.target
         return twin
-
-    def _checked_names(self) -> frozenset[str]:
-        """The names that configs and heuristics give values."""
-        is_space = isinstance(self.configs, Space)
-        groups: Any = [self.configs.axes] if isinstance(self.configs, Space) else self.configs
-        names = dict.fromkeys(name for group in groups for name in group)
-        if self._has_forms:
-            del names[FOLDED]
-        valid = [name for name, p in self._parameters.items() if p.kind not in STARRED]
-        self._others: list[str] = []  # Those that are neither parameters nor launch options.
-        for name in (*names, *self.heuristics):
-            source = "heuristics" if name in self.heuristics else "a config"
-            if name in self.heuristics and name in names:
-                raise ValueError(f"{name!r} is set by both a config and heuristics; keep one")
-            if name in valid or self._open or (name in _OF_KERNELS and self.target.is_kernel):
-                continue
-            if name in LAUNCH_OPTIONS:
-                raise ValueError(
-                    f"{source} has {name!r}, a launch option, but {self.title} is not a @cuda.jit "
-                    f"kernel. Put @cuda.jit below @autotune, or give it a parameter {name!r}"
-                )
-            self._others.append(name)
-        if self._others:
-            self._check_others(self._outer_variables(), may_wait=True)
-        if "grid" in names and "grid" not in valid and self.target.is_kernel:
-            grids = groups[0]["grid"] if is_space else [c.get("grid", 1) for c in groups]
-            for grid in grids:
-                dim3("a config's grid", grid)
-        required = [n for n in names if n in valid and self._parameters[n].default is _P.empty]
-        for config in () if is_space or self.chooses_block else self.configs:
-            for name in required:
-                if name not in config:
-                    raise ValueError(
-                        f"{config!r} lacks {name!r}, which other configs of {self.title} have; "
-                        f"add it, or give the parameter a default"
-                    )
-        return frozenset((*names, *self.heuristics))
-
-    def _outer_variables(self) -> list[Variable]:
-        """The globals and captured variables of the function, and of all that it may call."""
-        if not self.target.is_compiled:
-            return []
-        configs = self.configs
-        groups = (
-            configs.axes.values() if isinstance(configs, Space) else map(Config.values, configs)
-        )
-        return variables([self.target.function, *(v for g in groups for v in g if callable(v))])
-
-    def _check_others(self, outer: list[Variable], may_wait: bool = False) -> None:
-        """Refuse a name that nothing reads, unless a helper that is still undefined may do so."""
-        options, read = self.options, {variable.name for variable in outer}
-        if not (unread := [name for name in self._others if name not in read]):
-            return
-        if may_wait and any(variable.value is UNBOUND for variable in outer):
-            return
-        readers = [options.grid, options.block, options.sharedmem, *self.conditions]
-        mentioned = mentions(filter(callable, [*readers, *self.heuristics.values()]))
-        for name in (name for name in unread if name not in mentioned):
-            valid = [name for name, p in self._parameters.items() if p.kind not in STARRED]
-            valid += sorted({each.name for each in outer if isinstance(each.value, int | float)})
-            source = "heuristics" if name in self.heuristics else "a config"
-            problem = f"{source} has {name!r}, which is not a parameter of {self.title}"
-            code = getattr(self.target.python, "__code__", None)
-            if code and name in code.co_varnames + code.co_cellvars:
-                problem += f" but a local variable; move `{name} = ...` out of the function"
-            elif code and not self.target.is_compiled and name in code.co_names:
-                problem += f". It reads {name} as a global; add {name} to its parameters"
-            else:
-                problem += advice(name, valid + list(_OF_KERNELS) * self.target.is_kernel)
-            raise ValueError(
-                f"{problem}. A config may also name a global that jitted code reads, or a value "
-                f"for the decorator's grid=, when= or heuristics"
-            )
-
-    @functools.cached_property
-    def _replaced(self) -> dict[str, Any]:
-        """The outer variables that configs replace, with their own values."""
-        outer = self._outer_variables() if self._others else []
-        self._check_others(outer)
-        return {each.name: each.value for each in outer[::-1] if each.name in self._others}
-
-    @functools.cached_property
-    def _hidden(self) -> list[Variable]:
-        """The outer variables that helpers read, and that go by the name of a tuned parameter."""
-        names = self.tuned_parameters
-        return [each for each in self._outer_variables() if each.name in names] if names else []
-
-    def _warn_of_hidden(self, constants: Mapping[str, Any]) -> None:
-        for name, value, reader in self._hidden:
-            is_plain = isinstance(value, numbers.Number | str | tuple | type)
-            if is_plain and name in constants and frozen(value, name) != constants[name]:
-                self._hidden = [each for each in self._hidden if each.name != name]
-                warn(
-                    f"{self.title} has {name} as a parameter, which a config sets to "
-                    f"{constants[name]!r}, but {reader.__name__} still reads the {name} outside "
-                    f"it, which is {value!r}. Remove the parameter: the config then replaces both."
-                )
-                return
 
     def entries(self) -> Iterator[Entry]:
         if isinstance(self.configs, Space):
@@ -285,12 +178,6 @@ class Candidate:
         """What `meta` holds where `config` is silent."""
         left_out = self.tuned_names - config.keys() - self.heuristics.keys()
         values = {n: self._parameters[n].default for n in left_out if n in self._parameters}
-        for name in left_out.intersection(self._others):
-            if (
-                isinstance(own := self._replaced.get(name, UNBOUND), Hashable)
-                and own is not UNBOUND
-            ):
-                values[name] = own
         block = self.options.block
         if (
             self.target.is_kernel
@@ -308,9 +195,8 @@ class Candidate:
 
     def build(self, meta: Meta, call: Call, premises: Premises | None = None) -> Compiled:
         """The compiled code for the values in `meta`. Like Numba, it compiles each kind once."""
-        names = [n for n in (*sorted(self.tuned_names), *self.constexprs) if n in meta]
-        names = [n for n in names if n in self._replaced or n in self._parameters or self._open]
-        constants = {name: frozen(meta[name], name) for name in names}
+        names = (*sorted(self.names.compiled_in), *self.constexprs)
+        constants = {name: frozen(meta[name], name) for name in names if name in meta}
         operands = meta | call.converted
         if premises:
             operands[PREMISES] = premises
@@ -320,7 +206,7 @@ class Candidate:
         kinds = tuple(adopt(name, operands[name], {})[0] for name in passed)
         key = constant_key(tuple(constants.items())), kinds, self.target.machine(operands)
         if (key, premises) not in self._builds:
-            self._warn_of_hidden(constants)
+            self.names.warn_of_hidden(constants)
             self._builds.setdefault((key, premises), self.target.compile(constants, operands))
         return self._builds[key, premises]
 
@@ -342,10 +228,10 @@ class Entry:
         self.candidate, self.config = candidate, config
         self.values = candidate.defaults(config) | dict(config)
         # The launch options that are in `meta`, and so come before the decorator's.
-        self._chosen = {*_OF_KERNELS} & {*self.values, *candidate.heuristics}
-        if not candidate.tunes_grid:
+        self._chosen = {*KERNEL_OPTIONS} & {*self.values, *candidate.heuristics}
+        if not candidate.names.has_grid:
             self._chosen.discard("grid")
-        form = self.values.pop(FOLDED, None) if candidate._has_forms else None
+        form = self.values.pop(FOLDED, None) if candidate.has_forms else None
         self.folding = candidate.folding if form else None
         # For one of the blocks that nbtune chose: the `forall` that it is for, and the block.
         self.rank = rank_of(config) if candidate.chooses_block else None

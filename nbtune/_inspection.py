@@ -60,7 +60,7 @@ class Inspectable:
     @property
     def _numba_type_(self) -> Any:
         """Compiled code that calls the kernel gets the function as it was written."""
-        if len(self._candidates) != 1 or (own := self._candidates[0]).tuned_parameters:
+        if len(self._candidates) != 1 or (own := self._candidates[0]).names.parameters:
             raise AttributeError("compiled code cannot fill in the parameters that configs choose")
         return _numba.type_of_dispatcher(own.target.function)
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from ._backends.pointers import as_array
 from ._call import NOWHERE, Call, Geometry
-from ._candidates import STARRED, Candidate, Entry
+from ._candidates import Candidate, Entry
 from ._config import Config
+from ._names import STARRED
 from ._options import Options, advice
 from ._premises import Premises
 from ._source.checksum import checksum
@@ -149,7 +150,7 @@ def check_names(options: Options, model: Candidate, name: str) -> None:
     """Refuse options that name an argument which the caller does not pass."""
     valid = list(model.signature.parameters)
     for option, argument in options.argument_names():
-        if argument in model.tuned_names and argument not in valid:
+        if argument in model.tuned_names:
             raise ValueError(
                 f"{option} has {argument!r}, which the configs of {name} choose; "
                 f"it takes arguments that the caller passes: {', '.join(valid)}"

@@ -273,14 +273,10 @@ class Tuned(Inspectable):
         spec, config = self._ready_spec(), Config(config)
         key = constant_key(tuple(sorted(config.items())))
         if key not in self._pinned:
-            self._pinned[key] = _Pinned(self.__name__, self._options, spec.pinned(config))
-            vars(self._pinned[key]).update(
-                {
-                    name: vars(self)[name]
-                    for name in ("__doc__", "__wrapped__")
-                    if name in vars(self)
-                }
-            )
+            pinned = _Pinned(self.__name__, self._options, spec.pinned(config))
+            for name in vars(self).keys() & {"__doc__", "__wrapped__"}:
+                setattr(pinned, name, vars(self)[name])
+            self._pinned[key] = pinned
         return self._pinned[key]
 
     def specialize(self, /, *args: Any) -> Specialization:
@@ -289,7 +285,8 @@ class Tuned(Inspectable):
         with self._on_device(call):
             state = self._tuning_state(call)
             plan = stored_plan(state) if self._races else None
-            entry = ((plan and plan.prepare(call)) or (first_valid(state)[-1],))[0]
+            prepared = plan.prepare(call) if plan else None
+            entry = prepared[0] if prepared else first_valid(state)[-1]
             return Specialization(self, entry.candidate, entry.build(call))
 
     def shortcut(self) -> Callable[..., Any]:
@@ -399,7 +396,7 @@ class Placed:
         call = spec.call_of(
             args, kwargs, tuned._memory.geometry if self._at is NOWHERE else self._at
         )
-        has_grid = any(c.options.grid or c.tunes_grid for c in spec.candidates)
+        has_grid = any(c.options.grid or c.names.has_grid for c in spec.candidates)
         if spec.is_kernel and not has_grid and call.geometry.grid is call.geometry.tasks is None:
             call.geometry = call.geometry._replace(tasks=1)  # No key holds the grid.
         return call

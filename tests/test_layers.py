@@ -21,7 +21,7 @@ TUNER = [
     "_workloads",
     "_decorators _tuned _dispatch _fallback _inspection _lookup _online _explanation",
     "_race _search _advice",
-    "_tuning_state _plans _spec _automatic _blocks _candidates _options _processes _tables",
+    "_tuning_state _plans _spec _automatic _blocks _candidates _names _options _processes _tables",
     "_store _backends",
     "_source",
     "_arrays _call _config _settings _errors _gpu _driver _dynamo _numba _numba_cuda"

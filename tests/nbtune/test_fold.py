@@ -116,6 +116,14 @@ def test_arrays_that_overlap_on_a_gpu_are_not_taken_to_be_apart():
         assert "noalias" in next(iter(kernel.inspect_llvm().values())).partition("define")[2]
 
 
+@pytest.mark.sweep
+def test_other_libraries_arrays_are_folded_by_their_own_sizes(framework):
+    kernel, x = autotune(cuda.jit(weighted_kernel)).with_config(FOLDED), ramp(50) % 5
+    for w in 2 * [ramp(3), ramp(4)]:
+        kernel.forall(40)(*map(framework.array, (x, w)), out := np.zeros(40, "f4"))
+        np.testing.assert_array_equal(out, np.correlate(x, w)[:40])
+
+
 def test_threads_that_meet_at_a_barrier_see_each_others_stores():
     def exchange(a, out):
         t = cuda.threadIdx.x
@@ -358,6 +366,7 @@ def test_folding_needs_compiled_code_and_a_typo_is_numbas_error():
     assert not isinstance(caught.value, TuningError)
 
 
+NO_COMPILING = "import nbtune._numba_cuda; nbtune._numba_cuda.compile_kernel = None"
 PROGRAM = """
     import sys
     import numpy as np
@@ -397,3 +406,14 @@ def test_workers_tune_what_a_later_process_finds_and_other_sizes_get_their_own_c
     run(PROGRAM, "workload", 3, 4, folder=tmp_path, cwd=tmp_path)
     assert run(PROGRAM, "strict", 4, 3, folder=tmp_path)[0] == "True\n"
     assert run(PROGRAM, "cached", 3, 5, 6, folder=tmp_path)[0] == "True\n"
+
+
+@pytest.mark.sweep
+@pytest.mark.standin
+def test_a_bundle_holds_all_the_code_of_a_folded_winner(tmp_path):
+    run(PROGRAM, "tune", 3, folder=tmp_path)
+    run("from nbtune._cli import main; main()", "bundle", bundle := tmp_path / "bundle")
+    env = standin.environment() | {"NBTUNE_BUNDLE": str(bundle)}
+    env["NBTUNE_CACHE_DIR"] = str(tmp_path / "empty")
+    watched = PROGRAM.replace("import nbtune", NO_COMPILING)
+    assert run(watched, "strict", 3, folder=tmp_path, env=env)[0] == "True\n"

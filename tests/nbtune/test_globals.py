@@ -5,6 +5,7 @@ import operator
 import sys
 import textwrap
 import types
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -222,6 +223,33 @@ def test_stored_code_follows_the_value_the_other_globals_and_the_helpers_signatu
         (3, 1, "i8(u1)"): "4 True",
     }
     assert [run(SCRIPT, *arguments)[0].strip() for arguments in steps] == [*steps.values()]
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not find_spec("numba_cuda_mlir"), reason="needs numba-cuda-mlir")
+def test_globals_are_replaced_under_numba_cuda_mlir():
+    source = """
+        import numpy as np
+        from numba_cuda_mlir import cuda
+        from nbtune import autotune, space
+        N = 1
+
+        @cuda.jit(device=True)
+        def helper():
+            return N
+
+        @cuda.jit
+        def fill(out):
+            if cuda.grid(1) < out.size:
+                out[cuda.grid(1)] = N + helper()
+
+        out = np.zeros(2)
+        autotune(space(N=[4], block=[2]))(fill)[1](out)
+        assert out.tolist() == [8, 8]
+        autotune(fill).forall(2)(out)
+        assert out.tolist() == [2, 2]
+    """
+    run(source)
 
 
 @pytest.mark.sweep
