@@ -72,7 +72,7 @@ class ComplexProduct(Bound):
         if not out.size:
             return
         if b.ndim == 1:
-            out, b, bias = (x if x is None else _column(x) for x in (out, b, bias))
+            out, b, bias = _column(out), _column(b), None if bias is None else _column(bias)
         reads = [_interleaved(a), self._blocks(a, b, stream)]
         if (bias := self._number if bias is None else bias) is not None:
             shape = (*bias.shape[:-1], out.shape[-1])

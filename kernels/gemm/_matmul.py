@@ -68,7 +68,7 @@ def bind(layouts: Layouts, options: tuple[Any, ...]) -> Bound:
         raise TypeError("b must be an array, not None")
     if bias is not None:
         _check_bias(a.shape, b.shape, bias.shape)
-    kind = bias.dtype if bias else None if number is None else type(number)
+    kind: Any = bias.dtype if bias else None if number is None else type(number)
     if "c" in (a.dtype.kind, b.dtype.kind):
         if activation is not None:
             raise TypeError(f"activation {activation!r} needs real numbers, but a @ b is complex")

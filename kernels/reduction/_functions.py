@@ -41,7 +41,7 @@ def bind(name: str, layouts: Layouts, options: tuple[Any, ...]) -> Bound:
     recipe = RULES[name](x, *parameters, **dict(zip(_OPTIONS[name], options, strict=True)))
     program, dtype, scalars = recipe.program(x.dtype, *(each and each.dtype for each in parameters))
     out = layouts.output(recipe.rows.shape, dtype, recipe.rows.order)
-    reads = [*_parts(x), *(scalar.dtype for scalar in scalars), *filter(None, parameters)]
+    reads: list[Any] = [*_parts(x), *(each.dtype for each in scalars), *filter(None, parameters)]
     rows = bind_rows(_parts(out), reads, program, recipe.rows.axes)
 
     def arguments(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ def _log_softmax(x: np.ndarray, axis: Axes = -1) -> np.ndarray:
 
 
 def _logsumexp(x: np.ndarray, axis: Axes = None, keepdims: bool = False) -> np.ndarray:
-    return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+    return np.logaddexp.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
 
 
 def _normalised_axes(*parameters: np.ndarray | None) -> Axes:

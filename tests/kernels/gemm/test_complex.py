@@ -53,5 +53,6 @@ def test_vectors_batches_and_empty_arrays():
 def test_real_operands_views_and_biases():
     a, b = numbers((21, 13), layout="columns"), numbers((13, 17), layout="strided")
     check("cpu", a, b, numbers((21, 1), "c16"))
-    check("cpu", random((21, 13), "i1"), b, 2 - 1j)
+    for number in (2 - 1j, 2 + 1j):
+        check("cpu", random((21, 13), "i1"), b, number)
     check("cpu", a, random((13,), "f8"), random((21,)))
