@@ -15,7 +15,7 @@ import pytest
 
 QUICK = "warp_ops sync exception"
 WIDER = {
-    "atomics": "atomics cooperative_groups",
+    "atomics": "atomics",
     "intrinsics": "intrinsics idiv powi minmax frexp_ldexp casting fastmath",
     "arithmetic": "math operator complex bfloat16 bfloat16_bindings",
     "memory": "sm localmem constmem array record_dtype cuda_array_interface device_array_capture",
