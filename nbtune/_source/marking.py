@@ -43,7 +43,7 @@ def marked(
 
     known = {name: value for name, value in values.items() if value is not None}
     writes = collections.Counter(op.value for op in ops if op.name in WRITES)
-    if not code.co_cellvars:  # An inner function could assign to any of those.
+    if not code.co_cellvars and "len" not in scope:  # An inner function may assign to a cell.
         lasting = {name: value for name, value in known.items() if not writes[name]}
         lasting |= {name: size for name, size in _sizes(ops, lasting) if writes[name] == 1}
         for place, read in reversed(list(_parallel_loops(ops))):
@@ -80,8 +80,8 @@ def _sizes(ops: list[Op], known: Mapping[str, Value]) -> Iterator[tuple[str, int
             continue
         if op.name == "LOAD_FAST" and op.value in shapes:
             stack.append([*shapes[op.value]])  # A list stands for an array, a tuple for its shape.
-        elif op.name == "LOAD_CONST" and type(op.value) is int:
-            stack.append(op.value)
+        elif op.name == "LOAD_CONST":
+            stack.append(op.value if type(op.value) is int else None)
         elif op.name == "LOAD_GLOBAL" and op.value == "len":
             stack.append(len)
         elif op.name == "LOAD_ATTR" and isinstance(top, list) and op.value in ("shape", "size"):
