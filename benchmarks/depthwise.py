@@ -18,13 +18,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks import _depthwise_peers as peers
+from benchmarks import _depthwise_sizes as sizes
+from benchmarks import _depthwise_training as training
 from benchmarks._depthwise_layers import CATALOGUE, SUITES, Layer, Tiling, name_of, tilings
 from benchmarks._harness import Report, Timing, Wrong, device_of, interleave, on_host, parser, place
 from nbtune import kernels
 
 __all__ = ["CATALOGUE", "Layer", "main"]
 
-PARTS = (*SUITES, "start", "code")
+PARTS = (*SUITES, *training.SUITES, "sizes", "start", "code")
 DEFAULT_PARTS = ("catalogue", "start", "code")
 LAYOUTS = ("NHWC", "NCHW")
 TINY = Layer(8, 8, 3, batch=1)
@@ -279,6 +281,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, layers in SUITES.items():
         if name in parts:
             _suite(report, name, [TINY] if options.tiny else layers)
+    for name in training.SUITES:
+        if name in parts:
+            training.add_to(report, name, [options.layout] if options.layout else LAYOUTS)
+    if "sizes" in parts:
+        sizes.add_to(report, [options.layout] if options.layout else LAYOUTS)
     if "start" in parts:
         with report.attempt("start"):
             _start(report)

@@ -25,6 +25,7 @@ from ._cuda_common import (
     advance,
     as_indices,
     as_wide_as,
+    inside,
     load_span,
     locate,
     repeat,
@@ -34,10 +35,9 @@ from ._cuda_common import (
 from ._cuda_registers import LONGEST_STEP, MOST_UNROLLED, WARP
 from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis, Meta
 
-MOST_REGISTERS = (
-    176  # for the sums, a tile of dy and the inputs in use, which leaves some for addresses
-)
+MOST_REGISTERS = 200  # for the sums, a tile of dy and a row of inputs
 MOST_LOADED = 10  # values for each element of dy, for which narrower vectors are worth it
+LONG = 48  # a side that every tile divides
 FEWEST_WARPS, MOST_WARPS = 1024, 4096
 FEWEST_TILES = 8  # for each thread, once there are enough warps: else writing the sums would show
 
@@ -119,7 +119,7 @@ class ProductTile:
 
     @property
     def words(self) -> int:
-        inputs = 2 * self.channels if self.spec.channels_last else self.width
+        inputs = self.width * (self.spec.source_vector if self.spec.channels_last else 1)
         held = (self.down.size * self.across.size + 1 + self.rows * self.columns) * self.channels
         return (held + inputs) * self.spec.dtype.itemsize // 4
 
@@ -157,7 +157,11 @@ def _tiles(spec: ConvSpec, channels: int) -> Iterator[ProductTile]:
         # A group must start at a whole vector.
         widths = [
             spec.columns.size,
-            *(n for n in (64, 32, 16, 8, 1) if n < spec.columns.size and (last or n % vector == 0)),
+            *(
+                n
+                for n in (64, 32, 16, 8, 1)
+                if n < spec.columns.size and (last or n * spec.columns.dilation % vector == 0)
+            ),
         ]
         heights = dict.fromkeys(cdiv(spec.rows.size, n) for n in (1, 2, 3, 4, 8, 16, 64))
         runs = (
@@ -165,7 +169,7 @@ def _tiles(spec: ConvSpec, channels: int) -> Iterator[ProductTile]:
             if last
             else (narrowed.run * n for n in (1, 2, 4)[: 1 if spec.taps <= 9 * spec.rank**2 else 3])
         )
-        for rows, columns, height, width in product((1, 2, 4, 8), runs, heights, widths):
+        for rows, columns, height, width in product((1, 2, 3, 4, 8), runs, heights, widths):
             down, across = replace(spec.rows, size=height), replace(spec.columns, size=width)
             tile = ProductTile(narrowed, rows, columns, down, across, lanes)
             if tile.products == 1 or not (
@@ -176,8 +180,10 @@ def _tiles(spec: ConvSpec, channels: int) -> Iterator[ProductTile]:
 
 def tile_for(spec: ConvSpec, sizes: ConvSizes) -> ProductTile:
     """The same one for all long sides, so that sizes share code."""
-    sides = (min(1 << (side - 1).bit_length(), 32) for side in (sizes.out_height, sizes.out_width))
-    return _best_tile(spec, sizes.channels, *sides)
+    sides = (sizes.out_height, spec.rows), (sizes.out_width, spec.columns)
+    height, width = (min(1 << (n - 1).bit_length(), LONG * axis.spacing) for n, axis in sides)
+    width = LONG if spec.rank == spec.columns.spacing == 1 else width
+    return _best_tile(spec, sizes.channels, height, width)
 
 
 @lru_cache(maxsize=256)
@@ -190,7 +196,10 @@ def _best_tile(spec: ConvSpec, channels: int, height: int, width: int) -> Produc
         work *= (1 + tile.words / MOST_REGISTERS) / tile.channels
         return (0, -vector, work) if tile.loaded <= MOST_LOADED else (1, work)
 
-    return min(_tiles(spec, channels), key=cost)
+    tiles = _tiles(spec, channels)
+    return min(
+        (t for t in tiles if t.row_spacing <= height and t.column_spacing <= width), key=cost
+    )
 
 
 def _blocks(meta: Meta) -> int:
@@ -247,25 +256,26 @@ def tile_products(
     def add_row(r: Index, totals: Pointer, grads: Pointer, source: Pointer, place: Any) -> None:
         (first_row, first_column), has_layer, size, x_step = place
         in_row = first_row + (r // DOWN.step * DOWN.pitch + r % DOWN.step * DOWN.dilation)
+        is_read = SPEC.plain or in_row + size.top < size.out_height * DOWN.stride + SPEC.rows.reach
         in_row, has_row = locate(in_row, size.height, 1, SPEC.border)
+        # With no branch between the rows, ptxas starts so many loads at once that it spills.
+        if not (is_read & has_row & has_layer):
+            return
         line = advance(source, in_row * x_step.rows)
+        values = registers(TILE.width * SOURCE if SPEC.channels_last else END + SOURCE, source)
         if SPEC.channels_last:
-            values = registers(TILE.width * SOURCE, source)
             for c in unroll(TILE.width):
                 across = c // ACROSS.step * ACROSS.pitch + c % ACROSS.step * ACROSS.dilation
                 at, present = locate(first_column + across, size.width, 1, SPEC.border)
-                found = load(
-                    advance(line, at * x_step.columns), SOURCE, present & has_row & has_layer
-                )
+                found = load(advance(line, at * x_step.columns), SOURCE, present)
                 store(values + c * SOURCE, found)
         else:
-            values = registers(END + SOURCE, source)
             columns = first_column, size.width, x_step.columns
             load_span(
                 values,
                 line,
                 columns,
-                has_row & has_layer,
+                True,
                 SPEC.phase,
                 END,
                 TILE.few,
@@ -276,17 +286,16 @@ def tile_products(
             )
         for i in unroll(ROWS):
             ky = r - i * DOWN.step
-            if (ky >= 0) & (ky < DOWN.size):
-                for n in unroll(COLUMNS * V):
-                    for kx in unroll(ACROSS.size):
+            if inside(ky, DOWN.size):
+                for tap in unroll(ACROSS.size * V):
+                    kx, v, total = tap // V, tap % V, totals[ky * ACROSS.size * V + tap]
+                    for j in unroll(COLUMNS):
                         if SPEC.channels_last:
-                            value = values[
-                                (n // V * ACROSS.step + kx) * SOURCE + n % V * SOURCE // V
-                            ]
+                            value = values[(j * ACROSS.step + kx) * SOURCE + v * SOURCE // V]
                         else:
-                            value = values[SPEC.phase + n * ACROSS.stride + kx * ACROSS.dilation]
-                        tap = (ky * ACROSS.size + kx) * V + n % V
-                        totals[tap] = fma(grads[i * COLUMNS * V + n], value, totals[tap])
+                            value = values[SPEC.phase + j * ACROSS.stride + kx * ACROSS.dilation]
+                        total = fma(grads[(i * COLUMNS + j) * V + v], value, total)
+                    totals[ky * ACROSS.size * V + tap] = total
 
     totals = registers((TAPS + 1) * V, x)
     down, across = (size.out_height + TALL - 1) // TALL, (size.out_width + WIDE - 1) // WIDE

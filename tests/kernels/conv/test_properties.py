@@ -37,7 +37,9 @@ def test_shapes_errors_and_the_reference_agree_with_pytorch():
         try:
             theirs = torch.conv2d(*arrays, case.stride, padding, case.dilation, shape[1])
         except RuntimeError:
-            with pytest.raises(ValueError, match=r"filter spans|needs stride 1"):
+            if padding == "same":  # PyTorch takes it only at stride 1.
+                continue
+            with pytest.raises(ValueError, match="filter spans"):
                 kernels.depthwise(**case.arguments("cpu"))
             continue
         if case.activation:

@@ -12,6 +12,7 @@ import pytest
 import kernels
 import nbtune
 from benchmarks._depthwise_layers import strategies
+from benchmarks._depthwise_sizes import races
 from tests.kernels.conv.cases import Case
 from tests.kernels.helpers import assert_close, both_devices
 
@@ -31,7 +32,8 @@ def test_a_race_agrees_and_is_remembered(device, layout, recwarn):
 @both_devices
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("size", [1, 3, 7, 31, 63])
-def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
+def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
     for shape, stride, dtype in [
         ((1, 1, 1, 1), 1, "f2"),
         ((1, 80, 200, 200), 1, "f4"),
@@ -43,6 +45,41 @@ def test_pruning_leaves_a_few_configs_and_never_none(device, layout, size):
         meta = case.bound(device).arguments
         kept = [config for each in strategies(device == "cuda") for config in each.contenders(meta)]
         assert 1 <= len(kept) <= 7, case
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_more_cores_race_more_cuda_tilings(layout, monkeypatch):
+    meta = Case((1, 16, 64, 64), (3, 3), layout=layout).bound("cuda").arguments
+    meta["sizes"], raced = meta["sizes"]._replace(batch=512), []
+    for cores in 1, 2, 4, 64:
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, n=cores: range(n), raising=False)
+        raced.append({(s.name, c) for s in strategies(True) for c in s.contenders(meta)})
+    assert raced[0] == raced[1] < raced[2] < raced[3]
+    tiles = strategies(True)[layout == "NCHW"]
+    assert {(tiles.name, config) for config in tiles.configs} <= raced[3]
+
+
+@both_devices
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", "NCL", "NLC"])
+@pytest.mark.parametrize(
+    ("channels", "stride", "dtype"), [(32, 1, "f4"), (96, 2, "f4"), (2048, 1, "f2")]
+)
+def test_sizes_share_a_dozen_races(device, layout, channels, stride, dtype):
+    sizes = np.linspace(70, 330, 120).astype(int) if "H" in layout else LENGTHS
+    assert len(races(layout, sizes, channels, stride, dtype, device)) <= 12
+
+
+LENGTHS = sorted({*range(1, 40), *range(40, 4097, 61), 1000, 1004, 2048, 4096})
+
+
+@both_devices
+def test_a_new_size_takes_the_winner_of_its_class(device):
+    kernels.depthwise(**Case((1, 16, 9, 16), layout="NHWC").arguments(device))
+    case = Case((2, 16, 11, 16), layout="NHWC")
+    call = case.bound(device)
+    assert call.tuned.explain(*call.arguments.values()).source
+    expected, bounds = case.expected()
+    assert_close(kernels.depthwise(**case.arguments(device)), expected, **bounds)
 
 
 def test_threads_call_at_once():
