@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from nbtune.kernels.conv._reference import depthwise
+from nbtune.kernels.conv._reference import depthwise, depthwise_backward
 from nbtune.kernels.reduction._reference import reference
 from numba import njit
 
@@ -60,8 +60,20 @@ def _decorated(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _convolution(name: str, shapes: Shapes, tiny: Shapes, precision: str, **options: Any) -> Family:
-    ours, exact = (partial(function, **options) for function in (kernels.depthwise, depthwise))
+    functions: Any = kernels.depthwise1d, kernels.depthwise, kernels.depthwise3d
+    ours, exact = (partial(each, **options) for each in (functions[len(shapes[0]) - 3], depthwise))
     return Family(f"depthwise, {name}", ours, exact, shapes, tiny, precision)
+
+
+def _gradient(name: str, shapes: Shapes, tiny: Shapes, **options: Any) -> Family:
+    """dx or dw, for a result of x's shape."""
+
+    def one(function: Callable[..., Any], *arrays: Any) -> Any:
+        return function(*arrays, padding="same", **options)[name == "dw"]
+
+    ours, exact = (partial(one, each) for each in (kernels.depthwise_backward, depthwise_backward))
+    title = f"depthwise, {name} in {options['layout']}"
+    return Family(title, ours, exact, [shapes[0], *shapes], [tiny[0], *tiny])
 
 
 def _product(name: str, m: int, k: int, n: int, precision: str = "float32") -> Family:
@@ -87,6 +99,8 @@ def _layer(x: Any, w: Any, bias: Any) -> Any:
 _NHWC: tuple[Shapes, Shapes] = [(2, 57, 55, 96), (3, 3, 96)], [(1, 5, 6, 8), (3, 3, 8)]
 _NCHW: tuple[Shapes, Shapes] = [(2, 48, 57, 55), (48, 1, 5, 5)], [(1, 2, 6, 8), (2, 1, 3, 3)]
 _LARGE: tuple[Shapes, Shapes] = [(2, 32, 56, 56), (32, 1, 13, 13)], [(1, 2, 6, 8), (2, 1, 5, 5)]
+_NCL: tuple[Shapes, Shapes] = [(3, 96, 1000), (96, 1, 4)], [(1, 2, 8), (2, 1, 4)]
+_NDHWC: tuple[Shapes, Shapes] = [(1, 9, 20, 21, 32), (3, 3, 3, 32)], [(1, 3, 4, 5, 4), (2, 2, 2, 4)]
 FAMILIES = (
     Family("@autotune", _decorated, lambda x, y: 2 * x + y, [(1_000_003,)] * 2, [(99,)] * 2),
     _convolution("NHWC", *_NHWC, "float32", padding=1, layout="NHWC"),
@@ -106,6 +120,10 @@ FAMILIES = (
     _rows("argmax", "rows", (2048, 1003), axis=1),
     _rows("layer_norm", "rows", (2048, 384)),
     _fused("product and softmax", _layer, [(130, 256), (256, 96), (96,)], [(9, 8), (8, 4), (4,)]),
+    _convolution("causal", *_NCL, "float32", padding="causal", layout="NCL"),
+    _convolution("NDHWC", *_NDHWC, "float32", padding=1, layout="NDHWC", padding_mode="reflect"),
+    _gradient("dw", *_NHWC, layout="NHWC"),
+    _gradient("dx", *_NCHW, layout="NCHW", padding_mode="circular"),
 )
 
 
@@ -121,8 +139,6 @@ def error_of(family: Family, shapes: Shapes) -> float:
 
 def _has_bfloat16(report: Report) -> bool:
     with report.attempt("bfloat16", optional=True):
-        if device_of(report.options) == "cpu":
-            raise RuntimeError("its products need a GPU")
         import ml_dtypes  # noqa: F401  (teaches NumPy the name)
 
         return True

@@ -44,12 +44,13 @@ _NAMES = "x", "w", "bias"
 _images = Operation(_bind_images, _NAMES, in_place=False).call
 _sequences = Operation(partial(bind, ranks=[1]), _NAMES, in_place=False).call
 _volumes = Operation(partial(bind, ranks=[3]), _NAMES, in_place=False).call
-_chunks = Operation(bind_stateful, [*_NAMES, "state"], results=2).call
+_chunks = Operation(bind_stateful, [*_NAMES, "state"], results=("out", "state")).call
 
 
 @cache
 def _gradients(needs: tuple[bool, ...]) -> Operation:
-    return Operation(partial(bind_backward, needs=needs), ["dy", "x", "w"], sum(needs), False)
+    outs = [f"out[{number}]" for number, needed in enumerate(needs) if needed]
+    return Operation(partial(bind_backward, needs=needs), ["dy", "x", "w"], outs, in_place=False)
 
 
 @replayable

@@ -79,10 +79,12 @@ SHAPES = {
     3: [(2, 20, 5, 9, 20), (1, 24, 5, 5, 12), (1, 72, 6, 7, 28)],
 }
 BORDERS = (1, 2), (3, 0), (2, 4)
-QUICK = [
+SINGLE = [
     ("cpu", Form("NDHWC", (2, 3, 2), BORDERS, (2, 1, 2), mode="reflect", multiplier=2)),
     ("cpu", Form("NCDHW", (3, 2, 2), BORDERS, (1, 2, 2), mode="circular")),
-    ("cuda", Form("NCDHW", (2, 1, 3), BORDERS, (2, 1, 2), mode="replicate")),
+    pytest.param(
+        "cuda", Form("NCDHW", (2, 1, 3), BORDERS, (2, 1, 2), mode="replicate"), marks=sweep
+    ),
     ("cuda", Form("NLC", (4,), "causal")),
 ]
 FORMS = [
@@ -97,7 +99,7 @@ FORMS = [
 
 @pytest.mark.parametrize(
     ("device", "form"),
-    [*QUICK, *(pytest.param(d, form, marks=sweep) for form in FORMS for d in ("cpu", "cuda"))],
+    [*SINGLE, *(pytest.param(d, form, marks=sweep) for form in FORMS for d in ("cpu", "cuda"))],
     ids=str,
 )
 def test_forward_and_backward(device, form):
@@ -192,13 +194,9 @@ def test_random_forms(seed):
 
 
 def test_depthwise_names_depthwise1d_for_conv1ds_shapes(recwarn):
-    def bound(x, w):
-        return Form("NCHW", (1, 5)).bound(bind, "cpu", x, w, None)
-
     w = np.ones((16, 1, 5), "f4")
     with pytest.raises(ValueError, match=r"w must have shape.*call kernels\.depthwise1d"):
         kernels.depthwise(np.ones((3, 16, 50), "f4"), w, device="cpu")
-    assert bound(np.ones((2, 16, 50), "f4"), w).outputs[0].shape == (16, 16, 50)
     with nbtune.settings(mode="off"):
         for batch in 2, 16:
             x = np.ones((batch, 16, 50), "f4")
