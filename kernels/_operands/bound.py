@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtune import Tuned
-from nbtune.library import Binding, DeviceView, Layout, extent
+from nbtune.library import Binding, DeviceView, Layout, capture_of, compiling_ahead, extent
 
 from .._simd import team
 from .allocators import Allocator, Maker, host_maker, pool_maker
@@ -169,7 +169,13 @@ class Bound:
         operands = [np.array(x)[()] if isinstance(x, np.generic) else x for x in operands]
         if self.device is None:
             team()  # Starting the threads takes a launch, which must not be noted.
-        with Binding(operands, count, stream) as binding:
+
+        def rehearse() -> None:
+            if self.device is None or capture_of(stream, self.device) is None:
+                outputs = [_stand_in(layout, stream) for layout in self.outputs]
+                self.run(outputs, operands[count:], stream)
+
+        with Binding(operands, count, stream) as binding, compiling_ahead(rehearse):
             _thread.binding, _thread.allocator = binding, allocator
             try:
                 self.run(operands[:count], operands[count:], stream)
