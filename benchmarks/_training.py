@@ -28,6 +28,8 @@ class InvertedResidual(nn.Module):
             *_convolution(hidden, hidden, 3, stride, hidden),
             *_convolution(hidden, outputs)[:2],
         )
+        # At 1, the network amplifies rounding: PyTorch's own two layouts drift 0.4% apart.
+        nn.init.constant_(self.layers[-1].weight, 0.1 if self.is_residual else 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.layers(x) if self.is_residual else self.layers(x)
@@ -91,18 +93,17 @@ class Lesson(NamedTuple):
             each.to(device, memory_format=layout) if each.ndim == 4 else each.to(device)
             for each in (self.x, self.target)
         )
-        return Lesson(self.model.to(device, memory_format=layout), x, target, self.rate)
+        return self._replace(model=self.model.to(device, memory_format=layout), x=x, target=target)
 
     def trainer(self) -> Callable[[], Tensor]:
         """What takes one step of SGD, and gives the loss before it."""
         optimizer = torch.optim.SGD(self.model.parameters(), self.rate)
-        measure = (
-            functional.mse_loss if self.target.is_floating_point() else functional.cross_entropy
-        )
+        is_block = self.target.is_floating_point()  # Inside a model, its input needs a gradient.
+        measure = functional.mse_loss if is_block else functional.cross_entropy
 
         def step() -> Tensor:
             optimizer.zero_grad()
-            loss = measure(self.model(self.x), self.target)
+            loss = measure(self.model(self.x.detach().requires_grad_(is_block)), self.target)
             loss.backward()
             optimizer.step()
             return loss.detach()
@@ -110,9 +111,10 @@ class Lesson(NamedTuple):
         return step
 
 
-def regression(model: Any, *shape: int) -> Lesson:
+def regression(model: Any, shape: tuple[int, ...], rate: float) -> Lesson:
+    """A block learns to add a neighbour to each of its inputs."""
     x = torch.randn(shape)
-    return Lesson(model, x, x + 0.5 * x.roll(1, -2), 1.0)
+    return Lesson(model, x, x + 0.5 * x.roll(1, -2), rate)
 
 
 def lesson(name: str, is_tiny: bool) -> Lesson:
@@ -120,11 +122,10 @@ def lesson(name: str, is_tiny: bool) -> Lesson:
     torch.manual_seed(0)
     if name == "MobileNetV2":
         x = torch.randn((2, 3, 8, 8) if is_tiny else (8, 3, 128, 128))
-        return Lesson(
-            mobilenet(1 if is_tiny else None), x, torch.randint(CLASSES, x.shape[:1]), 1e-4
-        )
+        model, target = mobilenet(1 if is_tiny else None), torch.randint(CLASSES, x.shape[:1])
+        return Lesson(model, x, target, rate=1e-4)
     if name == "ConvNeXt block":  # The first stage of ConvNeXt-T.
         shape = (2, 8, 7, 7) if is_tiny else (8, 96, 56, 56)
-        return regression(ConvNeXtBlock(shape[1]), *shape)
+        return regression(ConvNeXtBlock(shape[1]), shape, shape[1] / 8)
     length, width = (9, 8) if is_tiny else (1024, 256)
-    return regression(MambaBlock(width), 2 if is_tiny else 4, length, width)
+    return regression(MambaBlock(width), (2 if is_tiny else 4, length, width), width / 8)

@@ -25,7 +25,7 @@ from nbtune import kernels
 Calls = dict[str, Callable[[], Any]]
 
 TOLERANCE = 1e-4  # as a share of the largest output
-STEPS, LOSS_TOLERANCE = 20, 1e-3  # as a share of each step's loss
+STEPS, LOSS_TOLERANCE = 20, 1e-4  # as a share of each step's loss
 
 SENTENCES = (
     "How do I reset my password?",

@@ -167,7 +167,7 @@ def test_a_block_trains_on_the_gpu(name):
         if name != "MobileNetV2":
             return _training.lesson(name, is_tiny=True)
         torch.manual_seed(0)
-        return _training.regression(_training.InvertedResidual(4, 2, 4, 1), 2, 4, 6, 6)
+        return _training.regression(_training.InvertedResidual(4, 2, 4, 1), (2, 4, 6, 6), 1.0)
 
     ours, theirs = lesson(), lesson()
     kernels.accelerate(ours.model, race=False)
