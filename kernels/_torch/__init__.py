@@ -12,7 +12,7 @@ from typing import TypeVar
 
 Model = TypeVar("Model")
 
-if "torch" in sys.modules:  # An exported program can be loaded only once its operators exist.
+if sys.modules.get("torch"):  # An exported program can be loaded only once its operators exist.
     from . import _functions  # noqa: F401
 
 

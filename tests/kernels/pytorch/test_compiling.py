@@ -1,5 +1,7 @@
 """The registered operators, `torch.compile` and `torch.export`."""
 
+import functools
+
 import numpy as np
 import pytest
 from numba import cuda, njit
@@ -106,7 +108,9 @@ def test_inductor():
 
     conv, norm = USUAL["depthwise"], USUAL["layer_norm"]
     inputs = conv._replace(shapes=[(2, 5, 6, 19), (19, 1, 3, 3), (19,), (19,)]).inputs()
-    compiled = torch.compile(lambda *x: block(conv.ours, norm.ours, *x), fullgraph=True)
+    sooner = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    ours = functools.partial(block, conv.ours, norm.ours)
+    compiled = torch.compile(ours, fullgraph=True, options=sooner)
     assert_same_step(compiled, lambda *x: block(conv.theirs, norm.theirs, *x), inputs, 1e-12)
 
 
