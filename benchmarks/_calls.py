@@ -99,7 +99,7 @@ def on_the_cpu(report: Report, rounds: int) -> None:
     shares = []
     with nbtune.settings(device="cpu") if nbtune.cuda_extra() else contextlib.nullcontext():
         for name, call in report.mine(_library(**arrays).items()):
-            np.testing.assert_allclose(call(), peers[name](), rtol=1e-4, atol=1e-5)
+            np.testing.assert_allclose(call(), np.asarray(peers[name]()), rtol=1e-4, atol=1e-5)
             ours, theirs = microseconds({"kernels": call, "PyTorch": peers[name]}, 200, 9 * rounds)
             shares.append(ours / theirs)
             row = {"kernels": ours, "PyTorch": theirs, "share": shares[-1]}
@@ -169,6 +169,7 @@ def on_a_gpu(report: Report, rounds: int) -> None:
     configs = nbtune.space(ITEMS=[1, 2], block=[32])
     grid = lambda meta: nbtune.cdiv(meta["n"], meta["block"] * 2)  # noqa: E731
     tuned = nbtune.autotune(configs, ["n"], grid=grid)(cuda.jit(_saxpy))
+    bare = nbtune.autotune(cuda.jit(_plain_saxpy))
     plain, three = cuda.jit(_plain_saxpy), cuda.jit(_plain_three)
     worst: dict[str, float] = {}
 
@@ -187,6 +188,7 @@ def on_a_gpu(report: Report, rounds: int) -> None:
             "grid=": lambda args=args: tuned(*args),  # type: ignore[misc]
             "[grid]": lambda args=args: tuned[1](*args),  # type: ignore[misc]
             "forall": lambda args=args: tuned.forall(32)(*args),  # type: ignore[misc]
+            "no configs": lambda args=args: bare.forall(32)(*args),  # type: ignore[misc]
         }
         for name, launch in report.mine(launches.items()):
             row = {"launch": name, "arrays": kind}

@@ -40,7 +40,7 @@ _PACKAGES = re.compile(
 _BYTES_FOR_EACH = 4 << 30  # What one process of a benchmark may hold, on the host and on the GPU.
 _MARGIN_S, _POLL_S = 2.0, 0.2
 _LOG_LINES = 30
-_FAMILIES = 18  # A process for each of those in `accuracy`.
+_FAMILIES = 22  # A process for each of those in `accuracy`.
 
 
 class Status(enum.StrEnum):
@@ -115,7 +115,9 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
         *in_turns("reductions", "sum", "softmax", *["layer_norm"] * (not tiny), count=11),
         *in_turns("fusion", count=1 if tiny else 5),
     ]
-    in_full = ("depthwise", "matmul", "reductions", "fusion")
+    in_full = [(name,) for name in ("depthwise", "matmul", "reductions", "fusion", "porting")]
+    in_full += [("depthwise", part) for part in ("training", "sequences", "volumes")]
+    rest = [s for words in in_full for s in benchmark(*words, label=f"all {' '.join(words)}")]
     return [
         Stage("versions", [Step("doctor", [*python, "nbtune", "doctor"])], 1, 0.15),
         Stage("accuracy", benchmark("accuracy", count=2 if tiny else _FAMILIES), _cores(), 0.3),
@@ -125,7 +127,7 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
         Stage("tests", tests(files, "not sweep"), _cores()),
         Stage("sanitizer", [*sanitized("memcheck"), *sanitized("racecheck")], processes),
         Stage("rest", tests(sweeps, "sweep"), processes),
-        Stage("rest", [s for n in in_full * (not tiny) for s in benchmark(n, label=f"all {n}")], 1),
+        Stage("rest", [] if tiny else rest, 1),
     ]
 
 

@@ -55,6 +55,11 @@ def warm_calls(report: Report, rounds: int) -> None:
         worst = max(worst, added := tuned_us - direct_us)
         report.add("A warm call, us", kernel=name, tuned=tuned_us, direct=direct_us, added=added)
     report.target("us added to a warm call, worst case", worst, at_most=1.5)
+    (bare := functools.partial(nbtune.autotune(direct), 2.0, x, y, 64))()
+    calls = {"tuned": bare, "direct": functools.partial(direct, 2.0, x, y, 64)}
+    tuned_us, direct_us = microseconds(calls, 2000, 9 * rounds)
+    row = {"tuned": tuned_us, "direct": direct_us, "added": tuned_us - direct_us}
+    report.add("A warm call, us", kernel="@njit, no configs", **row)
 
 
 def lookups(report: Report, root: Path, rounds: int) -> None:

@@ -51,18 +51,6 @@ def parsed(part: str) -> tuple[str, str | None, int | None]:
     return found[1], found[2], None if found[3] is None else int(found[3])
 
 
-class _ShortAxes(dict[Shape, Value]):
-    def __missing__(self, shape: Shape) -> Value:
-        if len(self) >= 4096:
-            self.clear()
-        sizes = tuple(size if size <= SHORT else None for size in shape)
-        self[shape] = value = sizes, ()
-        return value
-
-
-_short_axes = _ShortAxes()
-
-
 class Folding:
     """Reads the premises of calls of one function. Every warm call does so.
 
@@ -80,28 +68,54 @@ class Folding:
         self._asked: dict[str, list[str]] | None = None
         if parts is not None:
             self._asked = {name: [p for p in parts if parsed(p)[0] == name] for name in names}
+        self._remembered: dict[tuple[object, ...], Premises] = {}
 
     def premises(self, operands: Mapping[str, Any]) -> Premises:
+        """Looks the usual call up, in a third of the time: its arrays are plainly apart."""
+        forms: list[object] = []
+        ranges, asked = [], self._asked
+        for name in self._names:
+            if (kind := type(operand := operands[name])) in SCALAR_TYPES:
+                forms.append((kind, operand) if asked and asked[name] else None)
+            elif kind is np.ndarray and not self._on_gpu:
+                owner = operand if operand.base is None else operand.base
+                if type(owner) is not np.ndarray or not owner.flags.owndata:
+                    return self._read(operands)
+                forms.append((operand.shape, operand.strides) if asked else operand.shape)
+                ranges.append((place := id(owner), place + 1))  # It stands for the memory.
+            elif self._on_gpu and type(view := view_of(operand)) is DeviceView:
+                low, high = _reach(layout := view.layout)
+                forms.append(layout)
+                ranges.append((view.ptr + low, view.ptr + high))
+            else:
+                return self._read(operands)
+        ranges.sort()
+        reached = 0
+        for start, end in ranges:
+            if start < reached:
+                return self._read(operands)
+            reached = end
+        if (found := self._remembered.get(key := tuple(forms))) is None:
+            if len(self._remembered) >= 4096:
+                self._remembered.clear()
+            found = self._remembered[key] = self._read(operands)
+        return found
+
+    def _read(self, operands: Mapping[str, Any]) -> Premises:
         asked, is_plain = self._asked, not self._has_pointers
-        owners = set()  # Of the NumPy arrays that lie in memory which NumPy allocated.
         values: list[Value] = []
         arrays: dict[str, View] = {}
         for name in self._names:
-            view = operand = operands[name]
-            if (kind := type(operand)) is np.ndarray:
-                owner = view if view.base is None else view.base
-                if type(owner) is np.ndarray and owner.flags.owndata:
-                    owners.add(id(owner))
-            elif kind in SCALAR_TYPES:
-                view = None
-            else:
+            view, kind = None, type(operand := operands[name])
+            if kind not in SCALAR_TYPES:
                 view = view_of(operand.value if is_transfer_hint(operand) else operand)
-                if view is None or not view.ndim:  # It may hold or be memory of another kind.
+                if kind is not np.ndarray and (view is None or not view.ndim):
+                    # It may hold or be memory of another kind.
                     is_plain &= kind is tuple and SCALAR_TYPES.issuperset(map(type, operand))
             if view is not None:
                 arrays[name] = view
             if asked is None:
-                values.append(None if view is None else _short_axes[view.shape])
+                values.append(None if view is None else _short_axes(view.shape))
             elif not asked[name] or operand is None:
                 values.append(None)
             elif view is None:
@@ -109,16 +123,12 @@ class Folding:
             else:
                 has_strides = self._on_gpu == (type(view) is DeviceView)
                 values.append(_form(view.shape, view.strides * has_strides, *asked[name]))
-        if not is_plain:
-            apart: tuple[str, ...] = ()
-        elif len(owners) == len(arrays):
-            apart = tuple(arrays)
-        else:
-            apart = _apart(arrays)
-        return _new(Premises, (self._names, tuple(values), apart))
+        return Premises(self._names, tuple(values), _apart(arrays) if is_plain else ())
 
 
-_new = tuple.__new__
+@functools.lru_cache(maxsize=4096)
+def _short_axes(shape: Shape) -> Value:
+    return tuple(size if size <= SHORT else None for size in shape), ()
 
 
 def _scalar(name: str, operand: Any, parts: list[str]) -> Value:
