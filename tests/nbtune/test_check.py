@@ -240,7 +240,10 @@ def test_a_config_that_leaves_part_of_a_new_array_unwritten_loses(function, dtyp
     for size in (64, 200, 4000, 20000):
         x = (ramp(size, "i8") % 100 + 1).astype(dtype)
         function(x, 8)  # Leaves the answer with the allocator.
-        with pytest.warns(CheckWarning, match="PARTS=7: the result.* nothing written for"):
+        # Pages that went back to the system meanwhile come with zeros in place of the marker.
+        with pytest.warns(
+            CheckWarning, match=r"PARTS=7: the result.* (nothing written|0\.?0?) for"
+        ):
             kernel(x)
         timed = [r.config["PARTS"] for r in kernel.explain(x).results if r.time_ms]
         assert sorted(timed) == [count for count in parts if count >= 8]
