@@ -13,6 +13,7 @@ from .._expr import conversion
 from .._operands import dense, temporary
 from .._sizes import powers_of_four, size_class
 from ._cuda_common import RUN, Array, Ints, Meta, blocks, device_limits
+from ._cuda_float64 import tensor_float64
 from ._cuda_fma import TILED, add_parts, matrix_vector, tiled, vector_tile
 from ._cuda_tensor import TENSOR, tensor
 from ._plan import GemmProblem
@@ -78,6 +79,7 @@ products = OperationSet(
 products.candidate(tiled, when=lambda meta: _family(meta) == "tiled")
 products.candidate(tensor, when=lambda meta: _family(meta) == "tensor")
 products.candidate(matrix_vector, when=lambda meta: _family(meta) == "matrix_vector")
+products.candidate(tensor_float64)
 
 # Split-K launches the same kernels under a config of its own choice, with no race.
 _KERNELS: tuple[Any, ...] = tiled, tensor, matrix_vector

@@ -18,7 +18,7 @@ from numba.cuda.extending import overload
 from nbtune import Config, cdiv
 
 from .. import _expr
-from ..primitives import index, is_aligned, load, pointer, store, unroll
+from ..primitives import index, index_range, is_aligned, load, pointer, registers, store, unroll
 from ..primitives._index import Index
 from ..primitives._memory import Pointer
 
@@ -32,6 +32,9 @@ Meta = Mapping[str, Any]
 WARP = 32
 RUN = 4  # adjacent elements that a thread reads, finishes or writes at once
 GROUP = 8  # rows of tiles whose blocks run together, so that they share A and B through L2
+PIECE = 32  # columns of the 16 rows of results that `finish_piece` takes
+PITCH = PIECE + 8  # of its rows in shared memory
+STRIP = 16 * PITCH
 
 device = cuda.jit(device=True, forceinline=True)
 
@@ -157,3 +160,31 @@ def finish(
     else:
         for j in unroll(RUN):
             store(target + j, (results[j],), column + j < n)
+
+
+@device
+def finish_piece(
+    sums: Pointer,
+    strip: Pointer,
+    out: Array,
+    operands: Operands,
+    sizes: Ints,
+    strides: Strides,
+    place: Place,
+    epilogue: _expr.Program,
+) -> None:
+    """`finish` for 16 x PIECE `sums` that a warp holds as tensor cores leave them.
+
+    They cross the warp's own `strip` of shared memory, so that it writes whole sectors.
+    """
+    batch, top, left = place
+    lane = index(cuda.threadIdx.x) % WARP
+    for at in unroll(0, PIECE // 2, 2):
+        spot = (lane // 4 + at % 4 * 4) * PITCH + at // 4 * 8 + lane % 4 * 2
+        store(strip + spot, load(sums + at, 2))
+    cuda.syncwarp()
+    run, column = registers(RUN, sums), lane * RUN % PIECE
+    for row in index_range(lane * RUN // PIECE, 16, WARP * RUN // PIECE):
+        store(run, load(strip + (row * PITCH + column), RUN))
+        finish(run, out, operands, sizes, strides, (batch, top + row, left + column), epilogue)
+    cuda.syncwarp()

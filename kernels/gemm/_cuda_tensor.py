@@ -51,7 +51,7 @@ from ._cuda_common import (
 
 CHUNK_BYTES = 16
 STEP_BYTES = 32  # the depth of one mma
-TF32_CHUNK = 4  # elements
+TF32_CHUNK, FLOAT64_CHUNK = 4, 2  # elements
 PAD = 8  # floats after each row of results in shared memory
 
 
@@ -88,17 +88,17 @@ class SharedTile(NamedTuple):
 
 
 @device
-def _swizzled(row: Index, column: Index, tile: SharedTile) -> Index:
+def swizzled(row: Index, column: Index, tile: SharedTile) -> Index:
     """Where an element lies in a shared tile. Adding 8 to `row` only moves it down."""
     length, chunk, along_k = tile.length, tile.chunk, tile.along_k
     shift = row % 8 * min(length // chunk, 8) // 8  # ldmatrix reads a chunk from each of 8 rows
-    if chunk == TF32_CHUNK and not along_k:
+    if chunk == FLOAT64_CHUNK or (chunk == TF32_CHUNK and not along_k):
         shift = row % 4 * 2  # plain loads read two chunks from each of 4 rows
     return row * length + (column ^ (shift * chunk))
 
 
 @device
-def _first_copy(tile: SharedTile, width: int) -> tuple[Index, Index]:
+def first_copy(tile: SharedTile, width: int) -> tuple[Index, Index]:
     """The (mn, k) in a tile from which this thread copies `width` elements first."""
     length, along_k = tile.length, tile.along_k
     thread = index(cuda.threadIdx.x)
@@ -107,7 +107,7 @@ def _first_copy(tile: SharedTile, width: int) -> tuple[Index, Index]:
 
 
 @device
-def _copy_tile(
+def copy_tile(
     target: Pointer,
     source: Pointer,
     strides: Ints,
@@ -117,12 +117,12 @@ def _copy_tile(
 ) -> None:
     """Starts this thread's copies, from its first at `source`, with zeros past (mn, k) `limits`."""
     rows, length, threads, along_k = tile.rows, tile.length, tile.threads, tile.along_k
-    mn, k = _first_copy(tile, width)
+    mn, k = first_copy(tile, width)
     row, column, down = (mn, k, strides[0]) if along_k else (k, mn, strides[1])
     last_row, last_column = limits if along_k else (limits[1], limits[0])
     remaining = last_row - row if column < last_column else index(0)
     for skip in unroll(0, rows, threads // (length // width)):
-        first = target + _swizzled(row + skip % 8, column, tile)
+        first = target + swizzled(row + skip % 8, column, tile)
         copy_async(first + skip // 8 * 8 * length, source, width, skip < remaining)
         source += threads // (length // width) * down  # type: ignore[assignment]
 
@@ -147,15 +147,15 @@ def _read_fragments(
         if chunk == TF32_CHUNK and not along_k:  # ldmatrix cannot transpose 32-bit elements
             for quarter in unroll(4):
                 mn, k = (quarter % 2, quarter // 2) if is_a else (quarter // 2, quarter % 2)
-                at = source + _swizzled(lane % 4, first + i + mn * 8 + lane // 4, tile)
+                at = source + swizzled(lane % 4, first + i + mn * 8 + lane // 4, tile)
                 target[i // 4 + quarter] = round_to_tf32(at[(step * 8 + k * 4) * length])
             continue
         mn, k = (lane // 8 % 2, lane // 16) if is_a else (lane // 16, lane // 8 % 2)
         if along_k:
-            at = source + _swizzled(first + mn * 8 + lane % 8, (step * 2 + k) * chunk, tile)
+            at = source + swizzled(first + mn * 8 + lane % 8, (step * 2 + k) * chunk, tile)
             store(target + i // 4, load_matrices(at + i * length, 4))
         else:
-            at = source + _swizzled(k * 8 + lane % 8, first + i + mn * 8, tile)
+            at = source + swizzled(k * 8 + lane % 8, first + i + mn * 8, tile)
             store(target + i // 4, load_matrices(at + step * 16 * length, 4, True))
         if chunk == TF32_CHUNK:
             for j in unroll(4):
@@ -194,7 +194,7 @@ def tensor(
 
     batch, top, left = tile_of_block(sizes, index(BM), index(BN))
     start, depth = depth_of_block(sizes, index(BK))
-    (a_row, a_k), (b_column, b_k) = _first_copy(a_tile, A_WIDTH), _first_copy(b_tile, B_WIDTH)
+    (a_row, a_k), (b_column, b_k) = first_copy(a_tile, A_WIDTH), first_copy(b_tile, B_WIDTH)
     a_at = pointer(a) + offset(strides[0], sizes, batch, top + a_row, start + a_k)
     b_at = pointer(b) + offset(strides[1], sizes, batch, start + b_k, left + b_column)
     a_strides, b_strides = (strides[0][-2], strides[0][-1]), (strides[1][-1], strides[1][-2])
@@ -210,8 +210,8 @@ def tensor(
     def copy(stage: Index, k: Index) -> None:
         limit = depth - k
         a_next, b_next = a_at + k * a_strides[1], b_at + k * b_strides[1]
-        _copy_tile(tiles + stage, a_next, a_strides, (height, limit), a_tile, A_WIDTH)
-        _copy_tile(tiles + stage + BM * BK, b_next, b_strides, (width, limit), b_tile, B_WIDTH)
+        copy_tile(tiles + stage, a_next, a_strides, (height, limit), a_tile, A_WIDTH)
+        copy_tile(tiles + stage + BM * BK, b_next, b_strides, (width, limit), b_tile, B_WIDTH)
         commit_copies()
 
     def read(stage: Index, step: Index) -> None:

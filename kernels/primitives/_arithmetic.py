@@ -18,6 +18,7 @@ from ._llvm import (
     Type,
     Typed,
     Value,
+    architecture,
     cast,
     compute_type,
     constant,
@@ -232,3 +233,39 @@ def mma(typingctx: Context, c: Type, a: Type, b: Type, dtype: Type) -> Typed:
         return context.get_dummy_value()
 
     return types.none(c, a, b, dtype), codegen
+
+
+@intrinsic
+def mma_float64(typingctx: Context, c: Type, a: Type, b: Type) -> Typed:
+    """Adds the product of a 16-by-4 and a 4-by-8 fragment to the four float64 `registers` at `c`.
+
+    The whole warp calls it, from sm_80. With ``r = lane // 4`` and ``w = lane % 4``, the tuple `a`
+    holds elements (r, w) and (r + 8, w), `b` is element (w, r), and `c` is laid out as for `mma`.
+    """
+    if c != Pointer(types.float64, in_registers=True):
+        raise TypingError(f"mma_float64() accumulates into registers(n, float64), not {c}")
+    if (a, b) != (types.UniTuple(types.float64, 2), types.float64):
+        raise TypingError(f"mma_float64() takes a pair of float64 and a float64, not {a} and {b}")
+
+    def codegen(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+        left = cgutils.unpack_tuple(builder, args[1])
+
+        def accumulate(first: int, x: list[Value]) -> None:
+            place, n = builder.gep(args[0], [I32(first)]), 2 * len(x)
+            groups = [(0, n), (n, len(x)), (n + len(x), 1), (n + len(x) + 1, n)]
+            text = f"mma.sync.aligned.m{4 * n}n8k4.row.col.f64.f64.f64.f64 "
+            text += ", ".join(_operands(*group) for group in groups) + ";"
+            operands = [*x, args[2], *read(context, builder, c, place, n)]
+            sums = ptx(builder, text, [F64] * n, operands, volatile=True)
+            write(context, builder, c, place, sums)
+
+        has_16_rows = builder.icmp_unsigned(">=", architecture(builder), I32(900))
+        with builder.if_else(has_16_rows) as (hopper, ampere):
+            with hopper:
+                accumulate(0, left)
+            with ampere:
+                accumulate(0, left[:1])
+                accumulate(2, left[1:])
+        return context.get_dummy_value()
+
+    return types.none(c, a, b), codegen

@@ -68,6 +68,18 @@ def from_ampere(builder: Builder) -> Iterator[Any]:
         yield branches
 
 
+def architecture(builder: Builder) -> Value:
+    """What is being compiled for, as 900 for sm_90. NVVM folds branches on it."""
+    module, name = builder.module, "arch_query"
+    if name not in module.globals:
+        text = cgutils.make_bytearray(b"__CUDA_ARCH\0")
+        query = cgutils.add_global_variable(module, text.type, name, 4)
+        query.initializer, query.global_constant, query.linkage = text, True, "internal"
+    signature = ir.FunctionType(I32, [I8.as_pointer()])
+    reflect = cgutils.get_or_insert_function(module, signature, "__nvvm_reflect")
+    return builder.call(reflect, [builder.addrspacecast(module.globals[name], I8.as_pointer())])
+
+
 def constant(value: Type, what: str) -> Any:
     """The value of an argument that must be known when compiling."""
     if not isinstance(value, types.Literal):

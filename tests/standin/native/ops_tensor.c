@@ -108,3 +108,14 @@ OP(multiply_matrices) {
             add_products(&sum[m], &a[m][k], &a_scales[m][k], &b[k], &b_scales[k], together, hopper ? 0x1p-25 : 0x1p-24);
     for (int i = 0; i < 4; i++) ALL(lane) ARG(f32, i)[lane] = OUTPUT(i, lane);
 }
+
+/* D = A B + C for 8 x 8 float64 outputs and a depth of 4, by fused multiply-adds in order of k.
+ * The operands are D (0-1), C (2-3), A and B. */
+OP(multiply_doubles) {
+    for (int i = 0; i < 2; i++) ALL(lane) {
+        f64 sum = ARG(f64, 2 + i)[lane];
+        int row = lane / 4, column = lane % 4 * 2 + i;
+        for (int k = 0; k < 4; k++) sum = fma(ARG(f64, 4)[4 * row + k], ARG(f64, 5)[4 * column + k], sum);
+        ARG(f64, i)[lane] = sum;
+    }
+}

@@ -112,6 +112,8 @@ def _load_matrix(b: Builder, op: Op) -> None:
 def _multiply_matrices(b: Builder, op: Op) -> None:
     for modifier in ("sync", "aligned", "row", "col"):
         op.need(modifier)
+    if "f64" in op.modifiers:
+        return _multiply_doubles(b, op)
     depth = int(op.need("m16n8k4", "m16n8k8", "m16n8k16").partition("k")[2])
     out, left, right, addend = (op.type() for _ in range(4))
     formats = ("f16", "bf16", "tf32")
@@ -128,3 +130,16 @@ def _multiply_matrices(b: Builder, op: Op) -> None:
         mode=formats.index(left),
         elements=tiles,
     )
+
+
+def _multiply_doubles(b: Builder, op: Op) -> None:
+    """Eight rows at a time. The results go to new registers, since they may replace operands."""
+    op.need("m8n8k4", "m16n8k4")
+    op.skip("f64|rn")
+    d, x, [y], c = map(elements, op.operands)
+    results = [Register(64) for _ in d]
+    for i, left in enumerate(x):
+        sources = (b.read(each, "f64") for each in (*c[2 * i : 2 * i + 2], left, y))
+        b.emit("multiply_doubles", *results[2 * i : 2 * i + 2], *sources, flow=Flow.WHOLE_WARP)
+    for name, result in zip(d, results, strict=True):
+        b.write(name, "f64", result)
