@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtune import Snapshot
 from nbtune.library import hide_from_dynamo
 
 from .._tracing import TRACE
@@ -81,6 +82,18 @@ def _serving(plans: Sequence[Plan], numbers: dict[str, Any]) -> tuple[Plan, Any]
         if not plan._has_changed() and type(scalars := plan._calculate(numbers)) is not Node:
             return plan, scalars
     return None
+
+
+def _staleness(snapshot: Snapshot) -> Callable[[], bool]:
+    """Whether a plan is out of date. One traced from parameters under `no_grad` serves only there.
+
+    Elsewhere, what the trace computed from them would be cut from autograd's graph.
+    """
+    torch: Any = sys.modules.get("torch")
+    has_parameters = any(getattr(each, "requires_grad", False) for each in snapshot.replaceable)
+    if has_parameters and not torch.is_grad_enabled():
+        return lambda: torch.is_grad_enabled() or snapshot.has_changed()
+    return snapshot.has_changed
 
 
 class Fused:
@@ -162,7 +175,7 @@ class Fused:
 
         with _keeping:
             kept = {form: [*filter(is_kept, plans)] for form, plans in self._plans.items()}
-            plan._has_changed, plan._doubt = snapshot.has_changed, snapshot.doubt
+            plan._has_changed, plan._doubt = _staleness(snapshot), snapshot.doubt
             kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
             self._plans = dict([item for item in kept.items() if item[1]][-_MOST_FORMS:])
             self._flat = {}

@@ -96,6 +96,15 @@ def test_on_the_real_kernels(untuned):
     torch.testing.assert_close(fused(*arrays, device="cpu"), block(*arrays))
 
 
+def test_a_plan_made_from_a_parameter_under_no_grad_does_not_cut_a_later_graph(interpreted):
+    w, x = torch.nn.Parameter(torch.ones(3)), torch.ones(3)
+    scaled = kernels.fuse(lambda x: x * (w * 2))
+    with torch.no_grad():
+        assert scaled(x).tolist() == [2, 2, 2]
+    with pytest.raises(TypeError, match="requires grad"):
+        scaled(x)
+
+
 def test_convolutions_of_every_rank_have_pytorchs_shapes():
     for rank in (1, 2, 3):
         layer, x = (
