@@ -5,6 +5,7 @@ Its tracer, Dynamo, would follow a call into the race and run that on tensors th
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -56,6 +57,11 @@ def _tell_dynamo() -> None:
             substitute_in_graph(function, skip_signature_check=True)(substitute)
 
 
+def _execute_and_tell(execute: Callable[[Any], None], module: Any) -> None:
+    execute(module)
+    _tell_dynamo()
+
+
 class _DynamoWatcher:
     """An import hook that finds nothing itself, and calls `_tell_dynamo` after Dynamo's import."""
 
@@ -66,8 +72,7 @@ class _DynamoWatcher:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None:
             loader: Any = spec.loader
-            execute = loader.exec_module
-            loader.exec_module = lambda module: (execute(module), _tell_dynamo())
+            loader.exec_module = functools.partial(_execute_and_tell, loader.exec_module)
         return spec
 
 

@@ -243,7 +243,7 @@ _LOAN_ARRAYS, _LOAN_BYTES = 64, 16 << 20
 def borrow(lender: object, device: int, nbytes: int, is_urgent: bool) -> Loan:
     """A loan that holds `lender`. Ending one takes 5 us, so small arrays share, unless urgent."""
     shares = nbytes < _LOAN_BYTES and not is_urgent
-    loan = (shares and _open_loans.pop(device, None)) or Loan(device)
+    loan = (_open_loans.pop(device, None) if shares else None) or Loan(device)
     loan.lenders.append(lender)
     loan.nbytes += nbytes
     if shares and loan.nbytes < _LOAN_BYTES and len(loan.lenders) < _LOAN_ARRAYS:

@@ -138,7 +138,7 @@ class _NormBackward(Bound):
         self._across = None
         if parameters:
             reads = [x, dy, *self._statistics]
-            inputs = [variable(each.dtype) for each in reads]
+            inputs = [variable(each.dtype) for each in (x, dy, *self._statistics)]
             sums = _across_rows(*inputs)
             program = Program.of(inputs, [sums[n].astype(p.dtype) for n, p in parameters.items()])
             self._across = bind_rows(outputs[1:], reads, program, tuple(range(x.ndim - rank)))

@@ -77,11 +77,9 @@ class _Accelerated(nn.Module):
                 None if a is None else (a.shape, a.stride(), a.dtype, has_grad and a.requires_grad)
                 for a in arrays
             )
-            if (
-                name := winner(self._kind, self._options(), described, x.device, _autocast(x))
-            ) is None:
-                name = PYTORCH
-            elif name == PYTORCH:
+            found = winner(self._kind, self._options(), described, x.device, _autocast(x))
+            name = found or PYTORCH
+            if found == PYTORCH:
                 if len(self._lost) >= _MOST_LOST:
                     self._lost.clear()
                 self._lost[glance] = passes, nbtune.current_settings()

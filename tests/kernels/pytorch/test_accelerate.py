@@ -129,6 +129,13 @@ def test_each_race_has_both_sides_and_disturbs_nothing(racing):
 
 
 @pytest.mark.sweep
+def test_pytorchs_16_bit_sums_do_not_put_us_out_of_the_race(racing):
+    layer = kernels.accelerate(nn.LayerNorm(19))
+    layer(torch.ones(8192, 19, dtype=torch.bfloat16, requires_grad=True))
+    assert [len(record.timed) for record in racing()] == [2]
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "case",
     [(lambda: nn.Conv1d(2, 2, 300, groups=2), (1, 2, 300)), LAYERS["Conv3d"]],

@@ -61,7 +61,7 @@ def test_the_operators_foresee_awkward_results(case):
     assert calls.found
 
 
-@each(USUAL, quick=["layer_norm"])
+@each(USUAL)
 def test_a_whole_graph(case):
     compiled = torch.compile(case.ours, fullgraph=True, backend="aot_eager")
     assert_same_step(compiled, case.theirs, case.inputs(), 1e-12)

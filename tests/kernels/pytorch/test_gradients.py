@@ -69,7 +69,7 @@ def test_layer_norm_keeps_its_precision_far_from_zero():
 
 @pytest.mark.sweep
 def test_a_norm_of_16_bits_with_float32_parameters():
-    case = USUAL["layer_norm"]
+    case = USUAL["layer_norm"]._replace(shapes=[(8192, 19), (19,), (19,)])
     x, weight, bias = case.inputs(torch.float32)
     found = assert_same_step(case.ours, case.theirs, [x.bfloat16(), weight, bias], 2**-8)
     assert [each.dtype for each in found] == [torch.bfloat16] * 2 + [torch.float32] * 2
