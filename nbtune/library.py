@@ -21,6 +21,7 @@ from ._gpu import (
     ordered,
 )
 from ._race.ahead import compiling_ahead
+from ._race.unproven import unproven
 
 __all__ = [
     "PER_THREAD_STREAM",
@@ -42,6 +43,7 @@ __all__ = [
     "on_device",
     "ordered",
     "signature",
+    "unproven",
     "view_of",
     "warn",
 ]

@@ -312,19 +312,26 @@ def run_trials(
     return results, work
 
 
-def survives(state: TuningState, entry: Entry, record: Record) -> bool:
-    """False if `entry` crashes or hangs a process of its own. If none can run it, it is trusted."""
+def run_apart(
+    child: worker.Worker, state: TuningState, entries: Sequence[Entry], record: Record
+) -> None:
+    """Try `entries` in `child`, with a time limit for each. Raises `worker.Died`."""
     slowest_s = max((result.time_ms or 0 for result in record.timed), default=0) / 1e3
     settings, described = state.settings, (state.spec, state.address.checksum)
+    if frame := outermost():
+        replay = Replay.of_function(frame)
+    else:
+        replay = Replay.of_kernel(lambda: described, state, entries[0])
+    job, arguments = Job.of(state, replay), (Record(record.address), [e.result for e in entries])
+    request = StepRequest(run_trials, job, arguments, settings.cache_dir, settings.device)
+    child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))
+
+
+def survives(state: TuningState, entry: Entry, record: Record) -> bool:
+    """False if `entry` crashes or hangs a process of its own. If none can run it, it is trusted."""
     with contextlib.closing(worker.Worker()) as child:
         try:
-            if frame := outermost():
-                replay = Replay.of_function(frame)
-            else:
-                replay = Replay.of_kernel(lambda: described, state, entry)
-            job, arguments = Job.of(state, replay), (Record(record.address), [entry.result])
-            request = StepRequest(run_trials, job, arguments, settings.cache_dir, settings.device)
-            child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))
+            run_apart(child, state, [entry], record)
         except worker.Died as death:
             return death.note != entry.result.id
         except Exception:

@@ -17,6 +17,7 @@ from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
 from .._tuning_state import TuningState, failure, listed, merge
 from .trials import DeviceFault, run_batch
+from .unproven import vetted
 
 _BATCH = 8
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.
@@ -70,7 +71,11 @@ class _Race:
         is_later = bool(self._record.timed) and not inherited
         doubted = self._note_death(inherited) if inherited else []
         for batch in self._batches():
-            self._run_batch(batch)
+            safe, failed = vetted(state, self._record, batch)
+            if failed:
+                self._record = merge(self._record, failed)
+            if safe:
+                self._run_batch(safe)
         suspects = [r for r in _suspects(self._record) if is_later or r.stage != "crash"]
         self._record = merge(self._record, [r.failed("crash", r.error or "", 2) for r in suspects])
         if survivors := self._survivors(suspects + doubted):
