@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtune.library import Layout, capture_of, compiling_ahead, dense_strides
+from nbtune.library import Layout, dense_strides
 
 from .._operands import (
     Bound,
@@ -196,14 +196,6 @@ class Schedule(Bound):
         return Layout(place.shape, strides, buffer.dtype, self.device, False, misalignment)
 
     def launch(self, outputs: Sequence[View], inputs: Sequence[Any], stream: int) -> None:
-        def rehearse() -> None:
-            if self.device is None or capture_of(stream, self.device) is None:
-                self._run_tasks([temporary(each, stream) for each in self.outputs], inputs, stream)
-
-        with compiling_ahead(rehearse):
-            self._run_tasks(outputs, inputs, stream)
-
-    def _run_tasks(self, outputs: Sequence[View], inputs: Sequence[Any], stream: int) -> None:
         given = [*outputs, *inputs]
         passing: dict[Buffer, View] = {}
 

@@ -18,6 +18,7 @@ from .._plans import LaunchPlan
 from .._settings import current_settings
 from .._spec import KernelSpec
 from .._tuning_state import TuningState
+from .unproven import is_unproven
 
 if TYPE_CHECKING:
     from .._processes.compilations import Compilation
@@ -138,7 +139,10 @@ def rehearse_call(
             entries = _contenders(state)
     for entry in entries:
         with contextlib.suppress(Exception):
-            entry.build(call) if entry.candidate.target.is_compiled else entry.prepare(call)()
+            if entry.candidate.target.is_compiled:
+                entry.build(call)
+            elif not is_unproven(entry):
+                entry.prepare(call)()
 
 
 def _contenders(state: TuningState) -> list[Entry]:

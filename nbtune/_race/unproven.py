@@ -24,11 +24,15 @@ def unproven(function: F) -> F:
     return function
 
 
+def is_unproven(entry: Entry) -> bool:
+    return getattr(entry.candidate.target.python, "_is_unproven", False)
+
+
 def vetted(
     state: TuningState, record: Record, entries: Sequence[Entry]
 ) -> tuple[list[Entry], list[Result]]:
     """Those of `entries` that this process may run, and the failures of the others."""
-    waiting = [e for e in entries if getattr(e.candidate.target.python, "_is_unproven", False)]
+    waiting = [e for e in entries if is_unproven(e)]
     if not waiting:
         return list(entries), []
     from .._processes import worker  # Rarely needed, and slow to import.
