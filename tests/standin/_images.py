@@ -68,6 +68,7 @@ def link_ptx(ptx: bytes, arch: str) -> bytes:
     """The cubin that the real driver would compile from PTX."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
+    arch += "a" * (f".target {arch}a".encode() in ptx)
     linker = Linker(ObjectCode.from_ptx(ptx), options=LinkerOptions(arch=arch))
     return bytes(linker.link("cubin").code)
 

@@ -14,7 +14,7 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 from tests import standin
 
 _KERNEL = """
-.version 8.0
+.version 8.3
 .target sm_{arch}
 .address_size 64
 .extern .shared .align 16 .b8 dynamic[];
@@ -68,6 +68,11 @@ def needs_sm(arch):
     major, minor = cuda.get_current_device().compute_capability
     if 10 * major + minor < arch:
         pytest.skip(f"this GPU is older than sm_{arch}")
+
+
+def needs_hopper():
+    if cuda.get_current_device().compute_capability != (9, 0):
+        pytest.skip("only sm_90 has wgmma")
 
 
 def call(name, *arguments):

@@ -149,19 +149,19 @@ TRITON_CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def triton_kernels(tmp_path_factory):
+def compiled_by_triton(cases, tmp_path_factory):
     """Compiled in a child, because Triton and Numba each bring their own LLVM."""
     if not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton, as the independent source of PTX: pip install triton")
     env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
-    command = [
-        sys.executable,
-        Path(__file__).with_name("triton_matmul.py"),
-        json.dumps(TRITON_CASES),
-    ]
+    command = [sys.executable, Path(__file__).with_name("triton_matmul.py"), json.dumps(cases)]
     output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
-    return dict(zip(TRITON_CASES, json.loads(output), strict=True))
+    return dict(zip(cases, json.loads(output), strict=True))
+
+
+@pytest.fixture(scope="module")
+def triton_kernels(tmp_path_factory):
+    return compiled_by_triton(TRITON_CASES, tmp_path_factory)
 
 
 @pytest.mark.sweep

@@ -23,7 +23,28 @@ def matmul(a, b, c, M, N, K, TILE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED
     tl.store(c + rows * N + columns, total, (rows < M) & (columns < N))
 
 
-def compiled(dtype, tile, depth, transposed, warps, stages):
+@triton.jit
+def by_tma(a, b, c, M, N, K, TILE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """Bit 0 of TRANSPOSED is for B, and bit 1 for A."""
+    if TRANSPOSED & 2:
+        x = tl.make_tensor_descriptor(a, [K, M], [M, 1], [DEPTH, TILE])
+    else:
+        x = tl.make_tensor_descriptor(a, [M, K], [K, 1], [TILE, DEPTH])
+    if TRANSPOSED & 1:
+        y = tl.make_tensor_descriptor(b, [N, K], [K, 1], [TILE, DEPTH])
+    else:
+        y = tl.make_tensor_descriptor(b, [K, N], [N, 1], [DEPTH, TILE])
+    top, first = tl.program_id(0) * TILE, tl.program_id(1) * TILE
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for k in range(0, K, DEPTH):
+        left = x.load([k, top]).T if TRANSPOSED & 2 else x.load([top, k])
+        right = y.load([first, k]).T if TRANSPOSED & 1 else y.load([k, first])
+        total = tl.dot(left, right, total)
+    rows, columns = (top + tl.arange(0, TILE))[:, None], (first + tl.arange(0, TILE))[None, :]
+    tl.store(c + rows * N + columns, total, (rows < M) & (columns < N))
+
+
+def compiled(dtype, tile, depth, transposed, warps, stages, arch=80):
     constants = {"TILE": tile, "DEPTH": depth, "TRANSPOSED": transposed}
     signature = {
         "a": f"*{dtype}",
@@ -35,10 +56,13 @@ def compiled(dtype, tile, depth, transposed, warps, stages):
     }
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
     source = ASTSource(
-        matmul, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+        by_tma if arch == 90 else matmul,
+        signature | dict.fromkeys(constants, "constexpr"),
+        constants,
+        aligned,
     )
     options = {"num_warps": warps, "num_stages": stages}
-    kernel = triton.compile(source, target=GPUTarget("cuda", 80, 32), options=options)
+    kernel = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     return {"ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared}
 
 

@@ -10,6 +10,7 @@
 
 #define WARP 32
 #define ALL_LANES 0xFFFFFFFFu
+#define POLLS_PER_TURN 64 /* atomic or volatile accesses in a loop before others get a turn */
 
 typedef struct Warp Warp;
 typedef void Handler(Warp *w, const Instruction *in, u32 mask);
@@ -53,7 +54,7 @@ typedef struct {
     Options options; /* as they were at the launch */
     f64 start_ns;
     u32 index[3], warp_count;
-    bool waits_for_grid;
+    bool waits_for_grid, has_async;
     Warp warps[32];
     char *shared;
     u32 *shared_valid, *local_valid; /* for each byte, how many remain of the array it is in */
@@ -150,6 +151,24 @@ void races_block_barrier(void);
 void races_warp_barrier(Warp *w, u32 mask);
 void races_read(Warp *w, const Instruction *in, const Access *access);
 void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data);
+/* For bulk.c: the same two without its own checks, and the clock that ticks at each barrier. */
+void races_note_read(Warp *w, const Instruction *in, const Access *access);
+void races_note_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data);
+void races_forget(u32 address, u32 bytes);
+u32 races_now(void);
+u32 races_epoch(void);
+u32 races_tick(void);
+
+/* bulk.c */
+static inline u32 swizzle(u32 address, u32 width) { return address ^ (address >> 3 & (width - 16)); }
+void async_access(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, bool writes);
+void async_end_block(void);
+const char *operand_open(Warp *w, const Instruction *in, u32 address);
+void operand_close(Warp *w, const Instruction *in, u32 address);
+
+/* ops_tensor.c */
+void warpgroups_start_block(u32 accumulators);
+void warpgroups_end_block(void);
 
 /* counters.c */
 #define MAX_OPCODES 4096

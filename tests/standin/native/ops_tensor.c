@@ -1,6 +1,6 @@
-/* ldmatrix and mma.sync.
+/* ldmatrix, mma.sync and wgmma.
  *
- * Both work on tiles of 8 rows by 16 bytes, one register each: lane 4r + i holds word i of row r. */
+ * The first two work on tiles of 8 rows by 16 bytes, one register each: lane 4r + i holds word i of row r. */
 #include "machine.h"
 
 /* Operand 0 is the address, then a register for each tile. `mode` is set for .trans. */
@@ -118,4 +118,110 @@ OP(multiply_doubles) {
         for (int k = 0; k < 4; k++) sum = fma(ARG(f64, 4)[4 * row + k], ARG(f64, 5)[4 * column + k], sum);
         ARG(f64, i)[lane] = sum;
     }
+}
+
+/* wgmma. Each warp computes its 16 rows at once, but to touch the sums or to overwrite the operands
+ * before its wait is a fault. Groups are numbered from 1. */
+
+typedef struct { u32 group, fences; } Accumulator; /* its last wgmma; the fences before its last access */
+typedef struct { u32 address, group; } Reading;
+static struct {
+    u32 committed, finished, fences, issued;
+    const Instruction *last;
+    Accumulator *accumulators;
+    LIST(Reading) readings;
+} groups[32];
+
+/* The operands of the wgmma that is being executed. */
+static struct { f64 a[16][16], a_scales[16][16]; Row b[32][16], b_scales[32][16]; int depth; bool adds; } product;
+
+void warpgroups_start_block(u32 accumulators) {
+    for (u32 i = 0; i < block.warp_count; i++) {
+        __auto_type g = &groups[i];
+        g->committed = g->finished = g->fences = g->issued = g->readings.count = 0;
+        free(g->accumulators);
+        g->accumulators = calloc(accumulators + 1, sizeof(Accumulator));
+    }
+}
+
+void warpgroups_end_block(void) {
+    for (u32 i = 0; i < block.warp_count; i++)
+        for (u32 other = i & ~3u; other <= (i | 3) && groups[i].issued; other++)
+            if (other >= block.warp_count || groups[other].issued < groups[i].issued)
+                fault(LAUNCH_FAILED, &block.warps[i], groups[i].last, 0, "a wgmma needs all four warps of its warpgroup");
+}
+
+OP(warpgroup_fence) { groups[w->index].fences++; }
+OP(warpgroup_commit_group) { groups[w->index].committed++; }
+
+OP(warpgroup_wait_group) {
+    __auto_type g = &groups[w->index];
+    if (g->committed > g->finished + in->mode) g->finished = g->committed - in->mode;
+    size_t done = 0;
+    for (; done < g->readings.count && g->readings.items[done].group <= g->finished; done++)
+        operand_close(w, in, g->readings.items[done].address);
+    if (done) memmove(g->readings.items, g->readings.items + done, (g->readings.count -= done) * sizeof(Reading));
+}
+
+/* One of these two comes before each step that names accumulator number `mode`. */
+OP(accumulator_access) {
+    __auto_type g = &groups[w->index];
+    if (g->accumulators[in->mode].group > g->finished)
+        fault(LAUNCH_FAILED, w, in, __builtin_ctz(mask), "missing wgmma.wait_group: a wgmma may still be writing this register");
+    g->accumulators[in->mode].fences = g->fences;
+}
+
+OP(accumulator_add) {
+    __auto_type g = &groups[w->index];
+    if (g->accumulators[in->mode].fences == g->fences)
+        fault(LAUNCH_FAILED, w, in, 0, "missing wgmma.fence since the last access to its registers");
+    g->accumulators[in->mode].group = g->committed + 1;
+}
+
+/* Reads 8 rows of A or columns of B, from `first`, into out[row * row_step + k * k_step]. */
+static void read_operand(Warp *w, const Instruction *in, int operand, u32 first, f64 *out, int row_step, int k_step) {
+    const u64 descriptor = ARG(u64, operand)[0];
+    ALL(lane) if (ARG(u64, operand)[lane] != descriptor) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the lanes' descriptors differ");
+    if (!(descriptor >> 62) || descriptor >> 49 & 7)
+        fault(ILLEGAL_INSTRUCTION, w, in, 0, "the stand-in lacks descriptors with no swizzle or with a base offset");
+    const u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
+    const u32 stride = (descriptor >> 32 & 0x3FFF) << 4, width = 256 >> (descriptor >> 62);
+    const int format = in->mode & 3, count = format == TF32 ? 4 : 8;
+    const bool transposed = in->mode >> (2 + operand) & 1;
+    for (int chunk = 0; chunk < 16; chunk++) {
+        const u32 row = transposed ? 0 : chunk % 8, k = transposed ? chunk : chunk / 8 * count;
+        const u32 offset = transposed ? 2 * first / width * leading + 2 * first % width + k / 8 * stride + k % 8 * width
+                                      : first / 8 * stride + row * width + chunk / 8 * 16;
+        const u32 address = swizzle(start + offset, width);
+        const char *data = operand_open(w, in, address);
+        *APPEND(groups[w->index].readings) = (Reading){address, groups[w->index].committed + 1};
+        for (int i = 0; i < count; i++)
+            out[row * row_step + k * k_step + i * (transposed ? row_step : k_step)] =
+                format == TF32 ? f32_from_bits(((u32 *)data)[i] & ~0x1FFFu)
+                : format == F16 ? f16_value(((u16 *)data)[i]) : bf16_value(((u16 *)data)[i]);
+    }
+}
+
+/* The operands are two descriptors and whether to add. `offset` is n, and `mode` has the format,
+ * then a bit each for a transposed A and B. */
+OP(warpgroup_operands) {
+    const f64 least = (in->mode & 3) == F16 ? 0x1p-14 : 0x1p-126;
+    groups[w->index].issued++, groups[w->index].last = in;
+    product.depth = (in->mode & 3) == TF32 ? 8 : 16, product.adds = PREDICATE(2) & 1;
+    for (int m = 0; m < 16; m += 8) read_operand(w, in, 0, w->index % 4 * 16 + m, product.a[m], 16, 1);
+    scales_of(*product.a_scales, *product.a, 16 * 16, least);
+    for (int n = 0; n < in->offset; n += 8) {
+        read_operand(w, in, 1, n, (f64 *)product.b[n / 8], 1, 8);
+        scales_of((f64 *)product.b_scales[n / 8], (f64 *)product.b[n / 8], 8 * product.depth, least);
+    }
+}
+
+/* The four registers of the eight columns from `offset`. */
+OP(warpgroup_sums) {
+    Row sum[16];
+    const int n = in->offset / 8;
+    for (int i = 0; i < 4; i++) ALL(lane) OUTPUT(i, lane) = product.adds ? ARG(f32, i)[lane] : 0;
+    for (int m = 0; m < 16; m++)
+        add_products(&sum[m], product.a[m], product.a_scales[m], product.b[n], product.b_scales[n], product.depth, 0x1p-25);
+    for (int i = 0; i < 4; i++) ALL(lane) ARG(f32, i)[lane] = OUTPUT(i, lane);
 }

@@ -61,7 +61,7 @@ static void forget_ordered_readers(Cell *cell, const Warp *w, u32 lane) {
         if (precedes(w->index * WARP + other, cell->read, w, lane)) cell->reader_lanes &= ~(1u << other);
 }
 
-void races_read(Warp *w, const Instruction *in, const Access *access) {
+void races_note_read(Warp *w, const Instruction *in, const Access *access) {
     if (!block.options.races || in->is_volatile) return;
     /* Copies of what the stores below could change, as far as the compiler knows. */
     const u32 unit = shift, count = access->bytes >> unit, since = epoch, time = now;
@@ -85,7 +85,7 @@ void races_read(Warp *w, const Instruction *in, const Access *access) {
 }
 
 /* Call before the bytes change. `data` is NULL for an atomic. */
-void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data) {
+void races_note_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data) {
     if (!block.options.races || in->is_volatile) return;
     for (u32 at = 0; at < bytes; at += 1 << shift) {
         Cell *cell = cells + ((address + at) >> shift);
@@ -108,3 +108,21 @@ void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 byte
         cell->atomic = !data;
     }
 }
+
+void races_read(Warp *w, const Instruction *in, const Access *access) {
+    if (block.has_async) EACH(lane, access->shared) async_access(w, in, lane, access->address[lane], access->bytes, false);
+    races_note_read(w, in, access);
+}
+
+void races_write(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, const void *data) {
+    if (block.has_async) async_access(w, in, lane, address, bytes, true);
+    races_note_write(w, in, lane, address, bytes, data);
+}
+
+void races_forget(u32 address, u32 bytes) {
+    if (block.options.races) memset(cells + (address >> shift), 0, (bytes >> shift) * sizeof *cells);
+}
+
+u32 races_now(void) { return now; }
+u32 races_epoch(void) { return epoch; }
+u32 races_tick(void) { return ++now; }

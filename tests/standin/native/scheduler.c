@@ -8,7 +8,6 @@
 #include <stddef.h>
 
 #define LAUNCH_NS 2000
-#define POLLS_PER_TURN 64 /* atomic or volatile accesses in a loop before others get a turn */
 
 Block block;
 
@@ -179,6 +178,7 @@ static bool release_barrier(void) {
 
 static void start_block(void) {
     memset(block.shared, POISON, block.shared_bytes);
+    block.has_async = false;
     for (Warp *w = block.warps; w < block.warps + block.warp_count; w++) {
         w->live = w->present;
         w->at_barrier = w->at_collective = w->polls = w->issued = w->slept_ns = 0;
@@ -198,6 +198,7 @@ static void run_block(void) {
         for (u32 i = 0; i < block.warp_count; i++)
             unfinished |= run_warp(&block.warps[block.options.reverse ? block.warp_count - 1 - i : i]);
     } while (unfinished || release_barrier());
+    if (block.has_async) async_end_block();
 }
 
 static void mark_valid(u32 *valid, Span span) {

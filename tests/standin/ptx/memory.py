@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .builder import Builder, Op, elements, lowers, storage
+from .hopper import bulk_copy, proxy_fence
 from .integers import numeric
 from .machine import WINDOWS, Register, Space
 from .parser import Unsupported, bits
@@ -101,6 +102,8 @@ def _is_in_space(b: Builder, op: Op) -> None:
 @lowers("cp")
 def _copy_async(b: Builder, op: Op) -> None:
     op.need("async")
+    if op.take("bulk"):
+        return bulk_copy(b, op)
     action = op.take("commit_group", "wait_group", "wait_all")
     if action in ("commit_group", "wait_all"):
         b.emit("commit_copies")
@@ -131,7 +134,9 @@ def _copy_async(b: Builder, op: Op) -> None:
 
 
 @lowers("membar fence prefetch")
-def _no_effect(b: Builder, op: Op) -> None:
-    """Memory here is sequentially consistent and has no caches."""
+def _fence(b: Builder, op: Op) -> None:
+    """Memory here is sequentially consistent and has no caches, so only proxies' fences count."""
+    if op.take("proxy"):
+        return proxy_fence(b, op)
     op.skip(rf"{_SCOPES}|gl|sc|acq_rel|acquire|release|global|L1|L2(::evict_\w+)?")
     b.emit("nothing")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from . import floats, integers, memory, warps  # noqa: F401  (they register the lowerings)
 from .builder import LOWERINGS, Builder, Op, Variable, elements, storage
+from .hopper import watched
 from .layout import lay_out
 from .machine import GRID_BARRIER, Flow, Kernel, Register, Space, Target
 from .parser import Declaration, Function, Label, Module, Statement, Unsupported
@@ -81,7 +82,7 @@ class _Translator:
         static_end = sum(kernel.shared[-1]) if kernel.shared else 0
         kernel.dynamic_shared_start = round_up(static_end, 16) + _GAPS[Space.SHARED]
         self.dynamic_shared.address.value = kernel.dynamic_shared_start
-        lay_out(kernel, self.b.code)
+        lay_out(kernel, watched(self.b.code))
         return kernel
 
     def look_up(self, name: str) -> Register | Variable | Target | None:
