@@ -16,6 +16,7 @@ from ._plans import UNABLE, LaunchPlan, Memory
 from ._race import Proposals
 from ._race.runs import is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
+from ._race.unproven import vetted
 from ._store.records import Record, Result
 from ._tuning_state import TuningState, failure, merge
 
@@ -41,6 +42,8 @@ class _OnlineRace:
         else:
             strategy = state.options.strategy or "exhaustive"
             wanted = Proposals(state, record, strategy).ask(state.options.max_trials)
+        wanted, unsafe = vetted(state, record, wanted)
+        self.failures += unsafe
         self.record, self.entries = record, [*filter(None, [leader]), *wanted]
         if not self.entries:
             raise state.nothing_works(merge(record, self.failures))
