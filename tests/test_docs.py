@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ def test_the_examples_run_without_a_warning_from_nbtune(page, tmp_path):
     strict = "import warnings, nbtune\nwarnings.simplefilter('error', nbtune.TuningWarning)\n"
     if page.name == "stand-in-gpu.md" and not standin.is_active():
         pytest.skip("needs the stand-in GPU")
+    if page.name == "pytorch.md" and not find_spec("torch"):
+        pytest.skip("needs PyTorch")
     run(strict + "\n".join(examples(page)), folder=tmp_path, cwd=tmp_path)
 
 
