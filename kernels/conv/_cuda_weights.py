@@ -37,6 +37,7 @@ from ._spec import ConvSizes, ConvSpec, Dims, FilterAxis, Meta
 
 MOST_REGISTERS = 200  # for the sums, a tile of dy and a row of inputs
 MOST_LOADED = 10  # values for each element of dy, for which narrower vectors are worth it
+WIDEST_FOR_ONE_RUN = 7  # taps: beyond, longer runs save enough loads to pay for worse coalescing
 LONG = 48  # a side that every tile divides
 FEWEST_WARPS, MOST_WARPS = 1024, 4096
 FEWEST_TILES = 8  # for each thread, once there are enough warps: else writing the sums would show
@@ -143,39 +144,39 @@ class ProductTile:
         return cdiv(turns, cdiv(turns, max(fewest, min(turns // FEWEST_TILES, most))))
 
 
-def _tiles(spec: ConvSpec, channels: int) -> Iterator[ProductTile]:
-    last, widest = spec.channels_last, spec.vector if spec.channels_last else spec.source_vector
-    is_sparse = any(axis.stride * axis.dilation > LONGEST_STEP for axis in spec.axes)
+def _narrower(spec: ConvSpec) -> Iterator[ConvSpec]:
+    """The spec, and then with vectors that halve."""
+    widest = spec.vector if spec.channels_last else spec.source_vector
     for vector in (widest >> n for n in range(widest.bit_length())):
-        source = cdiv(vector, spec.multiplier) if last else vector
-        narrowed = replace(
+        source = cdiv(vector, spec.multiplier) if spec.channels_last else vector
+        yield replace(
             spec, vector=min(vector, spec.vector), source_vector=source, phase=spec.phase % source
         )
+
+
+def _tiles(spec: ConvSpec, channels: int) -> Iterator[ProductTile]:
+    """Those with the spec's vectors that fit the registers. Of scalars, there is always one."""
+    size, lanes = spec.columns.size, 1
+    widths = [size, *(n for n in (64, 32, 16, 8, 1) if n < size)]
+    if spec.channels_last:
+        runs = [1, 2, 4, 8, 16]
         # A cache line of channels for each warp, unless there are fewer.
-        line = max(128 // (vector * spec.dtype.itemsize), 8)
-        lanes = min(line, 1 << (channels // vector - 1).bit_length()) if last else 1
-        # A group must start at a whole vector.
+        line = max(128 // (spec.vector * spec.dtype.itemsize), 8)
+        lanes = min(line, 1 << (channels // spec.vector - 1).bit_length())
+    else:
+        runs = [spec.run * n for n in ((1, 2, 4) if size > WIDEST_FOR_ONE_RUN else (1,))]
+        # Each group must start at a whole vector.
         widths = [
-            spec.columns.size,
-            *(
-                n
-                for n in (64, 32, 16, 8, 1)
-                if n < spec.columns.size and (last or n * spec.columns.dilation % vector == 0)
-            ),
+            n for n in widths if n == size or n * spec.columns.dilation % spec.source_vector == 0
         ]
-        heights = dict.fromkeys(cdiv(spec.rows.size, n) for n in (1, 2, 3, 4, 8, 16, 64))
-        runs = (
-            (1, 2, 4, 8, 16)
-            if last
-            else (narrowed.run * n for n in (1, 2, 4)[: 1 if spec.taps <= 9 * spec.rank**2 else 3])
-        )
-        for rows, columns, height, width in product((1, 2, 3, 4, 8), runs, heights, widths):
-            down, across = replace(spec.rows, size=height), replace(spec.columns, size=width)
-            tile = ProductTile(narrowed, rows, columns, down, across, lanes)
-            if tile.products == 1 or not (
-                is_sparse or tile.words > MOST_REGISTERS or tile.products > MOST_UNROLLED
-            ):
-                yield tile
+    heights = dict.fromkeys(cdiv(spec.rows.size, n) for n in (1, 2, 3, 4, 8, 16, 64))
+    is_sparse = any(axis.stride * axis.dilation > LONGEST_STEP for axis in spec.axes)
+    for rows, columns, height, width in product((1, 2, 3, 4, 8), runs, heights, widths):
+        down, across = replace(spec.rows, size=height), replace(spec.columns, size=width)
+        tile = ProductTile(spec, rows, columns, down, across, lanes)
+        fits = tile.words <= MOST_REGISTERS and tile.products <= MOST_UNROLLED
+        if tile.products == 1 or (fits and not is_sparse):
+            yield tile
 
 
 def tile_for(spec: ConvSpec, sizes: ConvSizes) -> ProductTile:
@@ -196,7 +197,7 @@ def _best_tile(spec: ConvSpec, channels: int, height: int, width: int) -> Produc
         work *= (1 + tile.words / MOST_REGISTERS) / tile.channels
         return (0, -vector, work) if tile.loaded <= MOST_LOADED else (1, work)
 
-    tiles = _tiles(spec, channels)
+    tiles = (tile for each in _narrower(spec) for tile in _tiles(each, channels))
     return min(
         (t for t in tiles if t.row_spacing <= height and t.column_spacing <= width), key=cost
     )

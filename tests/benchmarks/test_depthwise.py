@@ -38,3 +38,24 @@ def test_a_tiling_that_cannot_run_is_a_row_with_its_reason(capsys):
 def test_an_unknown_tiling_is_answered_with_the_known():
     with pytest.raises(SystemExit, match="row_vectors ROWS=1 VECTORS=8"):
         main([*PROBLEM, "--device=cpu", "--tiling=ROWS=99"])
+
+
+@pytest.mark.sweep
+def test_the_parts_for_training_and_for_sizes(tmp_path):
+    pytest.importorskip("torch")
+    path = tmp_path / "report.json"
+    main(
+        [
+            "sequences",
+            "sizes",
+            "--tiny",
+            "--samples=1",
+            "--device=cpu",
+            "--layout=NHWC",
+            f"--json={path}",
+        ]
+    )
+    tables = json.loads(path.read_text())["tables"]
+    (row,) = tables["sequences, channels last: forward and backward"]
+    assert row["gain"] == row["PyTorch"]["median_ms"] / row["kernels"]["median_ms"]
+    assert len(tables["Shared races, NHWC"]) == 2

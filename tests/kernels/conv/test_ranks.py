@@ -124,6 +124,35 @@ def test_each_strategy_with_borders(device, form):
         form.draw(*shape).check_forward(device, each_strategy if device == "cuda" else last_of_each)
 
 
+@sweep
+@pytest.mark.parametrize(
+    ("device", "form", "shape"),
+    [
+        ("cuda", Form("NCL", (70,), "causal"), (3, 2, 200)),  # dw in groups of taps, the last cut
+        ("cuda", Form("NHWC", (13, 11)), (1, 4, 9, 10)),
+        ("cuda", Form("NHWC", (2, 2), (40, 70), (1, 2), (70, 130), multiplier=3), (2, 1, 19, 37)),
+        ("cpu", Form("NCHW", (2, 2), (40, 70), (1, 2), (70, 130)), (2, 3, 19, 37)),
+        ("cpu", Form("NHWC", (2, 2), 1, 2**31 - 1, multiplier=3), (2, 1, 1, 1)),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_unusual_filters(device, form, shape):
+    form.draw(*shape).check_backward(device)
+
+
+@sweep
+def test_channels_first_in_name_but_last_in_memory():
+    form = Form("NCL", (4,), "causal").draw(2, 20, 50)
+    x = form.x.transpose(0, 2, 1).copy().transpose(0, 2, 1)
+    with nbtune.settings(mode="off"):
+        y = kernels.depthwise1d(x, form.w, bias=form.bias, **form.options, device="cpu")
+        gradients = kernels.depthwise_backward(form.dy, x, form.w, **form.options, device="cpu")
+    assert y.strides == gradients[0].strides == x.strides
+    assert_close(y, form.y, atol=1e-5)
+    for got, (expected, allowed) in zip(gradients, form.gradients(), strict=True):
+        assert_close(got, expected, **allowed)
+
+
 def last_of_each(choices):
     return each_strategy(choices[::-1])
 

@@ -168,3 +168,23 @@ def test_mistakes_with_gradients_are_named(changes, error, message):
     arguments = {"dy": X, "x": X, "w": W, "padding": 1, "layout": "NCL", "device": "cpu"}
     with pytest.raises(error, match=message):
         kernels.depthwise_backward(**arguments | changes)
+
+
+def test_decoding_and_the_gradients_replay_from_a_graph(torch):
+    form = FORM.draw(2, 20, 4)
+    arrays = form.x[:, 3:], form.x[:, :3], form.w, form.dy, form.x
+    step, state, w, dy, x = (torch.tensor(each.copy(), device="cuda") for each in arrays)
+
+    def run():
+        y = kernels.depthwise1d(step, w, **form.options, state=state)
+        return y, *kernels.depthwise_backward(dy, x, w, **form.options)
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y, *gradients = run()
+    graph.replay()
+    window = form.x[:, [1, 2, 3, 3]]
+    assert_close(y.cpu().numpy(), reference.depthwise1d(window, form.w, layout="NLC"), atol=1e-5)
+    assert np.array_equal(state.cpu().numpy(), window[:, 1:])
+    for got, (wanted, allowed) in zip(gradients, form.gradients(), strict=True):
+        assert_close(got.cpu().numpy(), wanted, **allowed)

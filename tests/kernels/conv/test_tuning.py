@@ -135,6 +135,10 @@ for layout in "NCHW", "NHWC":
     check(Case((2, 48, 15, 37), layout=layout), "cpu", lambda choices: choices[::{}])
     half = Case((1, 21, 9, 20), stride=(2, 2), padding=(1, 1), layout=layout, dtype=np.float16)
     check(half, "cpu", lambda choices: choices[:1])
+from tests.kernels.conv.forms import Form
+for layout in ("NCDHW", "NLC") * (_simd.VECTOR_BYTES == 32):
+    form = Form(layout, (2, 2, 3)[-len(layout) + 2 :], 2, 2, mode="reflect")
+    form.draw(2, 21, *(4, 5, 43)[-len(layout) + 2 :]).check_backward("cpu")
 print(_simd.VECTOR_BYTES)
 """
 AS_AVX512 = """
