@@ -88,7 +88,8 @@ def _pytorchs(torch: Any, layer: Convolution, x: Any, w: Any, bias: Any, dy: Any
 
 def _ours(layer: Convolution, x: Any, w: Any, bias: Any, dy: Any, device: str) -> dict[str, Any]:
     convolve: Any = (kernels.depthwise1d, kernels.depthwise, kernels.depthwise3d)[layer.rank - 1]
-    options = layer.options | {"layout": ("NCL", "NCHW", "NCDHW")[layer.rank - 1], "device": device}
+    layout = ("NCL", "NCHW", "NCDHW")[layer.rank - 1]
+    options: dict[str, Any] = layer.options | {"layout": layout, "device": device}
 
     def forward() -> list[Any]:
         return [convolve(x, w, bias=bias, **options)]
@@ -170,7 +171,8 @@ def add_to(report: Report, name: str, layouts: Sequence[str]) -> None:
     if report.options.tiny:
         layers = (layers[0]._replace(shape=(1, 16, *[8] * layers[0].rank), dilation=1),)
     for layout in layouts:
-        title, results = f"{name}, channels {'last' if layout[-1] == 'C' else 'first'}", []
+        title = f"{name}, channels {'last' if layout[-1] == 'C' else 'first'}"
+        results: list[Any] = []
         for layer in report.mine(layers):
             with report.attempt(f"{layer}, {title}"):
                 timings = _measure(report, torch, layer, layout[-1] == "C")

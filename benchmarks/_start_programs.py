@@ -35,7 +35,7 @@ def _placer(device: str) -> Callable[[Any], Any]:
         return lambda array: array
     from numba import cuda
 
-    return cuda.to_device  # type: ignore[no-any-return]
+    return cuda.to_device
 
 
 def first_call(tiny: bool, device: str, tune: bool = False) -> Figures:
@@ -118,7 +118,7 @@ def count_races(tiny: bool, device: str, family: str) -> Figures:
     if not hasattr(kernels, chosen.function):
         return {"races": None}
     log.setLevel(logging.INFO)
-    log.addFilter(races.append)
+    log.addFilter(races.append)  # type: ignore[arg-type]  # None keeps them from printing.
     for size in chosen.sizes[: 3 if tiny else None]:
         chosen.call(size, device)()
     return {"races": sum(" won of " in race.getMessage() for race in races)}

@@ -78,7 +78,7 @@ def _gradient(name: str, shapes: Shapes, tiny: Shapes, **options: Any) -> Family
 
 def _product(name: str, m: int, k: int, n: int, precision: str = "float32") -> Family:
     ours = partial(kernels.matmul, precision="tf32" if precision == "tf32" else "ieee")
-    tiny = [(min(m, 16), 32), (32, 16)]
+    tiny: Shapes = [(min(m, 16), 32), (32, 16)]
     return Family(f"matmul, {name}", ours, np.matmul, [(m, k), (k, n)], tiny, precision)
 
 

@@ -115,8 +115,8 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
         *in_turns("reductions", "sum", "softmax", *["layer_norm"] * (not tiny), count=11),
         *in_turns("fusion", count=1 if tiny else 5),
     ]
-    in_full = [(name,) for name in ("depthwise", "matmul", "reductions", "fusion", "porting")]
-    in_full += [("depthwise", part) for part in ("training", "sequences", "volumes")]
+    in_full = [[name] for name in ("depthwise", "matmul", "reductions", "fusion", "porting")]
+    in_full += [["depthwise", part] for part in ("training", "sequences", "volumes")]
     rest = [s for words in in_full for s in benchmark(*words, label=f"all {' '.join(words)}")]
     return [
         Stage("versions", [Step("doctor", [*python, "nbtune", "doctor"])], 1, 0.15),

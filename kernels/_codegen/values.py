@@ -264,7 +264,8 @@ def _bfloat_union(scalar: type) -> np.dtype:
 
 def as_storage(array: np.ndarray) -> np.ndarray:
     """The array as a kernel can take it: 16-bit floats are viewed as unions, such as `HALF`."""
-    if (scalar := array.dtype.type).__name__ == "bfloat16":
+    scalar: Any = array.dtype.type
+    if scalar.__name__ == "bfloat16":
         return array.view(_bfloat_union(scalar))
     return array.view(HALF) if scalar is np.float16 else array
 

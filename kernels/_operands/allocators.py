@@ -81,7 +81,7 @@ def host_maker(layout: Layout) -> Callable[[], np.ndarray]:
     if size < _ALIGNED_FROM:
         if strides == dense_strides(shape, None, dtype.itemsize):
             return partial(np.empty, shape, dtype)
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return partial(np.ndarray, shape, dtype, None, 0, strides)  # type: ignore[arg-type]
     # NumPy asks for huge pages from 4 MiB, and gets them only for whole, aligned ones: each saves
     # 511 page faults. The padding before the array is never touched, so it takes no memory.
     boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE

@@ -111,7 +111,8 @@ class Bound:
         arguments: Arguments = lambda outputs, inputs: (),
         warning: str | None = None,
     ) -> None:
-        self.outputs, self.inputs, self.warning = outputs, inputs, warning
+        self.outputs, self.warning = outputs, warning
+        self.inputs: Sequence[Any] = inputs  # Which are arrays depends on the operation.
         self.tuned, self.arguments = tuned, arguments
         self.device = outputs[0].device
         # Several, since in-place calls or other settings may take turns with the usual ones.

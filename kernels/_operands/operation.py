@@ -249,7 +249,7 @@ class Operation:
         for name, view in zip(self._names, request.views, strict=False):
             if view is not None:
                 check_numeric(name, view.dtype)
-        given = [*map(_described, request.views)]
+        given: list[Any] = [*map(_described, request.views)]
         outs, inputs = given[: self._results], [*map(_readable, given[self._results :])]
         with contextlib.nullcontext() if device is None else on_device(device):
             bound = self.bind(Layouts(inputs, outs, device), request.options)

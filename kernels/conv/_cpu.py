@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from nbtune import OperationSet, cdiv
 from nbtune.library import Layout
@@ -72,7 +72,7 @@ def _filter_steps(problem: ConvProblem) -> FilterSteps:
 
 
 def _flat(*arrays: Any) -> list[Any]:
-    return [as_storage(flat(array)) for array in arrays]
+    return [as_storage(cast(Any, flat(array))) for array in arrays]
 
 
 def bind_problem(

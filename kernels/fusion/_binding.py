@@ -155,7 +155,7 @@ def bind_kernel(kernel: FusedKernel, outputs: Sequence[Layout], inputs: Sequence
         whole = bind_product(outputs[0], inputs, kernel.program, tf32)
         step = _without_epilogue(kernel, whole, tf32) if is_large else None
     else:  # Bound by memory, a convolution has time to spare for any activation.
-        options = conv.ConvOptions(**product.options | {"activation": kernel.program})
+        options = conv.ConvOptions(**product.options)._replace(activation=kernel.program)
         return conv.bind(Layouts([*inputs, None][:3], outputs, outputs[0].device), options)
     if step is None:
         return whole

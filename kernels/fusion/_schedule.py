@@ -178,10 +178,10 @@ class Schedule(Bound):
             for slot, end in enumerate(ends)
         ]
         super().__init__(outputs, layouts.inputs)
-        self._tasks = []
-        for kernel, reads, writes in placer.tasks:
+        self._tasks: list[tuple[Bound | None, Any, Any]] = []
+        for step, reads, writes in placer.tasks:
             sides = [*map(self._layout, writes)], [*map(self._layout, reads)]
-            self._tasks.append((kernel and bind_kernel(kernel, *sides), reads, writes))
+            self._tasks.append((bind_kernel(step, *sides) if step else None, reads, writes))
 
     def _layout(self, place: Place | Node) -> Any:
         given: list[Any] = [*self.outputs, *self.inputs]

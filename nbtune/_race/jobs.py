@@ -122,7 +122,8 @@ class Replay:
     def of_function(cls, frame: FrameType) -> Replay:
         function, args, kwargs = invocation(frame)
         kwargs = {name: value for name, value in kwargs.items() if name != "stream"}
-        return cls(function, *outline((args, kwargs)), on_cpu=current_settings().device == "cpu")
+        args, kwargs = outline((args, kwargs))
+        return cls(function, args, kwargs, on_cpu=current_settings().device == "cpu")
 
     @classmethod
     def of_kernel(

@@ -78,7 +78,7 @@ class Versions:
         return tuple(Versions(v).values() if type(v) is dict else v for v in self._named.values())
 
     def in_words(self) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for name, value in self._named.items():
             if type(value) is dict:
                 found |= Versions(value).in_words()

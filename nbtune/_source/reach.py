@@ -198,7 +198,7 @@ class Reach:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if (value := getattr(function, name)) and self._is_new(id(function), name):
                 self._read(function, Fact(f"{{0}}.{name} is {{2}}", function, None, value))
-        builtins = function.__builtins__
+        builtins = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
         pending = [function.__code__]
         while pending:
             if id(code := pending.pop()) in self.entered or self._compiled:

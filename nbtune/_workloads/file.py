@@ -40,8 +40,8 @@ from .._tuned import Tuned
 FORMAT, VERSION = "nbtune workload", 2
 _TASK = {"kernel": str, "key": dict, "types": dict, "calls": int, "device": str, "checksum": str}
 _PLACE = {"position": int, "gpu": int, "same_call_as": int, "problem": str}
-_CALL = {"function": str, "file": str, "args": list, "kwargs": dict, "launch": dict}
-_CALL |= {"on_cpu": bool}
+_CALL: dict[str, type] = {"function": str, "file": str, "args": list, "kwargs": dict}
+_CALL |= {"launch": dict, "on_cpu": bool}
 _ARRAY = {"shape": list, "strides": list, "dtype": str, "on_gpu": bool, "library": str}
 _ARRAY |= {"readonly": bool, "buffer": int, "offset": int, "fill": str}
 _MOST_NUMBERS = 32  # A longer sequence is no shape.
