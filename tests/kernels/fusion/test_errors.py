@@ -164,7 +164,7 @@ def test_a_scratch_array_that_changes_between_uses():
     ("args", "options", "error", "message"),
     [
         ((X.astype(complex), 1), {}, TypeError, "x has dtype complex128"),
-        ((X, [np.array(["a"])]), {}, TypeError, r"y\[0\] has dtype <U1"),
+        ((X, [np.array(["a"])]), {}, TypeError, r"y\[0\] must be an array of numbers"),
         ((X, np.ma.masked_array(X)), {}, TypeError, "y is a masked array"),
         ((X, object()), {}, TypeError, "y has type object, but a fused function takes"),
         ((X, 1j), {}, TypeError, "y has type complex"),
