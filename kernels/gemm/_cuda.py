@@ -16,6 +16,7 @@ from ._cuda_common import RUN, Array, Ints, Meta, blocks, device_limits
 from ._cuda_float64 import tensor_float64
 from ._cuda_fma import TILED, add_parts, matrix_vector, tiled, vector_tile
 from ._cuda_tensor import TENSOR, tensor
+from ._cuda_wgmma import wgmma
 from ._plan import GemmProblem
 from ._spec import GemmSpec, spec_of, tolerance
 
@@ -116,6 +117,9 @@ def split_k(
     launch(a, b, parts, (), sizes, (*strides[:2], steps), _without_epilogue(SPEC), **tile.kwargs)
     launch = add_parts[cdiv(size, RUN * ADD_THREADS), ADD_THREADS, stream]
     launch(parts, out, operands, sizes, strides, PARTS, SPEC)
+
+
+products.candidate(wgmma)  # Last, so that no call runs it without a race.
 
 
 def prepare(problem: GemmProblem) -> tuple[Tuned, Callable[..., tuple[Any, ...]]]:

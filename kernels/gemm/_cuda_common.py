@@ -18,7 +18,7 @@ from numba.cuda.extending import overload
 from nbtune import Config, cdiv
 
 from .. import _expr
-from ..primitives import index, index_range, is_aligned, load, pointer, registers, store, unroll
+from ..primitives import index, index_range, is_aligned, load, pointer, store, unroll
 from ..primitives._index import Index
 from ..primitives._memory import Pointer
 
@@ -76,14 +76,18 @@ def offset(strides: Ints, sizes: Ints, batch: Index, row: Index, column: Index) 
 
 
 @device
-def tile_of_block(sizes: Ints, height: Index, width: Index) -> Place:
-    """This block's batch element, first row and first column."""
+def tile_at(sizes: Ints, number: Index, height: Index, width: Index, group: Index) -> Place:
+    """A tile's batch element, first row and first column. Numbers run down `group` rows first."""
     down, across = (index(sizes[-3]) - 1) // height + 1, (index(sizes[-2]) - 1) // width + 1
-    block = index(cuda.blockIdx.x)
-    tile = block % (down * across)
-    first = tile // (GROUP * across) * GROUP
-    rows, inside = min(down - first, GROUP), tile - first * across
-    return block // (down * across), (first + inside % rows) * height, inside // rows * width
+    tile = number % (down * across)
+    first = tile // (group * across) * group
+    rows, inside = min(down - first, group), tile - first * across
+    return number // (down * across), (first + inside % rows) * height, inside // rows * width
+
+
+@device
+def tile_of_block(sizes: Ints, height: Index, width: Index) -> Place:
+    return tile_at(sizes, index(cuda.blockIdx.x), height, width, index(GROUP))
 
 
 @device
@@ -163,6 +167,25 @@ def finish(
 
 
 @device
+def _results(
+    source: Pointer,
+    operands: Operands,
+    sizes: Ints,
+    strides: Strides,
+    place: Place,
+    epilogue: _expr.Program,
+) -> Any:
+    """The epilogue of the four sums at `source`, which lie inside the output."""
+    sums, (batch, row, column) = load(source, RUN), place
+
+    def result(j: int) -> Any:
+        values = elements(operands, strides[3:], sizes, (batch, row, column + j))
+        return _expr.apply(epilogue, sums[j], values)
+
+    return result(0), result(1), result(2), result(3)
+
+
+@device
 def finish_piece(
     sums: Pointer,
     strip: Pointer,
@@ -183,8 +206,22 @@ def finish_piece(
         spot = (lane // 4 + at % 4 * 4) * PITCH + at // 4 * 8 + lane % 4 * 2
         store(strip + spot, load(sums + at, 2))
     cuda.syncwarp()
-    run, column = registers(RUN, sums), lane * RUN % PIECE
-    for row in index_range(lane * RUN // PIECE, 16, WARP * RUN // PIECE):
-        store(run, load(strip + (row * PITCH + column), RUN))
-        finish(run, out, operands, sizes, strides, (batch, top + row, left + column), epilogue)
+    row, column, down = lane * RUN // PIECE, lane * RUN % PIECE, strides[2][-2]
+    source, top, left = strip + (row * PITCH + column), top + row, left + column
+    target = pointer(out) + (offset(strides[2], sizes, batch, top, index(0)) + left)
+    is_inside = (top + 12 < index(sizes[-3])) & (left + RUN <= index(sizes[-2]))
+    if is_inside & is_aligned(target, RUN):  # Rows are four apart, so all are aligned.
+
+        def results(i: int) -> Any:
+            start = batch, top + i, left
+            return _results(source + i * PITCH, operands, sizes, strides, start, epilogue)
+
+        runs = results(0), results(4), results(8), results(12)  # No load waits for a store.
+        for i in unroll(4):
+            store(target + 4 * i * down, runs[i])
+    else:
+        for i in index_range(0, 16, 4):
+            finish(
+                source + i * PITCH, out, operands, sizes, strides, (batch, top + i, left), epilogue
+            )
     cuda.syncwarp()

@@ -1,6 +1,6 @@
 """Building blocks for fast ``@cuda.jit`` kernels, the library's and yours.
 
-Each name is callable only inside a kernel or a device function, and compiles to one or two
+Each name is callable only inside a kernel or a device function, and compiles to a few
 instructions. Counts, widths and dtypes must be compile-time constants: literals or config values.
 
     @cuda.jit
@@ -27,6 +27,16 @@ from ._arithmetic import (
     shuffle_up,
     shuffle_xor,
 )
+from ._hopper import (
+    align_tiles,
+    expect_bytes,
+    init_barrier,
+    load_tile,
+    multiply_tiles,
+    tensor_map,
+    wait_barrier,
+    wait_products,
+)
 from ._index import index, index_range, unroll
 from ._memory import (
     commit_copies,
@@ -41,17 +51,22 @@ from ._memory import (
 )
 
 __all__ = [
+    "align_tiles",
     "commit_copies",
     "convert",
     "copy_async",
+    "expect_bytes",
     "fma",
     "index",
     "index_range",
+    "init_barrier",
     "is_aligned",
     "load",
     "load_matrices",
+    "load_tile",
     "mma",
     "mma_float64",
+    "multiply_tiles",
     "pointer",
     "registers",
     "round_to_tf32",
@@ -61,6 +76,9 @@ __all__ = [
     "shuffle_up",
     "shuffle_xor",
     "store",
+    "tensor_map",
     "unroll",
+    "wait_barrier",
     "wait_copies",
+    "wait_products",
 ]

@@ -6,7 +6,7 @@ import pytest
 from kernels.gemm._cuda_float64 import FLOAT64
 from tests import standin
 from tests.kernels.gemm.cases import bound, expected, pair, random
-from tests.kernels.helpers import ARCHITECTURES, assert_close, compile_for, forced, launched_kernels
+from tests.kernels.helpers import assert_close, compile_for, forced, launched_kernels
 from tests.test_standin.helpers import in_child, needs_sm
 
 
@@ -49,7 +49,7 @@ def test_machine_code():
     for choice in found:
         with launched_kernels() as kernels:
             choice.launch()
-        for cc, sass in compile_for(kernels[0], ARCHITECTURES[1:]).items():
+        for cc, sass in compile_for(kernels[0], [(8, 0), (9, 0), (12, 0)]).items():
             loop = sass.main_loop("DMMA")
             assert loop.count("LDGSTS") and not loop.count("DFMA"), cc
             assert sass.stack_bytes == 0, cc
