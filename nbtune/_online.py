@@ -16,7 +16,7 @@ from ._plans import UNABLE, LaunchPlan, Memory
 from ._race import Proposals
 from ._race.runs import is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
-from ._race.unproven import vetted
+from ._race.vetting import vetted
 from ._store.records import Record, Result
 from ._tuning_state import TuningState, failure, merge
 

@@ -314,7 +314,11 @@ def run_trials(
 
 
 def run_apart(
-    child: worker.Worker, state: TuningState, entries: Sequence[Entry], record: Record
+    child: worker.Worker,
+    state: TuningState,
+    entries: Sequence[Entry],
+    record: Record,
+    step: Callable[..., Any] = run_trials,
 ) -> None:
     """Try `entries` in `child`, with a time limit for each. Raises `worker.Died`."""
     slowest_s = max((result.time_ms or 0 for result in record.timed), default=0) / 1e3
@@ -324,7 +328,7 @@ def run_apart(
     else:
         replay = Replay.of_kernel(lambda: described, state, entries[0])
     job, arguments = Job.of(state, replay), (Record(record.address), [e.result for e in entries])
-    request = StepRequest(run_trials, job, arguments, settings.cache_dir, settings.device)
+    request = StepRequest(step, job, arguments, settings.cache_dir, settings.device)
     child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))
 
 

@@ -17,7 +17,7 @@ from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
 from .._tuning_state import TuningState, failure, listed, merge
 from .trials import DeviceFault, run_batch
-from .unproven import vetted
+from .vetting import vetted
 
 _BATCH = 8
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.
