@@ -31,12 +31,13 @@ def doubling(*ways):
     return double
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("way", "mode", "reason"),
     [
         ("crash", "tune", "crashed the process"),
-        pytest.param("crash", "online", "crashed the process", marks=pytest.mark.sweep),
-        pytest.param("hang", "tune", "hung", marks=pytest.mark.sweep),
+        ("crash", "online", "crashed the process"),
+        ("hang", "tune", "hung"),
     ],
 )
 def test_a_crash_or_a_hang_costs_a_warning(way, mode, reason):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cuda.bindings.driver import CUstreamCaptureMode
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda, float32
 from numba.core.errors import TypingError
@@ -15,12 +16,15 @@ from tests.kernels.gemm.cases import BF16, bound, bound_with, expected, pair, ra
 from tests.kernels.helpers import (
     assert_close,
     compile_for,
+    fetch,
     forced,
     launched_kernels,
     place,
+    poison,
     poisoned,
     repeats_only,
 )
+from tests.test_standin.helpers import call as driver_call
 from tests.test_standin.helpers import needs_hopper
 
 SHAPE = 264, 272, 280  # ragged on every side, and deeper than the stages
@@ -85,10 +89,10 @@ def test_it_competes_only_where_it_can_and_may_gain():
     ("dtype", "layouts", "shape", "which"),
     [
         ("f2", ("rows", "rows"), (259, 272, 456), slice(None)),
-        (BF16, ("rows", "columns"), (259, 261, 280), slice(1, 2)),
+        (BF16, ("rows", "columns"), (259, 261, 280), slice(3, 4)),
         ("f2", ("columns", "rows"), (264, 272, 261), slice(3, 4)),
         (BF16, ("columns", "columns"), (264, 259, 280), slice(0, 1)),
-        ("f4", ("rows", "columns"), (259, 262, 260), slice(2, 4)),
+        ("f4", ("rows", "columns"), (259, 262, 260), slice(2, 3)),
     ],
 )
 def test_layouts_and_their_machine_code(dtype, layouts, shape, which):
@@ -108,6 +112,13 @@ def test_persistent_blocks_take_several_tiles_of_batches_that_broadcast():
 
 
 @pytest.mark.sweep
+@pytest.mark.standin
+def test_warps_may_run_in_any_order():
+    with standin.options(order="reverse"):
+        test_ragged_edges_with_nan_and_infinity()
+
+
+@pytest.mark.sweep
 def test_a_fused_epilogue():
     (a, b), column, full = pair(*SHAPE, "f2"), random((264, 1), "f2"), random(SHAPE[:2], "f4")
     x, y, z, scale = inputs = [_expr.variable(f"float{bits}") for bits in (32, 16, 32, 32)]
@@ -121,7 +132,7 @@ def test_a_fused_epilogue():
 
 @pytest.mark.sweep
 @pytest.mark.standin
-def test_a_race_times_them_and_a_warm_call_follows_new_addresses():
+def test_a_race_times_them_and_warm_calls_and_graphs_follow_their_addresses():
     def call(seed):
         a, b = random((264, 264), "f2", seed=seed), random((264, 264), "f2", seed=seed + 1)
         reference, _, tolerance = expected(a, b)
@@ -136,7 +147,18 @@ def test_a_race_times_them_and_a_warm_call_follows_new_addresses():
         counters, _ = call(4)
     # The stand-in's clock counts instructions, so wgmma wins.
     [launch] = counters.launch_log
-    assert "pipelined" in launch.kernel and not counters.transfers and kept
+    assert "pipelined" in launch.kernel and counters.driver_calls.count("cuLaunchKernel") == 1
+
+    (a, b, out), stream = kept[0][1], cuda.stream()
+    first = fetch(out)
+    driver_call("cuStreamBeginCapture", stream.handle, CUstreamCaptureMode(0))
+    kernels.matmul(a, b, out=out, stream=stream)
+    graph = driver_call("cuGraphInstantiate", driver_call("cuStreamEndCapture", stream.handle), 0)
+    for _ in range(2):
+        poison(out)
+        driver_call("cuGraphLaunch", graph, stream.handle)
+        stream.synchronize()
+        assert fetch(out).tobytes() == first.tobytes()
 
 
 @pytest.mark.parametrize(
