@@ -72,9 +72,10 @@ GROUPS = {
 FUSED = [Shape(m, 768, 3072) for m in (16, 128, 2048)] + GROUPS["mobilenet"][1::2]
 # These do not count towards the means.
 DEEP = [Shape(1, 1 << 22, 1), Shape(16, 65536, 16), Shape(64, 100_000, 64)]
+LARGE = [Shape(size, size, size) for size in (2048, 4096, 8192)]  # for tensor cores
 TINY = Shape(16, 32, 24, transposed=True)
 BETTER = "the better peer for each shape"
-PARTS = (*GROUPS, "fused", "deep", "start", "code")
+PARTS = (*GROUPS, "fused", "deep", "large", "start", "code")
 
 
 def _operands(shape: Shape, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -126,7 +127,7 @@ def _contenders(report: Report, shape: Shape, dtype: str, fused: bool) -> Calls:
     reference = _reference.matmul(a[..., rows, :], b, **epilogue)
     tolerance = (64 if dtype == "float32" else 8) * np.finfo(dtype).eps * math.sqrt(shape.k)
     # A peer may add all k terms in one chain, whose error grows as k does.
-    tolerance = max(tolerance, 4 * np.finfo(np.float32).eps * shape.k)
+    tolerance = max(tolerance, 4 * np.finfo(np.promote_types(dtype, "f4")).eps * shape.k)
 
     def is_right(name: str, call: Callable[[], Any]) -> bool:
         if hasattr(target, "copy_to_device"):
@@ -184,6 +185,12 @@ def _speed(report: Report, parts: list[str]) -> None:
         if "fused" in parts:
             gains = list(_measure(report, "bias and ReLU", FUSED, dtype, fused=True))
             report.mean_target(f"{dtype} with bias and ReLU", gains, BETTER, 1)
+    if "large" in parts and not on_cpu:
+        gains = list(_measure(report, "large", LARGE, "float16"))
+        report.mean_target("large float16", gains, "cuBLAS", 0.95)
+        gains = list(_measure(report, "large with bias and ReLU", LARGE, "float16", fused=True))
+        report.mean_target("large float16 with bias and ReLU", gains, "cuBLAS", 1)
+        list(_measure(report, "large", LARGE[:2], "float64"))
 
 
 _FIRST_CALL = """
