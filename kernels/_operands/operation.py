@@ -30,7 +30,7 @@ from . import allocators, devices
 from .allocators import take
 from .bound import Bound, Input, Layouts, Operand, host_workspace, release_host_workspace, temporary
 from .copies import copy
-from .tensors import needs_pytorch
+from .tensors import needs_pytorch, refuse_tracing
 from .views import Array, View, dense, is_readable, order_of, overlaps, overlaps_itself
 
 Bind = Callable[[Layouts, Any], Bound]
@@ -112,9 +112,11 @@ class Operation:
             if binding.launch(0, workspace, (result,) + inputs):  # noqa: RUF005  It is quicker.
                 return result[()] if entry.is_scalar and out is None else result
 
-        is_needed = out is None and needs_pytorch[type(inputs[0])]
-        if is_needed and is_needed(inputs) and (result := as_operator()) is not NotImplemented:
-            return result
+        is_needed = (out is None or self._results > 1) and needs_pytorch[type(inputs[0])]
+        if is_needed and is_needed(inputs):
+            if out is None and (result := as_operator()) is not NotImplemented:
+                return result
+            refuse_tracing()
 
         outs = (out,) if self._results == 1 else out
         views: list[Any] = [*outs, *inputs]

@@ -18,6 +18,18 @@ def is_recorded(torch: Any, first: Any) -> bool:
     )
 
 
+def refuse_tracing() -> None:
+    """For a call that is no operator: a graph that is being traced would keep its result."""
+    core = sys.modules["torch"]._C
+    # TorchScript calls an `autograd.Function` again, and forward mode is off inside one.
+    is_scripting = core._is_tracing() and core._is_fwd_grad_enabled()
+    if is_scripting or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None:
+        raise TypeError(
+            "this call is not one of PyTorch's operators, so the trace would keep its result as a "
+            "constant; wrap it in torch.library.custom_op"
+        )
+
+
 class _Tests(dict[type, Test | None]):
     """For the type of a call's first input, what asks that of its inputs. None but for tensors."""
 

@@ -191,3 +191,21 @@ def test_a_cold_process_and_a_saved_program(tmp_path, monkeypatch):
     monkeypatch.setenv("NBTUNE_DEVICE", "cpu")
     for script in (COLD, LOAD):
         run(script, str(tmp_path / "model.pt2"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_never_keeps_a_result_as_a_constant():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Largest(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return kernels.max(x)
+
+    x = torch.ones(3)
+    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+        for function in (kernels.max, kernels.fuse(lambda x: (x + 1, x + 2))):
+            with pytest.raises(TypeError, match="keep its result as a constant"):
+                trace(Model(function), x)
+        assert trace(Model(kernels.sum), x)(x * 2) == 6
+    assert torch.jit.trace(Model(Largest.apply), x)(x * 2) == 2
