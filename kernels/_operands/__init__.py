@@ -13,7 +13,7 @@ An `Operation` stands before it: it takes in any kind of array, and keeps what w
 The view functions take NumPy arrays and `DeviceView`s alike, and never copy.
 """
 
-from .allocators import has_memory, take
+from .allocators import has_memory, is_tensor, take
 from .bound import Bound, Input, Layouts, Operand, temporary
 from .copies import copy
 from .operation import Operation, check_numeric, release_memory, to_host
@@ -55,6 +55,7 @@ __all__ = [
     "flat",
     "has_memory",
     "is_recorded",
+    "is_tensor",
     "order_of",
     "overlaps",
     "release_memory",

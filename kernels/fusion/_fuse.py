@@ -18,10 +18,11 @@ import numpy as np
 from nbtune import Snapshot
 from nbtune.library import hide_from_dynamo
 
+from .._operands import is_tensor
 from .._tracing import TRACE
 from ._arguments import OPTIONS, Arguments, Form, Parameters, outline_of
 from ._captured import trace
-from ._graph import Node
+from ._graph import Graph, Node
 from ._plan import Plan
 
 _MOST_FORMS = 256
@@ -84,16 +85,32 @@ def _serving(plans: Sequence[Plan], numbers: dict[str, Any]) -> tuple[Plan, Any]
     return None
 
 
-def _staleness(snapshot: Snapshot) -> Callable[[], bool]:
-    """Whether a plan is out of date. One traced from parameters under `no_grad` serves only there.
+def _staleness(snapshot: Snapshot, graph: Graph) -> Callable[[], bool]:
+    """Whether a plan is out of date. What the trace computed from tensors follows PyTorch's modes.
 
-    Elsewhere, what the trace computed from them would be cut from autograd's graph.
+    It would be cut from autograd's graph once that is being recorded, or a parameter is unfrozen.
     """
-    torch: Any = sys.modules.get("torch")
-    has_parameters = any(getattr(each, "requires_grad", False) for each in snapshot.replaceable)
-    if has_parameters and not torch.is_grad_enabled():
-        return lambda: torch.is_grad_enabled() or snapshot.has_changed()
-    return snapshot.has_changed
+    has_changed = snapshot.has_changed
+    reached = [*filter(is_tensor, snapshot.replaceable)]
+    captured = (node.options["array"] for node in graph.nodes if node.kind == "constant")
+    if not (reached or any(map(is_tensor, captured))):
+        return has_changed
+    torch: Any = sys.modules["torch"]
+
+    def autocast() -> Any:
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        return [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
+
+    had_grad, is_mixed = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled
+    casts = is_mixed() and autocast()
+    frozen = [each for each in reached if not getattr(each, "requires_grad", False)]
+
+    def is_stale() -> bool:
+        if torch.is_grad_enabled() and (not had_grad or torch._C._any_requires_grad(*frozen)):
+            return True
+        return (is_mixed() and autocast()) != casts or has_changed()
+
+    return is_stale
 
 
 class Fused:
@@ -175,7 +192,7 @@ class Fused:
 
         with _keeping:
             kept = {form: [*filter(is_kept, plans)] for form, plans in self._plans.items()}
-            plan._has_changed, plan._doubt = _staleness(snapshot), snapshot.doubt
+            plan._has_changed, plan._doubt = _staleness(snapshot, graph), snapshot.doubt
             kept[given.form] = [plan, *kept.pop(given.form, ())][:_MOST_VARIANTS]
             self._plans = dict([item for item in kept.items() if item[1]][-_MOST_FORMS:])
             self._flat = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from ._graph import (
     make,
     share_duplicates,
 )
+from ._questions import asks_for_tensor, names_pytorch
 
 _PASSED_THROUGH = ("shape", "dtype", "ndim", "size")
 # Methods that mean the same as NumPy's function of that name.
@@ -39,6 +41,10 @@ _METHODS = (
     *("clip", "round", "copy", "dot", "ravel", "squeeze", "swapaxes"),
 )
 _OUTSIDE = "do that outside the fused function"
+_AS_NUMPY = (
+    "kernels.fuse gives this function NumPy's meaning, in which {}; ask that outside the function, "
+    "or use a spelling that only PyTorch has, such as x = x.contiguous(), for PyTorch's"
+)
 
 
 def _needs_data(what: str, fix: str) -> Callable[..., Any]:
@@ -76,6 +82,10 @@ class Traced(NDArrayOperatorsMixin):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(bias, np.ndarray)` takes the branch that it does without tracing."""
+        if "torch" in sys.modules and asks_for_tensor(sys._getframe(1)):
+            if self.trace.as_pytorch:  # Only here: PyTorch's C code would read it as a real one.
+                return sys.modules["torch"].Tensor
+            self.trace.doubts.append(_AS_NUMPY.format("no array is a Tensor"))
         return np.ndarray
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -93,6 +103,8 @@ class Traced(NDArrayOperatorsMixin):
         trace, is_pytorchs = self.trace, name.removesuffix("_") in _pytorch.FUNCTIONS
         if trace.as_pytorch and name == "dtype":
             return _pytorch.to_pytorch(self.node.dtype)
+        if name == "dtype" and names_pytorch(sys._getframe(1)):
+            trace.doubts.append(_AS_NUMPY.format("an array's dtype equals none of PyTorch's"))
         if name in _METHODS or (trace.as_pytorch and is_pytorchs):
             return partial(trace.call_method, name, self)
         if name in _PASSED_THROUGH:

@@ -159,3 +159,44 @@ plan = kernels.fuse(lambda x: x.sum(dim=0, keepdim=True) / 2).plan(np.ones((2, 3
 assert "float32[1, 3]" in str(plan) and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_pytorchs_code_finds_that_its_arrays_are_tensors(interpreted):
+    def function(x, bias):
+        y = F.relu(x + bias if isinstance(bias, torch.Tensor) else x)
+        return y * (torch.is_tensor(y) + 2 * isinstance(y, (int, torch.Tensor)))
+
+    for bias in (ARGUMENTS["v"], None):
+        assert_like_pytorch(function, ARGUMENTS["x"], bias)
+
+
+@pytest.mark.parametrize(
+    "question", ["isinstance(x, torch.Tensor)", "torch.is_tensor(x)", "x.dtype == torch.float32"]
+)
+def test_numpys_code_that_asks_for_pytorch_warns_of_tensors(interpreted, question):
+    with pytest.warns(UserWarning, match="gives this function NumPy's meaning, in which"):
+        kernels.fuse(eval(f"lambda x: x + ({question})", SCOPE))(ARGUMENTS["x"])
+
+
+def test_what_was_computed_from_parameters_is_not_cut_from_a_later_graph(interpreted):
+    class Holder:
+        weight = torch.nn.Parameter(tensor(5))
+
+    frozen, x = tensor(5), ARGUMENTS["x"]
+    of_class = kernels.fuse(lambda x: x + Holder.weight * 2)
+    of_frozen = kernels.fuse(lambda x: x + frozen * 2)
+    with torch.no_grad():
+        of_class(x)
+    of_frozen(x)
+    frozen.requires_grad_()
+    for fused in (of_class, of_frozen):
+        with pytest.raises(TypeError, match="requires grad"):
+            fused(x)
+
+
+def test_what_was_computed_under_autocast_stays_there(interpreted):
+    a, b, x = tensor(4, 4), tensor(4, 5), ARGUMENTS["x"]
+    fused = kernels.fuse(lambda x: x + (a @ b).float())
+    for is_on in (True, False, True):
+        with torch.autocast("cpu", enabled=is_on):
+            torch.testing.assert_close(fused(x), x + (a @ b).float())
