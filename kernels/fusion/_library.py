@@ -112,6 +112,14 @@ def norm(
     return node_for("norm", Recipe(rows, _NORMS[2 if is_euclidean else ord]), x, dtype=dtype)
 
 
+def vector_norm(x: Node, ord: float, axis: Axes, keepdims: bool) -> Node:
+    """PyTorch's norm of floats, which takes any axes as one vector."""
+    if ord not in _NORMS:
+        raise untraceable(f"a norm of order {ord!r}", "write it out with sum")
+    rows = _recipe("sum", x, axis, keepdims=keepdims).rows
+    return node_for("norm", Recipe(rows, _NORMS[ord]), x, dtype=x.dtype)
+
+
 def reduce_with(
     x: Given, op: Callable[..., Any], identity: float, axis: Axes = None, *, keepdims: bool = False
 ) -> Node:

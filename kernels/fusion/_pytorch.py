@@ -282,8 +282,10 @@ def _vector_norm(
     x: Node, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Node:
     dtype = x.dtype if dtype is None else dtype
-    ord = None if ord in (2, "fro") else ord
-    return _to(_library.norm(_to(x, _widened(dtype)), ord, _axes(dim), keepdim), dtype)
+    if not _is_float(dtype):
+        raise TypeError(f"norm needs floats, not {dtype}; pass dtype=")
+    ord = 2 if (ord := concrete(ord)) in (None, "fro") else ord
+    return _to(_library.vector_norm(_to(x, _widened(dtype)), ord, _axes(dim), keepdim), dtype)
 
 
 def _norm(

@@ -39,6 +39,7 @@ LINES = """
     x.mean(dim=0, dtype=torch.float64), odd.nansum(), odd[::4].nanmean(), i.logsumexp(1)
     u.any(dim=0), (x > 0).all(dim=1), x.argmax(1, True), i.count_nonzero(), i[:2].prod(0)
     x.norm(dim=-1), torch.linalg.vector_norm(x, 1, 0), F.normalize(x), torch.norm(h)
+    x.norm(p=1), x.norm(math.inf, (0, 1)), torch.linalg.vector_norm(x, n, (0, 2), True)
     F.gelu(x), F.gelu(h, approximate="tanh"), F.silu(x), F.relu(i), F.relu6(x * 9), x.sigmoid()
     F.leaky_relu(x, s), F.softplus(x * 30), F.hardswish(x * 3), F.hardtanh(x), F.dropout(x, 0)
     F.softmax(x, dim=1), x.log_softmax(-1), torch.softmax(h, 0, torch.float32), b.softmax(-1)
