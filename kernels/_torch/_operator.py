@@ -91,6 +91,7 @@ class Operator:
     def _backward(self, ctx: Any, *dys: Tensor) -> tuple[Tensor, ...]:
         if self._derivative is None:
             raise _no_second_derivative(self.name)
+        dys = tuple([dy.to_dense() if dy.is_sparse else dy.resolve_neg() for dy in dys])
         saved = ctx.saved_tensors  # Under checkpointing they can be read only once.
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             with torch.no_grad(), torch._C._DisableAutocast():
@@ -136,7 +137,10 @@ def tensors(first: Any, *others: Any) -> Sequence[Tensor] | None:
 
 
 def _as(first: Tensor, value: Any) -> Tensor:
-    return torch.as_tensor(value if has_memory(value) else np.asarray(value), device=first.device)
+    """A copy: autograd would not notice a change to the array before the backward pass."""
+    if isinstance(value, np.ndarray) or not has_memory(value):
+        return torch.as_tensor(np.array(value), device=first.device)
+    return torch.as_tensor(value, device=first.device).clone()
 
 
 def are_absent(arrays: Sequence[Tensor], **options: Any) -> bool:

@@ -158,3 +158,20 @@ with pytest.raises(TypeError, match="model must be a torch.nn.Module"):
 assert "torch" not in sys.modules
 """
     run(script)
+
+
+def test_a_numpy_weight_may_be_any_view_and_change_before_the_backward_pass():
+    x, dy = torch.randn(3, 8, requires_grad=True), torch.randn(3, 8)
+    weight = torch.randn(8)
+    expected = torch.autograd.grad(torch.layer_norm(x, (8,), weight), x, dy)
+    for array in (weight.numpy().copy(), weight.flip(0).numpy()[::-1]):
+        y = kernels.layer_norm(x, array)
+        array *= 5
+        torch.testing.assert_close(torch.autograd.grad(y, x, dy), expected)
+
+
+def test_a_gradient_may_be_sparse_or_a_lazy_negation():
+    x, dy = torch.randn(3, 8, requires_grad=True), torch.randn(3, 8)
+    expected = torch.autograd.grad(torch.layer_norm(x, (8,)), x, dy)
+    for given in (dy.to_sparse(), torch._neg_view(-dy)):
+        torch.testing.assert_close(torch.autograd.grad(kernels.layer_norm(x), x, given), expected)
