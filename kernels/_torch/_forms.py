@@ -16,13 +16,19 @@ from ._operator import Tensor
 Options = tuple[Any, ...]
 
 
+def border(padding: Any, dilation: Any, taps: Any) -> list[int]:
+    """A layer's padding as `functional.pad` takes it."""
+    if padding == "valid":
+        return [0, 0] * len(taps)
+    reaches = [gap * (size - 1) for gap, size in zip(dilation, taps, strict=True)]
+    totals = reaches if padding == "same" else [2 * side for side in padding]
+    return [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
+
+
 def _conv_on_pytorch(x: Tensor, weight: Tensor, bias: Tensor, options: Options) -> Tensor:
     stride, padding, dilation, groups, mode = options
     if mode != "zeros" and padding != "valid":
-        reaches = (gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True))
-        totals = [*reaches] if padding == "same" else [2 * side for side in padding]
-        sides = [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
-        x, padding = functional.pad(x, sides, mode), 0
+        x, padding = functional.pad(x, border(padding, dilation, weight.shape[2:]), mode), 0
     convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(stride) - 1]
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
@@ -55,7 +61,7 @@ def _layer_norm_on_kernels(
     x: Tensor, weight: Tensor, bias: Tensor, options: Options, device: str | None
 ) -> Tensor:
     shape, eps = options
-    if weight is None and len(shape) > 1:
+    if weight is None and bias is None and len(shape) > 1:
         rows = x.flatten(-len(shape)).contiguous()
         return _reductions.layer_norm(rows, eps=eps, device=device).view(x.shape)
     return _reductions.layer_norm(x.contiguous(), weight, bias, eps, device=device)

@@ -10,7 +10,7 @@ from torch import nn
 import nbtune
 
 from .._operands import is_recorded
-from ._forms import ON_KERNELS, Options
+from ._forms import ON_KERNELS, Options, border
 from ._operator import Tensor
 from ._race import KERNELS, PYTORCH, host_device, winner
 
@@ -33,6 +33,11 @@ class _Accelerated(nn.Module):
     winners: dict[str, str]
     _kind: str
     _lost: dict[tuple[Any, ...], tuple[str, Any]]  # Calls that PyTorch won: passes and settings.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """For code that makes another layer of the same type."""
+        super().__init__(*args, **kwargs)
+        swap(self, races=True)
 
     def _options(self) -> Options:
         raise NotImplementedError
@@ -135,7 +140,18 @@ class _AcceleratedConv(_Accelerated):
         return self.stride, self.padding, self.dilation, self.groups, self.padding_mode
 
     def _fits(self, x: Tensor) -> bool:
-        rank = len(self.stride)
+        rank = len(self.kernel_size)
+        # Programs edit layers. What its constructor would not have left is for PyTorch to read.
+        padding = self.stride if isinstance(self.padding, str) else self.padding
+        for option in (self.stride, padding, self.dilation):
+            if not isinstance(option, tuple) or len(option) != rank:
+                return False
+        if "_conv_forward" in self.__dict__:
+            return False
+        if self.padding_mode != "zeros":
+            sides = border(self.padding, self.dilation, self.weight.shape[2:])
+            if sides != list(self._reversed_padding_repeated_twice):
+                return False
         return x.ndim - rank in (1, 2) and x.shape[-rank - 1] == self.groups
 
 

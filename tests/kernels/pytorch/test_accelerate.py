@@ -184,3 +184,28 @@ def test_a_block_trains_on_the_gpu(name):
     assert counted.launches >= 20 * 3  # Each has a result and two gradients to compute.
     assert losses[-1, 0] < 0.95 * losses[0, 0]
     torch.testing.assert_close(losses[:, 0], losses[:, 1], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("Conv1d", {"stride": 2}),
+        ("Conv1d", {"padding": [1]}),
+        ("Conv2d", {"dilation": (2,)}),
+        ("Conv1d", {"_conv_forward": lambda x, weight, bias: x * weight.sum() + bias.sum()}),
+        ("Conv2d reflect", {"dilation": (1, 2)}),
+        ("LayerNorm bare", {"bias": nn.Parameter(torch.ones(3, 19, dtype=torch.float64))}),
+    ],
+)
+def test_a_layer_that_was_edited_computes_what_pytorch_would(name, edit):
+    plain, ours, x = _pair(LAYERS[name])
+    for layer in (plain, ours):
+        for attribute, value in edit.items():
+            setattr(layer, attribute, value)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(x), plain(x))
+
+
+def test_another_layer_of_the_same_type_works():
+    _, ours, x = _pair(LAYERS["LayerNorm"])
+    torch.testing.assert_close(type(ours)(19).double()(x), nn.LayerNorm(19).double()(x))
