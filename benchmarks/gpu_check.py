@@ -111,7 +111,7 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
     sweeps = [file for file in files if "mark.sweep" in file.read_text()]
     headlines = [
         *in_turns("depthwise", "catalogue", count=14),
-        *in_turns("matmul", "squares", *["transformer"] * (not tiny), count=15),
+        *in_turns("matmul", "squares", *["transformer", "large"] * (not tiny), count=15),
         *in_turns("reductions", "sum", "softmax", *["layer_norm"] * (not tiny), count=11),
         *in_turns("fusion", count=1 if tiny else 5),
     ]

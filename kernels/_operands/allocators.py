@@ -33,7 +33,7 @@ def pool() -> ModuleType:
 
 
 def _is_from(library: str, name: str, value: object) -> bool:
-    return library in sys.modules and isinstance(value, getattr(sys.modules[library], name))
+    return bool(module := sys.modules.get(library)) and isinstance(value, getattr(module, name))
 
 
 is_tensor = partial(_is_from, "torch", "Tensor")

@@ -82,7 +82,7 @@ class Traced(NDArrayOperatorsMixin):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(bias, np.ndarray)` takes the branch that it does without tracing."""
-        if "torch" in sys.modules and asks_for_tensor(sys._getframe(1)):
+        if sys.modules.get("torch") and asks_for_tensor(sys._getframe(1)):
             if self.trace.as_pytorch:  # Only here: PyTorch's C code would read it as a real one.
                 return sys.modules["torch"].Tensor
             self.trace.doubts.append(_AS_NUMPY.format("no array is a Tensor"))

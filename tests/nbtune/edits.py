@@ -374,7 +374,7 @@ def check(folder, source, expression, values, kept):
 
 
 def main(seed, *wanted):
-    """Print each failure of the programs whose names start with one of `wanted`, then a count."""
+    """Print each failure of the programs that `wanted` names, or starts to name, then a count."""
     import numba
 
     import nbtune
@@ -383,7 +383,9 @@ def main(seed, *wanted):
     with tempfile.TemporaryDirectory() as root:
         with nbtune.settings(cache_dir=Path(root)):  # Every import, once for all the runs.
             nbtune.autotune([{"A": 1}])(numba.njit(lambda x, A: x))(1)
-        programs = {k: v for k, v in chosen(int(seed)).items() if k.startswith(wanted or "")}
+        programs = chosen(int(seed))
+        starts = tuple(each for each in wanted if each not in programs) if wanted else ""
+        programs = {k: v for k, v in programs.items() if k in wanted or k.startswith(starts)}
         for name, program in programs.items():
             try:
                 check(Path(tempfile.mkdtemp(dir=root)), *program)

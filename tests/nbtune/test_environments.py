@@ -72,7 +72,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_the_readme_elsewhere(tmp_pat
     examples = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
     examples += f"\nimport kernels; assert kernels.__file__.startswith({str(target)!r})"
     env = standin.environment()
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(target))))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(target), env.get("PYTHONPATH"))))
     for command in (["-c", examples], ["-m", "nbtune", "report", "-o", "report.html"]):
         subprocess.run([sys.executable, *command], env=env, cwd=target.parent, check=True)
     assert "blur" in (tmp_path / "report.html").read_text()
