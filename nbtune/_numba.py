@@ -15,7 +15,7 @@ import functools
 import importlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -113,6 +113,28 @@ def overloads_of(function: FunctionType) -> list[tuple[FunctionType, Any]]:
     templates = (each for registry in typing_registries() for each in registry.functions)
     own = (each for each in templates if getattr(each, "key", None) is function)
     return [(parts[0], each) for each in own if (parts := overload_parts(each))]
+
+
+def attribute_overloads(names: Collection[str]) -> list[FunctionType]:
+    """The bodies that `@overload_method` and `@overload_attribute` have given these names."""
+    templates = (each for registry in typing_registries() for each in registry.attributes)
+    named = (each for each in templates if vars(each).get("_attr") in names)
+    return [parts[0] for each in named if (parts := overload_parts(each))]
+
+
+def fixed_bodies(value: Any) -> list[FunctionType]:
+    """The function under `@cfunc`, or the methods of a `@jitclass` or of one of its instances."""
+    if "CFunc" in (names := class_names(type(value))):
+        return [value._pyfunc]
+    if "JitClassType" in names:
+        kind = value.class_type
+    elif "Box" in names:
+        kind = value._numba_type_
+    else:
+        return []
+    accessors = [each for pair in kind.jit_props.values() for each in pair.values()]
+    methods = *kind.jit_methods.values(), *kind.jit_static_methods.values(), *accessors
+    return [method.py_func for method in methods]
 
 
 def jitable_like(original: FunctionType, function: FunctionType) -> FunctionType | None:

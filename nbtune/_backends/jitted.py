@@ -26,7 +26,7 @@ from .._errors import Refused, TuningError
 from .._gpu import current_device, on_device
 from .._source.checksum import Versions
 from .._source.inputs import Inputs
-from .._source.replacing import with_constants
+from .._source.replacing import refuse_passed_readers, with_constants
 from .._store import code
 from .._threads import has_small_stack, on_large_stack
 from .._version import __version__
@@ -92,6 +92,7 @@ class Jitted(Target):
     def _compile(self, constants: Mapping[str, Any], operands: Meta) -> Compiled:
         runtime = [p for p in self._parameters if p.name not in constants]
         types = self.argument_types(runtime, operands)
+        refuse_passed_readers(self.function, constants, {p.name: operands[p.name] for p in runtime})
         options = {MAX_REGISTERS: operands.get(MAX_REGISTERS)}
         order = _Order(constants, tuple(p.name for p in runtime), types, options)
         with _numba.compiler_lock(), _collector_paused():

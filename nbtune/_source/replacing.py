@@ -7,7 +7,7 @@ dispatchers of the user stay as they were.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,6 +20,10 @@ from .extensions import Origin, origin
 from .folding import closure_of, fold, scope_of
 
 UNBOUND: Any = object()
+_FIXED = (
+    "under @overload, @intrinsic, @vectorize, @stencil, @cfunc or @jitclass. Pass it as an "
+    "argument, or use @njit, @cuda.jit(device=True) or @register_jitable"
+)
 
 
 class Variable(NamedTuple):
@@ -41,6 +45,7 @@ def variables(roots: Iterable[object]) -> list[Variable]:
             for function in _bodies(value):
                 found += (own := list(_variables_of(function)))
                 pending += (variable.value for variable in own)
+                pending += [*(function.__defaults__ or ()), *_methods(function)]
     return found
 
 
@@ -56,9 +61,42 @@ def _bodies(value: Any) -> list[FunctionType]:
     elif _numba.class_names(type(value)):
         definition = _numba.definition(value)
         bodies = [_numba.intrinsic_body(value) or (definition and definition.jitted)]
+        bodies += _numba.fixed_bodies(value)
     else:
         return []
     return [body for body in bodies if type(body) is FunctionType and origin(body) is Origin.USER]
+
+
+def _methods(function: FunctionType) -> list[FunctionType]:
+    """The user's overloads of the methods and attributes that `function` names."""
+    bodies = _numba.attribute_overloads(read(function.__code__).attributes)
+    return [body for body in bodies if origin(body) is Origin.USER]
+
+
+def _reads(value: object, names: Collection[str]) -> bool:
+    return any(variable.name in names for variable in variables([value]))
+
+
+def _refusal(value: object, names: Collection[str], reason: str = _FIXED) -> ValueError:
+    name, _, reader = next(each for each in variables([value]) if each.name in names)
+    return ValueError(
+        f"a config has {name!r}, which {reader.__name__} reads where it cannot be "
+        f"replaced: {reason}"
+    )
+
+
+def refuse_passed_readers(
+    dispatcher: Any, constants: Mapping[str, Any], arguments: Mapping[str, Any]
+) -> None:
+    """Raise if an argument brings code that would keep the old value of an outer variable."""
+    if outer := constants.keys() - parameters(dispatcher.py_func.__code__):
+        for name, value in arguments.items():
+            reason = (
+                f"it comes with the argument {name}. If that is a jitted function, annotate it "
+                f"with constexpr; else pass the value as an argument"
+            )
+            if _reads(value, outer):
+                raise _refusal(value, outer, reason)
 
 
 def _is_tuned(value: Any) -> bool:
@@ -133,13 +171,10 @@ class _Rewriter:
             return rebuilt(value, [self.value(item) for item in value])
         original = value.py_func if _numba.is_dispatcher(value) else value
         function = _blank(original) if type(original) is FunctionType else None
+        if function:
+            function.__defaults__ = self.value(function.__defaults__)
         if function is None or (copy := self._helper_like(value, function)) is None:
-            name, _, reader = next(each for each in variables([value]) if each.name in self._values)
-            raise ValueError(
-                f"a config has {name!r}, which {reader.__name__} reads where it cannot be "
-                f"replaced: under @overload, @intrinsic, @vectorize or @stencil. Pass it as an "
-                f"argument, or use @njit, @cuda.jit(device=True) or @register_jitable"
-            )
+            raise _refusal(value, self._values)
         self._copies |= dict.fromkeys((id(value), id(copy)), (value, copy))  # It may call itself.
         self._fill(function, original)
         if self._values:  # They may size its shared arrays.
@@ -149,7 +184,7 @@ class _Rewriter:
         return copy
 
     def _needs_copy(self, value: object) -> bool:
-        return any(variable.name in self._values for variable in variables([value]))
+        return _reads(value, self._values)
 
     def _helper_like(self, original: Any, function: FunctionType) -> object:
         if type(original) is FunctionType:
@@ -157,6 +192,8 @@ class _Rewriter:
         return _numba.helper_like(original, function)
 
     def _fill(self, copy: FunctionType, original: FunctionType) -> None:
+        if self._values and _reads(methods := tuple(_methods(original)), self._values):
+            raise _refusal(methods, self._values)
         scope, captured = copy.__globals__, closure_of(original)
         for is_global, path in _paths(original):
             holder = scope if is_global else captured

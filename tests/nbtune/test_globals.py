@@ -9,10 +9,11 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from numba import cuda, float32, njit, vectorize
+from numba import cfunc, cuda, float32, njit, vectorize
+from numba.experimental import jitclass
 from numba.extending import overload, register_jitable
 
-from nbtune import Config, TuningWarning, autotune, space
+from nbtune import Config, TuningWarning, autotune, constexpr, space
 from tests import standin
 
 from .helpers import no_warnings, ramp, run
@@ -118,6 +119,52 @@ def test_a_variable_that_cannot_be_replaced_is_an_error():
     for function in (lambda: stub(), lambda: scaled(1)):
         with pytest.raises(ValueError, match="'SCALE', which <lambda> reads where it cannot be"):
             autotune(space(SCALE=[2]))(njit(function))()
+
+
+def test_code_that_would_keep_the_old_value_is_an_error():
+    @jitclass([])
+    class Scaler:
+        def __init__(self):
+            pass
+
+        @property
+        def factor(self):
+            return SCALE
+
+    callback = cfunc("int64()")(lambda: SCALE)
+    for function, arguments in [
+        (lambda: SCALE * Scaler().factor, ()),
+        (lambda: SCALE * callback(), ()),
+        (lambda scaler: SCALE * scaler.factor, (Scaler(),)),
+        (lambda helper: SCALE * helper(), (njit(lambda: SCALE),)),
+    ]:
+        with pytest.raises(ValueError, match=r"'SCALE', which \S+ reads where it cannot be"):
+            autotune(space(SCALE=[2]))(njit(function))(*arguments)
+
+
+def test_a_method_that_would_keep_the_old_value_is_an_error():
+    run(  # An overload of an array's method would count in all later tests' code.
+        """
+        import numba, numpy, pytest
+        from nbtune import autotune, space
+
+        SCALE = 1
+        numba.extending.overload_method(numba.types.Array, "scale")(lambda x: lambda x: SCALE)
+        kernel = autotune(space(SCALE=[2]))(numba.njit(lambda x: SCALE * x.scale()))
+        with pytest.raises(ValueError, match="where it cannot be replaced"):
+            kernel(numpy.ones(1))
+        """
+    )
+
+
+def test_a_helper_that_is_a_default_or_a_constexpr_gets_the_config_value():
+    scale = njit(lambda: SCALE)
+    by_default = njit(lambda helper=scale: helper())
+
+    def product(given: constexpr):
+        return SCALE * by_default() * given()
+
+    assert autotune(space(SCALE=[2]))(njit(product))(scale) == 8
 
 
 def test_a_parameter_that_hides_a_helpers_global_is_pointed_out():
