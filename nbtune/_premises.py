@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from mmap import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,6 +172,7 @@ def _apart(arrays: dict[str, View]) -> tuple[str, ...]:
     for (name, a), (other, b) in itertools.combinations(arrays.items(), 2):
         if type(a) is not DeviceView and type(b) is not DeviceView:
             meet = np.may_share_memory(a, b)  # The same test, in a tenth of the time.
+            meet = meet or _are_two_mappings(a, b)
         else:
             (start, end), (other_start, other_end) = _range_of(a), _range_of(b)
             meet = start < other_end and other_start < end
@@ -178,6 +180,20 @@ def _apart(arrays: dict[str, View]) -> tuple[str, ...]:
             apart.pop(name, None)
             apart.pop(other, None)
     return tuple(apart)
+
+
+def _are_two_mappings(a: View, b: View) -> bool:
+    """Whether they lie in different memory maps, which may both show the same file."""
+    first = _owner(a)
+    return isinstance(first, mmap) and isinstance(other := _owner(b), mmap) and first is not other
+
+
+def _owner(array: Any) -> object:
+    while (
+        base := array.obj if type(array) is memoryview else getattr(array, "base", None)
+    ) is not None:
+        array = base
+    return array
 
 
 def _range_of(view: View) -> tuple[int, int]:

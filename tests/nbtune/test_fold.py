@@ -159,6 +159,17 @@ def test_an_argument_may_be_a_global_array_or_lie_in_a_tuple():
     assert autotune(njit(through_tuple)).with_config(FOLDED)(table, (table,)) == 14
 
 
+def test_two_maps_of_one_file_are_not_taken_to_be_apart(tmp_path):
+    def count(source, target):
+        for i in range(source.size - 1):
+            target[i + 1] = source[i] + 1
+
+    target = np.memmap(tmp_path / "data", np.float64, "w+", shape=16)
+    source = np.memmap(tmp_path / "data", np.float64, "r")
+    autotune(njit(count)).with_config(FOLDED)(np.asarray(source), target)
+    assert target.tolist() == list(range(16))
+
+
 @pytest.mark.sweep
 def test_a_folded_number_keeps_its_type_and_follows_the_call():
     kernel, x = always_folded(njit(scaled), fold=["n"]), ramp(4) / 3
