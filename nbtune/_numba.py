@@ -128,7 +128,7 @@ def fixed_bodies(value: Any) -> list[FunctionType]:
         return [value._pyfunc]
     if "JitClassType" in names:
         kind = value.class_type
-    elif "Box" in names:
+    elif type(value).__module__ == "numba.experimental.jitclass.boxing":
         kind = value._numba_type_
     else:
         return []
