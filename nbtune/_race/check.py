@@ -39,6 +39,7 @@ _LOOSEST_RTOL = 0.1
 _RANDOM_STATE = ("s0", "s1")  # The fields of the states of `numba.cuda.random`.
 _MOST_TERMS, _SAMPLED_TERMS = 1 << 24, 1 << 14
 _MOST_REUSE_TRIES, _REUSE_PATIENCE_S = 24, 0.5
+_MOST_SINGLY = 1000  # A longer list of numbers is compared as one array.
 _UNFINISHED = 0.25  # A config that leaves this share of an output untouched has not done the job.
 
 
@@ -549,9 +550,22 @@ def _labelled(returned: object) -> dict[str, object]:
     return {f"{_RETURNED}[{n}]" if n else _RETURNED: item for n, item in enumerate(items)}
 
 
-def _in_order(value: object) -> list[object]:
-    if isinstance(value, dict):
+def _in_order(value: Any, within: tuple[int, ...] = ()) -> list[object]:
+    if id(value) in within:
+        return []
+    within = *within, id(value)
+    is_typed = type(value).__module__.startswith("numba.typed")
+    if isinstance(value, dict) or (is_typed and isinstance(value, Mapping)):
         value = [value[key] for key in sorted(value, key=repr)]
-    if isinstance(value, tuple | list):
-        return [leaf for item in value for leaf in _in_order(item)]
-    return [value]
+    elif dataclasses.is_dataclass(value) and plain_view(value) is None:
+        value = [getattr(value, f.name, None) for f in dataclasses.fields(value) if f.compare]
+    elif is_typed:
+        value = list(value)
+    if not isinstance(value, tuple | list):
+        return [value]
+    if len(value) > _MOST_SINGLY and {*map(type, value)} in ({int}, {float}, {bool}, {complex}):
+        array = np.array(value)
+        array.flags.writeable = False  # It is ours, so there is no use in marking it.
+        if not array.dtype.hasobject:
+            return [array]
+    return [leaf for item in value for leaf in _in_order(item, within)]

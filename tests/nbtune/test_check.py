@@ -1,8 +1,10 @@
 """A wrong config never wins. The wrong ones here are also the fastest."""
 
+import dataclasses
+
 import numpy as np
 import pytest
-from numba import cuda, njit
+from numba import cuda, njit, typed
 
 from nbtune import CheckWarning, Config, TuningError, autotune, space
 from tests.nbtune.helpers import errors_of, no_warnings, ramp, records
@@ -317,3 +319,25 @@ def test_the_largest_group_is_found_among_many_that_disagree():
     with pytest.warns(CheckWarning):
         scatter(out := np.zeros(9))
     assert out[0] == 29 and len(runs) < 3 * 30
+
+
+@dataclasses.dataclass
+class Answer:
+    values: object
+    seconds: float = dataclasses.field(compare=False)
+    parent: object = None
+
+    def __post_init__(self):
+        self.parent = self
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [lambda x, k: Answer(x, k), lambda x, k: typed.List(x[:3]), lambda x, k: x.tolist()],
+    ids=["dataclass", "typed list", "long list"],
+)
+def test_a_wrong_answer_is_seen_inside_what_is_returned(packed):
+    kernel = autotune(space(K=[0, 1, 2]))(lambda x, K: packed(x + (K == 0), K))
+    with pytest.warns(CheckWarning, match="K=0: the result differs"):
+        kernel(np.ones(2000))
+    assert errors_of(records()[0]) == {"K=0": "check"}
