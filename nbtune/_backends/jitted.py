@@ -66,6 +66,7 @@ class Jitted(Target):
     def __init__(self, dispatcher: Any) -> None:
         super().__init__(dispatcher, dispatcher.py_func)
         self._built: dict[tuple[object, ...], Compiled] = {}
+        self._sources: dict[tuple[object, ...], FunctionType] = {}
         self._parameters = tuple(self.signature().parameters.values())
 
     def versions(self) -> dict[str, Any]:
@@ -101,7 +102,11 @@ class Jitted(Target):
     def _code(self, order: _Order, premises: Premises | None) -> Compiled:
         """From memory, else from disk, else compiled."""
         constants, names, types, options = order
-        function = with_constants(self.function, constants)
+        # Numba reads globals once for each signature, so forms that come later must see the same.
+        kind = constant_key(tuple(constants.items())), types
+        source = self._sources.get(kind) or with_constants(self.function, constants)
+        function = FunctionType(source.__code__, source.__globals__, closure=source.__closure__)
+        function.__qualname__, function.__module__ = source.__qualname__, source.__module__
         machine, extras = self.machine(options), tuple(premises or ())
         # Parallel code asks for the count of threads when it runs.
         versions = Versions(self.versions() | {Versions.THREADS: None}).values()
@@ -111,7 +116,7 @@ class Jitted(Target):
             facts=(versions, machine, __version__, types, *extras),
             reason=self.never_stored or _unportable(names, types),
         )
-        key = inputs.digest or (constant_key(tuple(constants.items())), machine, extras), types
+        key = inputs.digest or (kind, machine, extras), types
         if key not in self._built:
             scouting.check(inputs.digest)
             # Its name must differ from those of the code that other processes stored.
@@ -124,6 +129,7 @@ class Jitted(Target):
             build.digest, build.afresh = inputs.digest, functools.cache(lambda: make(None))
             build.not_stored = inputs.reason or build.not_stored
             self._built[key] = build
+        self._sources[kind] = source
         return self._built[key]
 
     def _build(

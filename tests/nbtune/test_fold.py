@@ -159,6 +159,15 @@ def test_an_argument_may_be_a_global_array_or_lie_in_a_tuple():
     assert autotune(njit(through_tuple)).with_config(FOLDED)(table, (table,)) == 14
 
 
+def test_code_for_a_new_size_sees_the_globals_that_the_first_call_saw():
+    scope = {"SCALE": 1}
+    kernel = autotune(njit(eval("lambda x: x.size * SCALE", scope)))
+    assert kernel(np.ones(3)) == 3
+    scope["SCALE"] = 2
+    with no_warnings():
+        assert kernel(np.ones(4)) == kernel.with_config(FOLDED)(np.ones(4)) == 4
+
+
 def test_two_maps_of_one_file_are_not_taken_to_be_apart(tmp_path):
     def count(source, target):
         for i in range(source.size - 1):
