@@ -87,7 +87,10 @@ def test_a_bundle_is_read_only_when_it_is_named_as_one(cost_bundle, monkeypatch)
     assert make_cost().explain(0).source.startswith("the bundle")
 
 
-def test_a_gpu_kernels_winner_goes_without_its_losers_or_the_checks_kernels(cache_dir):
+def test_a_gpu_kernels_winner_goes_without_its_losers_or_the_checks_kernels(cache_dir, monkeypatch):
+    # An earlier test may have compiled those, into another cache.
+    monkeypatch.setattr("nbtune._backends.cuda_device._own_kernels", {})
+
     def call():
         make_saxpy(space(ITEMS=[1, 2], block=[64]), grid=saxpy_grid)(
             1.0, x := cuda.to_device(ramp()), x, 300
