@@ -24,6 +24,7 @@ class _RegisterUse(NamedTuple):
     reads: Sequence[str] = ()
     writes: Sequence[str] = ()
     leaks: Sequence[str] = ()
+    is_cast_to_pointer: bool = False
 
 
 def _trace(steps: Iterable[_RegisterUse], addresses: dict[str, str]) -> Access:
@@ -31,7 +32,9 @@ def _trace(steps: Iterable[_RegisterUse], addresses: dict[str, str]) -> Access:
     read: set[str] = set()
     stored: set[str] = set()
     leaked: set[str] = set()
+    cast: set[str] = set()
     for step in steps:
+        cast.update(step.defines if step.is_cast_to_pointer else ())
         for source in step.derives_from:
             flows[source] += step.defines
         read.update(step.reads)
@@ -45,7 +48,8 @@ def _trace(steps: Iterable[_RegisterUse], addresses: dict[str, str]) -> Access:
                 reach[name].add(register)
                 pending += flows[register]
     uses = read | leaked, stored | leaked, stored
-    return Access(*(frozenset(name for name in reach if reach[name] & used) for used in uses))
+    reads, writes, stores = (frozenset(n for n in reach if reach[n] & used) for used in uses)
+    return Access(reads, writes, stores, bool(cast.difference(*reach.values())))
 
 
 def _addresses(registers: list[str], names: Sequence[str], types: Any) -> dict[str, str] | None:
@@ -131,7 +135,7 @@ def _llvm_step(line: str) -> _RegisterUse:
             writes=values[-1:], leaks=values[:-1] if ", ptr %" in operands else values
         )
     if _LLVM_PURE.fullmatch(opcode):
-        return _RegisterUse([result], values)
+        return _RegisterUse([result], values, is_cast_to_pointer=opcode == "inttoptr")
     if re.search(r"@llvm\.mem(cpy|move|set)", operands) and re.search(r"\(ptr [^,]*%", operands):
         return _RegisterUse(writes=values[:1], reads=values[1:])
     if re.search(r"@llvm\.masked\.(store|scatter)\.v\d+(f32|f64|i8|i16|i32)\.", operands):

@@ -22,6 +22,7 @@ class Access(NamedTuple):
     reads: frozenset[str]
     writes: frozenset[str]
     stores: frozenset[str]
+    makes_pointers: bool = False  # From integers that are no array's address: to anywhere.
 
 
 class PackedLaunch(NamedTuple):

@@ -111,6 +111,8 @@ class _CompiledFunction(Compiled):
         )
 
     def keeps_to_arguments(self) -> bool:
+        if self.access is None or self.access.makes_pointers:
+            return False
         return not _numba.holds_addresses(next(iter(self._dispatcher.overloads.values())))
 
     @functools.cached_property

@@ -4,7 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
-from numba import cuda, jit, njit, prange
+from numba import carray, cuda, jit, njit, prange, types
+from numba.extending import intrinsic
 
 import nbtune
 from nbtune import Config, OperationSet, TuningError, autotune, constexpr, space
@@ -157,6 +158,21 @@ def test_an_argument_may_be_a_global_array_or_lie_in_a_tuple():
     kernel = autotune(njit(through_global)).with_config(FOLDED)
     assert kernel(table) == 6
     assert autotune(njit(through_tuple)).with_config(FOLDED)(table, (table,)) == 14
+
+
+def test_an_argument_may_be_reached_through_its_address_in_an_integer():
+    @intrinsic
+    def pointer(typing, address):
+        kind = types.CPointer(types.float64)
+        return kind(address), lambda c, b, s, a: b.inttoptr(a[0], c.get_value_type(kind))
+
+    def through_address(x, address):
+        x[0] = 0
+        carray(pointer(address), 1)[0] = 1
+        return x[0]
+
+    x = np.zeros(4)
+    assert autotune(njit(through_address)).with_config(FOLDED)(x, x.ctypes.data) == 1
 
 
 def test_code_for_a_new_size_sees_the_globals_that_the_first_call_saw():
