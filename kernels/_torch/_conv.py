@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .. import conv
@@ -138,7 +139,8 @@ def _operator(rank: int) -> Operator:
 
 def _each(rank: int, option: Any) -> tuple[Any, ...]:
     """An option for each axis. Whatever is wrong with it is left for the library to name."""
-    items = tuple(option) if isinstance(option, (tuple, list)) else (option,)
+    option = option.tolist() if isinstance(option, (np.ndarray, torch.Tensor)) else option
+    items = tuple(option) if isinstance(option, (tuple, list, range)) else (option,)
     return items * rank if len(items) == 1 else items
 
 

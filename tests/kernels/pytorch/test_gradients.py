@@ -175,3 +175,9 @@ def test_a_gradient_may_be_sparse_or_a_lazy_negation():
     expected = torch.autograd.grad(torch.layer_norm(x, (8,)), x, dy)
     for given in (dy.to_sparse(), torch._neg_view(-dy)):
         torch.testing.assert_close(torch.autograd.grad(kernels.layer_norm(x), x, given), expected)
+
+
+def test_a_convolutions_options_may_be_arrays_when_it_is_recorded():
+    x, w = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randn(3, 1, 3, 3)
+    y = kernels.depthwise(x, w, torch.ones(2, dtype=int).numpy(), torch.tensor([1, 0]))
+    torch.testing.assert_close(y, torch.conv2d(x, w, None, 1, (1, 0), 1, 3))
