@@ -13,6 +13,7 @@ import numpy as np
 
 from nbtune.library import DeviceView, Layout, address, dense_strides, view_of
 
+from .tensors import refuse_tracing
 from .views import Array, View, byte_view, element_strides
 
 # Takes a stream's handle and the caller's own name for it. Gives a new array, and its address.
@@ -68,7 +69,9 @@ def note_writing(name: str, out: Array) -> None:
             raise TypeError(f"{name} must be an array, not {type(out).__name__}")
         is_one = _are_tensors[type(out)] = is_tensor(out)
     if is_one:
-        sys.modules["torch"].autograd.graph.increment_version(out)
+        (torch := sys.modules["torch"]).autograd.graph.increment_version(out)
+        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+            refuse_tracing()
 
 
 _are_tensors: dict[type, bool] = {}

@@ -23,7 +23,8 @@ def refuse_tracing() -> None:
     core = sys.modules["torch"]._C
     # TorchScript calls an `autograd.Function` again, and forward mode is off inside one.
     is_scripting = core._is_tracing() and core._is_fwd_grad_enabled()
-    if is_scripting or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None:
+    has_modes = core._len_torch_dispatch_stack()
+    if is_scripting or (has_modes and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY)):
         raise TypeError(
             "this call is not one of PyTorch's operators, so the trace would keep its result as a "
             "constant; wrap it in torch.library.custom_op"

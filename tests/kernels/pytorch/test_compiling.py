@@ -202,9 +202,12 @@ def test_a_trace_never_keeps_a_result_as_a_constant():
         def forward(ctx, x):
             return kernels.max(x)
 
+    def into(x):
+        return kernels.sum(x, out=x.new_empty(()))
+
     x = torch.ones(3)
     for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
-        for function in (kernels.max, kernels.fuse(lambda x: (x + 1, x + 2))):
+        for function in (kernels.max, into, kernels.fuse(lambda x: (x + 1, x + 2))):
             with pytest.raises(TypeError, match="keep its result as a constant"):
                 trace(Model(function), x)
         assert trace(Model(kernels.sum), x)(x * 2) == 6
