@@ -10,6 +10,7 @@ from torch import nn
 import nbtune
 
 from .._operands import is_recorded
+from ..conv import LARGEST_FILTER
 from ._forms import ON_KERNELS, Options, border
 from ._operator import Tensor
 from ._race import KERNELS, PYTORCH, host_device, winner
@@ -146,7 +147,7 @@ class _AcceleratedConv(_Accelerated):
         for option in (self.stride, padding, self.dilation):
             if not isinstance(option, tuple) or len(option) != rank:
                 return False
-        if "_conv_forward" in self.__dict__:
+        if "_conv_forward" in self.__dict__ or max(self.kernel_size) > LARGEST_FILTER[rank]:
             return False
         if self.padding_mode != "zeros":
             sides = border(self.padding, self.dilation, self.weight.shape[2:])

@@ -3,9 +3,10 @@
 from ._backward import bind_backward
 from ._depthwise import depthwise, depthwise1d, depthwise3d, depthwise_backward
 from ._forward import bind
-from ._problem import ConvOptions, ConvProblem, check_dtypes, checked, describe
+from ._problem import LARGEST_FILTER, ConvOptions, ConvProblem, check_dtypes, checked, describe
 
 __all__ = [
+    "LARGEST_FILTER",
     "ConvOptions",
     "ConvProblem",
     "bind",

@@ -452,7 +452,7 @@ class Reach:
             layout.append("strides")
             if array.dtype.hasobject:
                 self.doubt = self.doubt or "reads an array of objects"
-        for name in layout:
+        for name in layout + ["requires_grad"] * hasattr(array, "requires_grad"):
             self._note(Fact(f"{{0}}.{name} == {{2}}", array, None, getattr(array, name)))
         for name in ("data_ptr", "stride") if hasattr(array, "data_ptr") else ():
             self._note(Fact(f"{{0}}.{name}() == {{2}}", array, None, getattr(array, name)()))

@@ -209,3 +209,8 @@ def test_a_layer_that_was_edited_computes_what_pytorch_would(name, edit):
 def test_another_layer_of_the_same_type_works():
     _, ours, x = _pair(LAYERS["LayerNorm"])
     torch.testing.assert_close(type(ours)(19).double()(x), nn.LayerNorm(19).double()(x))
+
+
+def test_too_long_a_filter_is_pytorchs_without_a_race():
+    plain, ours, x = _pair((lambda: nn.Conv1d(2, 2, 300, groups=2), (1, 2, 301)))
+    torch.testing.assert_close(ours(x), plain(x))
