@@ -16,6 +16,7 @@ def test_the_catalogue():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_one_problem_under_chosen_tilings(device, tmp_path):
     path = tmp_path / "report.json"
     main([*PROBLEM, f"--device={device}", "--layout=NCHW", TILING[device], f"--json={path}"])

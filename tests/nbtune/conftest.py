@@ -1,11 +1,7 @@
-import gc
-
 import pytest
-from numba import cuda
 
 import nbtune
-from nbtune import kernels
-from tests import standin
+from tests.test_standin.helpers import leaving
 
 
 @pytest.fixture(autouse=True)
@@ -18,9 +14,5 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def tight_memory():
     """Leaves the stand-in 10 MB."""
-    gc.collect()  # Or what earlier tests left would be freed meanwhile.
-    kernels.release_memory()
-    cuda.current_context().memory_manager.deallocations.clear()
-    free, total = cuda.current_context().get_memory_info()
-    with standin.options(memory_bytes=total - free + 10_000_000):
+    with leaving(10_000_000):
         yield

@@ -144,6 +144,7 @@ def killed_while_stalled(tmp_path):
     return env
 
 
+@pytest.mark.sweep
 def test_a_config_that_hangs_is_named_skipped_and_in_the_end_left_alone(tmp_path):
     env = killed_while_stalled(tmp_path)
     out, err = run(STALLING, folder=tmp_path, env=env)

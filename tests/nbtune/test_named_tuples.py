@@ -1,5 +1,7 @@
 """Kernels that take named tuples, whose code is stored like any other's."""
 
+import pytest
+
 from tests.nbtune.helpers import run
 
 SCRIPT = """
@@ -27,6 +29,7 @@ print(*device.copy_to_host(), bool(compiled.buffer))
 """
 
 
+@pytest.mark.sweep
 def test_stored_code_is_reused_until_the_fields_change_places(tmp_path, monkeypatch):
     monkeypatch.setenv("NBTUNE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

@@ -1,5 +1,6 @@
 """Runs snippets of PTX, and catches faults."""
 
+import gc
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from cuda.bindings import driver
 from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
+from nbtune import kernels
 from tests import standin
 
 _KERNEL = """
@@ -117,3 +119,14 @@ def in_child(function, *arguments, env=None):
     command, root = [sys.executable, "-c", code], Path(__file__).parents[2]
     done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def leaving(nbytes):
+    """For a block, only so many bytes are free. Nothing that earlier tests left can add to them."""
+    gc.collect()
+    kernels.release_memory()
+    cuda.synchronize()
+    cuda.current_context().memory_manager.deallocations.clear()
+    total = call("cuMemGetInfo")[1]
+    assert error_of("cuMemAlloc", total + 1) == "OUT_OF_MEMORY"  # The driver's pools give way.
+    return standin.options(memory_bytes=total - call("cuMemGetInfo")[0] + nbytes)

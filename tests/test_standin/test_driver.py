@@ -1,6 +1,5 @@
 """Launch limits, memory, the clock, graphs and threads."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +10,7 @@ from numba import cuda
 
 from tests import standin
 
-from .helpers import call, error_of, launch, load, module, run
+from .helpers import call, error_of, launch, leaving, load, module, run
 
 pytestmark = pytest.mark.standin
 GLOBAL, THREAD_LOCAL, RELAXED = map(driver.CUstreamCaptureMode, range(3))
@@ -73,9 +72,7 @@ def test_code_for_another_architecture_is_refused():
 
 
 def test_memory_runs_out():
-    gc.collect()  # Or other libraries' dead arrays would make room meanwhile.
-    free, total = call("cuMemGetInfo")
-    with standin.options(memory_bytes=total - free + 4096):
+    with leaving(4096):
         first = call("cuMemAlloc", 3072)
         assert call("cuMemGetInfo")[0] == 1024
         assert error_of("cuMemAlloc", 1025) == "OUT_OF_MEMORY"

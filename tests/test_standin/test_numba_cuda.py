@@ -38,6 +38,7 @@ def passing(package, modules):
     return int(re.findall(r"(\d+) passed", done.stdout)[-1])
 
 
+@pytest.mark.sweep
 def test_warps_barriers_and_exceptions():
     assert passing("cudapy", QUICK) >= 40
 

@@ -16,14 +16,15 @@ layouts = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 
 
 def configs(cuda):
-    """Each (strategy, config, layout) that is meant to run."""
+    """Each (strategy, config, layout) that is meant to run. One in four is outside the sweep."""
     for strategy in strategies(cuda):
-        for config in strategy.configs:
+        for number, config in enumerate(strategy.configs):
+            marks = [sweep] if number % 4 else []
             first = strategy.name.startswith(("row", "shared", "one"))
             last = not strategy.name.startswith("row") and config.get("PLANES", 4) >= 4
             for layout in ["NCHW"] * first + ["NHWC"] * last:
                 name = "-".join([strategy.name, *map(str, config.kwargs.values()), layout])
-                yield pytest.param(only(strategy.name, config), layout, id=name)
+                yield pytest.param(only(strategy.name, config), layout, id=name, marks=marks)
 
 
 def shapes_of_one_form(channels):
@@ -92,6 +93,7 @@ def assert_compiles_everywhere(select, layout):
     assert kernels
 
 
+@sweep
 @layouts
 def test_each_strategy_compiles_for_every_architecture(layout):
     assert_compiles_everywhere(each_strategy, layout)

@@ -102,6 +102,7 @@ def test_apply_checks_dtypes_and_ignores_surplus_arguments():
         kernel(-2.0)
 
 
+@pytest.mark.sweep
 def test_the_cpu_still_compiles_after_a_process_has_begun_with_cuda():
     script = """
 import numpy as np, numba

@@ -33,6 +33,7 @@ def encoder_layer(x, layer, heads):
     return normalised(x + hidden @ layer.shrink[0] + layer.shrink[1], *layer.second_norm)
 
 
+@pytest.mark.sweep
 def test_a_layer_of_minilm(device):
     width, heads = 384, 12
     shapes = [

@@ -50,6 +50,7 @@ def test_tuned(device, seed, recwarn):
 
 
 @pytest.mark.parametrize("batch", seeds(4, 30))
+@pytest.mark.sweep
 def test_many_more_plans_without_compiling(interpreted, batch):
     seen = set()
     for seed in range(100 * batch, 100 * batch + 100):

@@ -28,6 +28,7 @@ def ran(labels, configs):
     return [any(label.endswith(str(config)) for label in labels) for config in configs]
 
 
+@pytest.mark.sweep
 def test_cpu():
     several_blocks = [(1100, 17, 600), (13, 1000, 4500), (1, 17, 9000), (127, 900, 2100)]
     shapes = [*AWKWARD, *several_blocks, (300, 5, 4200), (1, 30000, 9), (1, 601, 523), (5, 7, 0)]
@@ -75,6 +76,7 @@ def test_cpu_random_shapes_on_any_number_of_threads(threads):
         check_every_choice("cpu", a, b, team=team(threads))
 
 
+@pytest.mark.sweep
 def test_cuda_float32_with_vector_loads():
     labels = check_shapes("cuda", ALIGNED)
     assert all(ran(labels, _cuda.TILED))

@@ -181,3 +181,14 @@ def test_a_convolutions_options_may_be_arrays_when_it_is_recorded():
     x, w = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randn(3, 1, 3, 3)
     y = kernels.depthwise(x, w, torch.ones(2, dtype=int).numpy(), torch.tensor([1, 0]))
     torch.testing.assert_close(y, torch.conv2d(x, w, None, 1, (1, 0), 1, 3))
+
+
+def test_a_fused_function_sees_a_class_attribute_start_to_need_a_gradient():
+    class Holder:
+        w = torch.ones(3)
+
+    fused = kernels.fuse(lambda x: x + Holder.w * 2)
+    assert fused(torch.ones(3), device="cpu").tolist() == [3, 3, 3]
+    Holder.w.requires_grad_()
+    with pytest.raises(TypeError, match="requires grad"):
+        fused(torch.ones(3), device="cpu")
