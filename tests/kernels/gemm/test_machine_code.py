@@ -87,7 +87,8 @@ def run_tests(environment, *selection, first="pass"):
 
 @pytest.mark.sweep
 def test_on_sm_75():
-    run_tests(standin.environment(devices="T4"), "test_cuda_tensor_cores", "test_bfloat16_runs")
+    selection = "test_cuda_tensor_cores", "(test_bfloat16_runs and cuda)"
+    run_tests(standin.environment(devices="T4"), *selection)
 
 
 # Only the library is told of these features. LLVM splits what the real processor cannot hold.
