@@ -32,6 +32,7 @@ def test_both_names_give_the_same_modules(first, tmp_path):
 
 
 def test_setup_leaves_hugging_faces_plugin_its_own_package(tmp_path):
+    pytest.importorskip("setuptools")
     (package := tmp_path / "kernels").mkdir()
     (package / "__init__.py").write_text("def write(*arguments): print('their plugin ran')")
     (about := tmp_path / "kernels-1.dist-info").mkdir()
