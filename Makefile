@@ -7,16 +7,20 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # "cu12" or "cu13", whichever fits the driver; nothing without a GPU.
 CUDA = $(shell $(PYTHON) -c "import nbtune; print(nbtune.cuda_extra() or '')")
 
-.PHONY: demo test sweep lint gpu-check clean
+.PHONY: demo test sweep bytecode lint gpu-check clean
 
 demo: $(VENV)/has-nbtune
 	@$(BIN)/python -m benchmarks.demo
 
-test: $(VENV)/has-test
+test: bytecode
 	$(BIN)/python -m pytest -q -n $(JOBS)
 
-sweep: $(VENV)/has-test
+sweep: bytecode
 	$(BIN)/python -m pytest -q -n $(JOBS) -m sweep
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
+bytecode: $(VENV)/has-test
+	@$(BIN)/python -m compileall -q nbtune kernels benchmarks tests
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .
