@@ -88,17 +88,30 @@ def _gradient(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, plac
     return torch.empty_strided(shape, strides, dtype=dtype, device=place).copy_(values)
 
 
+@lru_cache(maxsize=1)
+def _busywork(threads: int) -> Tensor:
+    return torch.empty(threads << 15, dtype=torch.uint8, device="cpu")  # PyTorch's least for each.
+
+
+def _run_a_neighbour(place: str) -> None:
+    """In a model, PyTorch's threads still spin from the layer before, on cores that ours need."""
+    if place == "cpu":
+        _busywork(torch.get_num_threads()).fill_(1)
+
+
 def _step(
     form: Callable[..., Tensor], options: Options, samples: Any, place: str, autocast: str | None
 ) -> list[Tensor]:
     """Run the passes that are needed. Returns what the two sides must agree on."""
     arrays = _tensors(samples, place)
+    _run_a_neighbour(place)
     with torch.autocast(place, getattr(torch, autocast)) if autocast else contextlib.nullcontext():
         y = form(*arrays, options)
     if not y.requires_grad:
         return [y]
     dy = _gradient(y.shape, y.stride(), y.dtype, place)
     wanted = [each for each in arrays if each is not None and each.requires_grad]
+    _run_a_neighbour(place)
     gradients = torch.autograd.grad(y, wanted, dy)
     if y.element_size() == 2:
         # PyTorch's LayerNorm on the CPU adds up its parameters' gradients in 16 bits, and over
