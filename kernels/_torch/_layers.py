@@ -147,7 +147,9 @@ class _AcceleratedConv(_Accelerated):
         for option in (self.stride, padding, self.dilation):
             if not isinstance(option, tuple) or len(option) != rank:
                 return False
-        if "_conv_forward" in self.__dict__ or max(self.kernel_size) > LARGEST_FILTER[rank]:
+        if "_conv_forward" in self.__dict__:
+            return False
+        if not self.races and max(self.kernel_size) > LARGEST_FILTER[rank]:  # A race finds out.
             return False
         if self.padding_mode != "zeros":
             sides = border(self.padding, self.dilation, self.weight.shape[2:])

@@ -53,8 +53,8 @@ REFUSALS = {
     **dict.fromkeys(("add", "sub"), "out of bounds for uint8"),
     **{f"nn.functional.{name}_norm": "eps must not be negative" for name in ("layer", "rms")},
     "div": "rounding_mode='trunc'",
-    "linalg.vector_norm": "norm with ord=",
-    "nn.functional.normalize": "norm with ord=",
+    "linalg.vector_norm": "a norm of order",
+    "nn.functional.normalize": "a norm of order",
 }
 
 
