@@ -55,6 +55,7 @@ class Candidate:
             )
         self.target, self.options, self.name = target_for(function), options, name
         self.title = name_of(function)
+        self.is_unproven = getattr(self.target.python, "_is_unproven", False) is True
         self.conditions = (*conditions, *filter(None, [options.when]))
         self.heuristics = options.heuristics or {}
         whole = self.target.signature()

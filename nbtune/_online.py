@@ -16,7 +16,7 @@ from ._plans import UNABLE, LaunchPlan, Memory
 from ._race import Proposals
 from ._race.runs import is_refusal, milliseconds, users_timer
 from ._race.sampler import Sampler
-from ._race.vetting import vetted
+from ._race.vetting import vet
 from ._store.records import Record, Result
 from ._tuning_state import TuningState, failure, merge
 
@@ -35,15 +35,17 @@ class _OnlineRace:
 
     def __init__(self, state: TuningState) -> None:
         record = state.current(state.stored())
+        self.failures = vet(state, state.ranking(record))
         leader = state.prepare_leader(record)
-        self.failures: list[Result] = []
         if state.options.max_trials is None:
-            wanted, self.failures = state.screen(state.settled(record, leader is not None))
+            wanted, ruled_out = state.screen(state.settled(record, leader is not None))
+            self.failures += ruled_out
         else:
             strategy = state.options.strategy or "exhaustive"
             wanted = Proposals(state, record, strategy).ask(state.options.max_trials)
-        wanted, unsafe = vetted(state, record, wanted)
-        self.failures += unsafe
+        self.failures += vet(state, wanted)
+        declined = state.call.declined or {}
+        wanted = [e for e in wanted if not (e.candidate.is_unproven and e.result.id in declined)]
         self.record, self.entries = record, [*filter(None, [leader]), *wanted]
         if not self.entries:
             raise state.nothing_works(merge(record, self.failures))

@@ -15,6 +15,7 @@ from ._call import NOWHERE, Call, Geometry, Meta, ordered_launch
 from ._candidates import Entry
 from ._errors import Refused, TuningError, is_declining
 from ._spec import KernelSpec
+from ._store.records import Result
 
 UNABLE: Any = object()  # From a plan that has no entry for a call, in place of a result.
 
@@ -54,6 +55,8 @@ class LaunchPlan:
     A warm call skips `launch` where `shorten` has found a quicker way to the first entry: `direct`
     takes the arguments, and `place` the `meta`, the converted arguments and the geometry of a
     kernel. Either may be used if `allows` is None, or says so of `meta` with the arguments in it.
+
+    An unproven entry has no quicker way, and is launched only if `vet` finds no failure of it.
     """
 
     lasting = True  # Whether later calls with the same key may use it.
@@ -68,6 +71,8 @@ class LaunchPlan:
         self.allows: Callable[[Meta], object] | None = None
         self.direct: Callable[..., Any] | None = None
         self.place: Callable[[Meta, Meta, Geometry], Launch] | None = None
+        self.vet: Callable[[Entry, Call], Sequence[Result]] | None = None
+        self._vetted: dict[Entry, Sequence[Result]] = {}
 
     def prepare(self, call: Call) -> tuple[Entry, Launch] | None:
         for entry in self.entries:
@@ -80,6 +85,8 @@ class LaunchPlan:
     def launch(self, call: Call, memory: Memory) -> Any:
         """Launch for `call`, and return the result, or `UNABLE`."""
         while prepared := self.prepare(call):
+            if prepared[0].candidate.is_unproven and not self._admits(prepared[0], call):
+                continue
             memory.last, launch = prepared
             if under_way and noting.binding:
                 self._note(noting.binding, prepared[0], call, memory)
@@ -90,6 +97,19 @@ class LaunchPlan:
                     raise
                 call.declined = {**(call.declined or {}), prepared[0].result.id: str(error)}
         return UNABLE
+
+    def _admits(self, entry: Entry, call: Call) -> bool:
+        """Whether an unproven entry may run. If not, `call` declines it."""
+        if (failures := self._vetted.get(entry)) is None:
+            assert self.vet is not None
+            failures = self.vet(entry, call)
+            if not any(failure.stage == "when" for failure in failures):  # The next call may pass.
+                self._vetted[entry] = failures
+            elif noting.binding:
+                noting.binding._forget()
+        for failure in failures:
+            call.declined = {**(call.declined or {}), failure.id: failure.error or ""}
+        return not failures
 
     def start(self, launch: Launch) -> Any:
         return launch()
@@ -112,6 +132,8 @@ class LaunchPlan:
         entry, candidate = self.first, self.first.candidate
         compiled = self.builds.get(entry.build_key(call))
         if compiled is None or candidate.caller is not None or not self.is_settled:
+            return
+        if candidate.is_unproven:
             return
         names = spec.signature.parameters
         self.meta = entry.values | dict.fromkeys(names)

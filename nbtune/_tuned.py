@@ -29,9 +29,11 @@ from ._lookup import check_block, first_valid, only_plan, raced_plan, stored_pla
 from ._options import Options
 from ._plans import UNABLE, LaunchPlan, Memory
 from ._race import ahead
+from ._race.vetting import vet
 from ._settings import current_settings, token
 from ._source.checksum import KernelChecksum, Versions
 from ._spec import KernelSpec, check_names
+from ._store.records import Result
 from ._store.store import Store, forget_unsaved, matches
 from ._tuning_state import TuningState, log
 
@@ -104,7 +106,7 @@ class Tuned(Inspectable):
     def _remember(
         self, key: Hashable, call: Call, plan: LaunchPlan, state: TuningState | None
     ) -> None:
-        memory = self._memory
+        memory, plan.vet = self._memory, self._vet
         if (prepared := plan.prepare(call)) is None:
             raise TuningError(f"no config of {self.__name__} can run this call:\n{self._why(call)}")
         if len(memory.plans) >= _MOST_PLANS:
@@ -124,6 +126,10 @@ class Tuned(Inspectable):
             memory.plans[key] = plan
             if state and not state.settings._recorder:
                 memory.sources[state.settings.cache_dir, state.address.text] = plan.source
+
+    def _vet(self, entry: Entry, call: Call) -> list[Result]:
+        """The failure that keeps an unproven entry from running in this process, if any."""
+        return vet(self._tuning_state(call), [entry])
 
     def _other_device(self, call: Call) -> int | None:
         """The GPU that the arguments are on, unless that is the current one."""
@@ -408,6 +414,8 @@ class Placed:
 
         def force(entry: Entry) -> Any:
             with tuned._on_device(call):
+                if entry.candidate.is_unproven and (failures := tuned._vet(entry, call)):
+                    raise Refused(failures[0].error)
                 return entry.prepare(call)()
 
         with tuned._on_device(call):

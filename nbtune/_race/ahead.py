@@ -18,7 +18,6 @@ from .._plans import LaunchPlan
 from .._settings import current_settings
 from .._spec import KernelSpec
 from .._tuning_state import TuningState
-from .unproven import is_unproven
 
 if TYPE_CHECKING:
     from .._processes.compilations import Compilation
@@ -141,7 +140,7 @@ def rehearse_call(
         with contextlib.suppress(Exception):
             if entry.candidate.target.is_compiled:
                 entry.build(call)
-            elif not is_unproven(entry):
+            elif not entry.candidate.is_unproven:
                 entry.prepare(call)()
 
 

@@ -1,8 +1,4 @@
-"""Trials in another process, which makes a kernel's call again on made-up arrays.
-
-A config that was running when a process died gets its second chance this way, and workloads run
-all their trials so.
-"""
+"""Jobs for another process, which makes a kernel's call again on made-up arrays."""
 
 from __future__ import annotations
 
@@ -35,14 +31,13 @@ from .._pickling import dumps
 from .._plans import LaunchPlan, Memory
 from .._processes import worker
 from .._processes.outlines import Fill, make, on_gpu, outline, tamed
-from .._replayable import invocation, outermost
+from .._replayable import invocation
 from .._settings import current_settings, override
 from .._source.naming import plain
 from .._spec import KernelSpec
-from .._store.records import Record, Result
+from .._store.records import Record
 from .._store.uses import on_behalf_of
-from .._tuning_state import TuningState, Work
-from .trials import DeviceFault, run_batch
+from .._tuning_state import TuningState
 
 LEAST_TIMEOUT_S = 10.0
 _MOST_TABULATED = 5000
@@ -287,58 +282,19 @@ def release() -> None:
     _replayed.clear()
 
 
-def entries_of(state: TuningState, results: Sequence[Result]) -> list[Entry]:
-    return [entry for result in results if (entry := state.spec.find(result))]
-
-
-def watch(entry: Entry | None) -> None:
-    """Tell the parent process which config to blame if this one dies."""
-    worker.note(entry.result.id if entry else "")
-
-
-def run_trials(
-    state: TuningState, record: Record, wanted: Sequence[Result]
-) -> tuple[list[Result], Work]:
-    """The step that checks and times some configs against the record's leader."""
-    try:
-        with on_behalf_of(None) as launched:
-            results, work = run_batch(state, record, entries_of(state, wanted), watch, lenient=True)
-        # The batch's best may be the winner, whose code a bundle must find before any call.
-        for best in state.ranking(Record(state.address).with_results(results))[:1]:
-            with on_behalf_of(state.note_code(best)):
-                if launched:  # It is a launcher. Only a run shows which of those kernels are its.
-                    run_batch(state, Record(state.address), [best], watch, lenient=True)
-    except DeviceFault as fault:
-        raise worker.Died(fault.result.error or "", fault.result.id) from None
-    return results, work
-
-
 def run_apart(
     child: worker.Worker,
     state: TuningState,
-    entries: Sequence[Entry],
     record: Record,
-    step: Callable[..., Any] = run_trials,
-) -> None:
-    """Try `entries` in `child`, with a time limit for each. Raises `worker.Died`."""
+    replay: Replay,
+    step: Callable[..., Any],
+    *arguments: Any,
+) -> Any:
+    """`step(state, *arguments)` in `child`, with a time limit that suits the record's times.
+
+    Raises `worker.Died`.
+    """
     slowest_s = max((result.time_ms or 0 for result in record.timed), default=0) / 1e3
-    settings, described = state.settings, (state.spec, state.address.checksum)
-    if frame := outermost():
-        replay = Replay.of_function(frame)
-    else:
-        replay = Replay.of_kernel(lambda: described, state, entries[0])
-    job, arguments = Job.of(state, replay), (Record(record.address), [e.result for e in entries])
+    job, settings = Job.of(state, replay), state.settings
     request = StepRequest(step, job, arguments, settings.cache_dir, settings.device)
-    child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))
-
-
-def survives(state: TuningState, entry: Entry, record: Record) -> bool:
-    """False if `entry` crashes or hangs a process of its own. If none can run it, it is trusted."""
-    with contextlib.closing(worker.Worker()) as child:
-        try:
-            run_apart(child, state, [entry], record)
-        except worker.Died as death:
-            return death.note != entry.result.id
-        except Exception:
-            return True
-    return True
+    return child.call(dumps(request), max(LEAST_TIMEOUT_S, 20 * slowest_s))

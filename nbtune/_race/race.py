@@ -17,7 +17,6 @@ from .._store.records import Record, Result, nearest_first
 from .._store.store import TROUBLE, Store
 from .._tuning_state import TuningState, failure, listed, merge
 from .trials import DeviceFault, run_batch
-from .vetting import vetted
 
 _BATCH = 8
 _CANDIDATE = "(candidate)"  # To a strategy, an operation set's candidate is one more parameter.
@@ -71,11 +70,7 @@ class _Race:
         is_later = bool(self._record.timed) and not inherited
         doubted = self._note_death(inherited) if inherited else []
         for batch in self._batches():
-            safe, failed = vetted(state, self._record, batch)
-            if failed:
-                self._record = merge(self._record, failed)
-            if safe:
-                self._run_batch(safe)
+            self._run_batch(batch)
         suspects = [r for r in _suspects(self._record) if is_later or r.stage != "crash"]
         self._record = merge(self._record, [r.failed("crash", r.error or "", 2) for r in suspects])
         if survivors := self._survivors(suspects + doubted):
@@ -88,7 +83,9 @@ class _Race:
         state.announce(record, self._results)
         if state.prepare_leader(record) is None:
             raise state.nothing_works(record)
-        if crashed := [r for r in record.results if r.stage == "crash" and not r.removed]:
+        crashed = [r for r in record.results if r.stage == "crash" and not r.removed]
+        told = state.call.declined or {}  # Vetting has warned of these.
+        if crashed := [result for result in crashed if result.id not in told]:
             warn(
                 f"{state.title}: skipped, after an earlier run:\n{listed(crashed, 8)}\n"
                 f"To try again, run `nbtune clear {state.address.kernel}`."
@@ -114,7 +111,7 @@ class _Race:
         """Try each suspect in a process of its own, and return those that survive."""
         if not suspects:
             return []
-        from .jobs import entries_of, survives  # Rarely needed, and slow to import.
+        from .apart import entries_of, survives  # Rarely needed, and slow to import.
 
         state = self._state
         return [e for e in entries_of(state, suspects) if survives(state, e, self._record)]

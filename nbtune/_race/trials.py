@@ -30,6 +30,7 @@ from .check import Verifier, tolerances
 from .runs import TrialRunner, is_out_of_memory, is_refusal, users_timer
 from .sampler import MOST_ROUNDS, WARM_UP_MS, WARM_UP_RUNS, Sampler
 from .scratch import ScratchCall
+from .vetting import vet
 
 T = TypeVar("T")
 Watch = Callable[[Entry | None], None]
@@ -215,21 +216,26 @@ def run_batch(
     lenient: bool = False,
 ) -> tuple[list[Result], Work]:
     """Race `batch` against the record's leader. Returns the results, and the work of one run."""
-    leader = state.prepare_leader(record)
+    earlier = (state.spec.find(r) for r in record.results if r.stage == "check")
+    outvoted = [entry for entry in earlier if entry and state.is_legal(entry)]
+    barred = vet(state, [*batch, *state.ranking(record), *outvoted])
+    leader, declined = state.prepare_leader(record), state.call.declined or {}
 
     def attempt(entries: list[Entry]) -> tuple[list[Result], Work]:
-        call = state.call_for(entries := [*filter(None, [leader]), *entries])
+        unfit = {e for e in entries if e.candidate.is_unproven and e.result.id in declined}
+        left_out = [failure(e, "refused", declined[e.result.id]) for e in entries if e in unfit]
+        entries = [*filter(None, [leader]), *(entry for entry in entries if entry not in unfit)]
+        call = state.call_for(entries)
         votes = {entry: len(record.timed) if entry is leader else 1 for entry in entries}
         trials = TrialBatch(state.spec, call, state.device, watch, lenient)
         results, work = trials.run(votes), state.work(call)
-        return with_facts(state, call, results, work.nbytes), work
+        failures = {result.id: result for result in (*left_out, *barred)}
+        return [*with_facts(state, call, results, work.nbytes), *failures.values()], work
 
     results, work = attempt(list(batch))
-    if leader and not state.options.reference and any(r.stage == "check" for r in results):
-        # Those that were outvoted before may have a majority now.
-        earlier = (state.spec.find(r) for r in record.results if r.stage == "check")
-        if outvoted := [entry for entry in earlier if entry and state.is_legal(entry)]:
-            return attempt([*batch, *outvoted[:_MOST_RECALLED]])
+    is_disputed = not state.options.reference and any(r.stage == "check" for r in results)
+    if leader and outvoted and is_disputed:  # Those may have a majority now.
+        return attempt([*batch, *outvoted[:_MOST_RECALLED]])
     return results, work
 
 

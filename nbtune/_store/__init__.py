@@ -10,7 +10,7 @@ from pathlib import Path
 RESULTS, CODE, LOCKS = "nbtune-results", "nbtune-code", "nbtune-locks"
 _OWN_FILES = {
     RESULTS: re.compile(r"cache\.db(\.[0-9a-f]{8})?(-journal|-wal|-shm)?"),
-    CODE: re.compile(r"[0-9a-f]{64}\.(uses|bin(\.[0-9a-f]+)?)|secret-\d+(\.[0-9a-f]+)?"),
+    CODE: re.compile(r"[0-9a-f]{64}\.(uses|(bin|proof)(\.[0-9a-f]+)?)|secret-\d+(\.[0-9a-f]+)?"),
     LOCKS: re.compile(r"[0-9a-f]{32}\.lock"),
 }
 

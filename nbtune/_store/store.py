@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._errors import CacheWarning, warn
 from .._settings import Settings
-from . import CODE, LOCKS, RESULTS, database, own_files, uses
+from . import CODE, LOCKS, RESULTS, database, own_files, proofs, uses
 from .files import replacing
 from .locks import Lock
 from .records import Address, FormatError, NewerFormat, Record
@@ -127,7 +127,7 @@ class Store:
         return found
 
     def clear(self, pattern: str | None = None, *, dry_run: bool = False) -> list[Record]:
-        """Remove and return the records of kernels that match, along with any damage.
+        """Remove and return the records of kernels that match, with their proofs and any damage.
 
         With no pattern, compiled code and the locks of dead processes go too.
         """
@@ -141,6 +141,7 @@ class Store:
             (removed if fits else kept).append(record)
         if dry_run:
             return removed
+        proofs.remove(self.root, lambda kernel: pattern is None or matches(kernel, pattern))
         if pattern is None:
             self._remove_code_and_locks()  # First: on a full disk, this makes room for the journal.
         if found.trouble or not self._remove_in_place(removed):

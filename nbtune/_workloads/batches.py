@@ -13,7 +13,7 @@ from .._processes.compilers import apart_from_trials, compile_together
 from .._processes.worker import Died
 from .._race import TrialBatch
 from .._race.ahead import missing_code
-from .._race.jobs import entries_of, run_trials, watch
+from .._race.apart import entries_of, run_trials, watch
 from .._store.records import Record, Result
 from .._tuning_state import TuningState, Work
 from .tasks import Task
