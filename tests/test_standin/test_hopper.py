@@ -20,12 +20,17 @@ TRITON_CASES = [
     ("fp16", 64, 32, 1, 4, 3, 90),
     ("bf16", 64, 16, 1, 4, 2, 90),
 ]
+# The same, and the dtype of a result that TMA stores.
+STORING_CASES = [
+    ("fp16", 128, 64, 0, 8, 3, 90, "fp16"),
+    ("bf16", 64, 64, 0, 4, 3, 90, "fp32"),
+]
 
 
 @pytest.fixture(scope="module")
 def triton_kernels(tmp_path_factory):
     needs_hopper()
-    return compiled_by_triton(TRITON_CASES, tmp_path_factory)
+    return compiled_by_triton(TRITON_CASES + STORING_CASES, tmp_path_factory)
 
 
 @pytest.mark.sweep
@@ -46,6 +51,22 @@ def test_tritons_matmul_gives_numpys_result(case, triton_kernels):
     maps = np.zeros((*grid, 256), "u1")
     arguments = [*inputs, c, *np.int32([m, n, k]), maps, np.uint64(0)]
     standin.run_ptx(ptx, "by_tma", grid, 32 * warps, *arguments, shared=shared)
+    np.testing.assert_array_equal(c, a @ b)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", STORING_CASES, ids=str)
+def test_tritons_tma_stores_give_numpys_result(case, triton_kernels):
+    dtype, tile, _, _, warps, *_, result = case
+    ptx, shared = triton_kernels[case]["ptx"], triton_kernels[case]["shared"]
+    assert "global.shared::cta.bulk_group" in ptx and "st.global" not in ptx
+
+    m, n, k = 144, 208, 144
+    a, b = rng.integers(-3, 4, (m, k)), rng.integers(-3, 4, (k, n))  # float16 holds the sums
+    c, grid = stored(np.full((m, n), np.nan), result), -(-m // tile)
+    arguments = [stored(a, dtype), stored(b, dtype), c, *np.int32([m, n, k])]
+    arguments += [np.zeros((grid, 384), "u1"), np.uint64(0)]
+    standin.run_ptx(ptx, "storing", grid, 32 * warps, *arguments, shared=shared)
     np.testing.assert_array_equal(c, a @ b)
 
 
@@ -136,9 +157,68 @@ def test_part_of_a_warpgroup_and_a_bad_map():
     assert "a stride that is no multiple" in fault_of(PRODUCT.replace("0, 128", "0, 120"))
 
 
-def fault_of(body, **options):
+FILL = "st.shared.b32 [%r2], %r1;"
+FENCE = "fence.proxy.async.shared::cta;"
+SEND = (
+    "@%p0 cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%a2, {%r1, %r1}], [%r0];"
+    " cp.async.bulk.commit_group;"
+)
+SENT = "cp.async.bulk.wait_group.read 0;"
+
+# Loads x, clears its first four rows, and stores it.
+ROUND_TRIP = (
+    f"{PRODUCT.partition(WAIT)[0]} {WAIT} {FILL} {FENCE} bar.sync 0; {SEND} {SENT} bar.sync 0;"
+)
+
+
+def round_trip(body, threads=128):
+    needs_hopper()
+    x = np.arange(1, 4097, dtype="u2").reshape(64, 64)
+    ptx = module(body, 3, arch="90a").replace(".align 16", ".align 1024")
+    standin.run_ptx(ptx, "snippet", 1, threads, x, np.uint64(0), np.zeros(128, "u1"), shared=8328)
+    return x
+
+
+def test_a_store_is_cut_off_at_the_tensors_edge_in_whole_chunks():
+    expected = np.arange(1, 4097).reshape(64, 64)
+    expected[:4] = 0
+    np.testing.assert_array_equal(round_trip(f"{ROUND_TRIP} {FILL}"), expected)
+
+    width = REPLACE("global_dim", 32, "0, 64")
+    expected = np.arange(1, 4097).reshape(64, 64)
+    expected[:4, :24] = expected[:, 20:24] = 0  # The load gave zeros from column 20 on.
+    narrow = ROUND_TRIP.replace(width, width.replace("0, 64", "0, 20"))
+    np.testing.assert_array_equal(round_trip(narrow), expected)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (FENCE, "", "missing fence.proxy.async"),
+        (f"{FILL} {FENCE}", f"{FENCE} {FILL}", "missing fence.proxy.async"),
+        (FENCE, f"and.b32 %r3, %t, 31; setp.eq.u32 %p3, %r3, 0; @%p3 {FENCE}", "missing fence"),
+        (f"{FENCE} bar.sync 0;", FENCE, "race"),
+        (f"{WAIT} {FILL}", "", "missing mbarrier wait"),
+        (SENT, f"bar.sync 0; {FILL} {SENT}", "tile overwritten too early"),
+        (SENT, f"{EXPECT} {COPY}", "tile overwritten too early"),
+        (SENT, f"@!%p0 {SENT} bar.sync 0; {FILL}", "tile overwritten too early"),
+        (SENT, f"{SENT} {FILL}", "race"),
+        (SENT, "", "ends before this TMA store has read"),
+        (SENT, SENT.replace("0", "1"), "ends before this TMA store has read"),
+        ("cp.async.bulk.commit_group;", "", "ends before this TMA store has read"),
+        (SEND, f"mov.u32 %r1, -8; {SEND}", "negative index"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_mistake_with_a_store_is_a_named_fault(old, new, message):
+    assert ROUND_TRIP.count(old) == 1
+    assert message in fault_of(ROUND_TRIP.replace(old, new), round_trip)
+
+
+def fault_of(body, launch=multiply, **options):
     with pytest.raises(CudaAPIError) as raised:
-        multiply(body, **options)
+        launch(body, **options)
     fault = standin.take_fault()
     del raised  # its traceback holds arrays, which can be freed only now
     return fault.message

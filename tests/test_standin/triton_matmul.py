@@ -44,19 +44,33 @@ def by_tma(a, b, c, M, N, K, TILE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED
     tl.store(c + rows * N + columns, total, (rows < M) & (columns < N))
 
 
-def compiled(dtype, tile, depth, transposed, warps, stages, arch=80):
+@triton.jit
+def storing(a, b, c, M, N, K, TILE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """A block takes a row of tiles, and each is stored by TMA while the next is multiplied."""
+    x = tl.make_tensor_descriptor(a, [M, K], [K, 1], [TILE, DEPTH])
+    y = tl.make_tensor_descriptor(b, [K, N], [N, 1], [DEPTH, TILE])
+    z = tl.make_tensor_descriptor(c, [1, M, N], [M * N, N, 1], [1, TILE, TILE])
+    top = tl.program_id(0) * TILE
+    for first in tl.range(0, N, TILE, flatten=True):
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for k in range(0, K, DEPTH):
+            total = tl.dot(x.load([top, k]), y.load([k, first]), total)
+        z.store([0, top, first], total.to(c.dtype.element_ty).reshape(1, TILE, TILE))
+
+
+def compiled(dtype, tile, depth, transposed, warps, stages, arch=80, stored=None):
     constants = {"TILE": tile, "DEPTH": depth, "TRANSPOSED": transposed}
     signature = {
         "a": f"*{dtype}",
         "b": f"*{dtype}",
-        "c": "*fp32",
+        "c": f"*{stored or 'fp32'}",
         "M": "i32",
         "N": "i32",
         "K": "i32",
     }
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
     source = ASTSource(
-        by_tma if arch == 90 else matmul,
+        storing if stored else by_tma if arch == 90 else matmul,
         signature | dict.fromkeys(constants, "constexpr"),
         constants,
         aligned,

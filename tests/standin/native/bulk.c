@@ -1,6 +1,7 @@
-/* mbarrier, tensor maps and TMA loads, and who may touch the shared memory that TMA and wgmma use.
+/* mbarrier, tensor maps and TMA copies, and who may touch the shared memory that TMA and wgmma use.
  *
- * A copy's bytes arrive at once, but to touch them before a wait for their phase is a fault. */
+ * A load's bytes arrive at once, but to touch them before a wait for their phase is a fault. A store's
+ * leave at once, but to overwrite them before a wait for their group is one too. */
 #include "machine.h"
 
 #define CHUNK 16
@@ -13,9 +14,12 @@ typedef struct { u32 warps, time; } News;
 typedef struct { News end; Warp *copier; const Instruction *copy; } Phase;
 typedef struct { u32 address, count, missing, parity, phase, previous; s64 expected, copied; } Barrier;
 
-/* `phase` is that of the last copy to it, `stored` the time of the last ordinary store, and
- * `readers` counts unfinished wgmma. */
-typedef struct { u32 phase, stored, storer, readers; } Chunk;
+/* `phase` is that of the last copy to it, and `stored` the time of the last ordinary stores, by the
+ * `lanes` of the warp `storer`. `readers` counts unfinished wgmma, and `senders` TMA stores. */
+typedef struct { u32 phase, stored, storer, lanes, readers, senders; } Chunk;
+
+/* A TMA store that has not been waited for. Each thread numbers its own groups. */
+typedef struct { Warp *warp; const Instruction *in; u32 lane, group, address, bytes; } Store;
 
 /* The real layout is opaque. As there, zeros are the defaults. */
 typedef struct {
@@ -29,7 +33,8 @@ static Chunk *chunks;
 static LIST(Phase) phases; /* 0 stands for none */
 static LIST(Barrier) barriers;
 static LIST(Acquired) maps;
-static u32 fenced[32], all_fenced, polls[32];
+static LIST(Store) stores;
+static u32 fenced[32][WARP], committed[32][WARP], all_fenced, polls[32];
 
 static void learn(News *news, const Warp *w) {
     if (!news->warps) news->time = races_now();
@@ -51,15 +56,17 @@ OP(start_async) {
     block.has_async = true;
     free(chunks);
     chunks = calloc(block.shared_bytes / CHUNK + 2, sizeof *chunks);
-    phases.count = barriers.count = maps.count = all_fenced = 0;
+    phases.count = barriers.count = maps.count = stores.count = all_fenced = 0;
     new_phase();
-    memset(fenced, 0, sizeof fenced), memset(polls, 0, sizeof polls);
+    memset(fenced, 0, sizeof fenced), memset(committed, 0, sizeof committed), memset(polls, 0, sizeof polls);
     warpgroups_start_block(in->mode);
 }
 
 void async_end_block(void) {
     for (Phase *p = phases.items; p < phases.items + phases.count; p++)
         if (p->copy && !p->end.warps) fault(LAUNCH_FAILED, p->copier, p->copy, 0, "the block ends with this TMA copy in flight");
+    for (Store *s = stores.items; s < stores.items + stores.count; s++)
+        fault(LAUNCH_FAILED, s->warp, s->in, s->lane, "the block ends before this TMA store has read its tile");
     warpgroups_end_block();
 }
 
@@ -70,22 +77,31 @@ static Chunk *touch(Warp *w, const Instruction *in, int lane, u32 address, bool 
               writes ? "overwrites" : "reads");
     if (writes && chunk->readers)
         fault(LAUNCH_FAILED, w, in, lane, "operand overwritten too early: a wgmma that reads it has not been waited for");
+    if (writes && chunk->senders)
+        fault(LAUNCH_FAILED, w, in, lane, "tile overwritten too early: a TMA store that reads it has not been waited for");
     return chunk;
 }
 
 void async_access(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes, bool writes) {
     for (u32 at = address / CHUNK * CHUNK; at < address + bytes; at += CHUNK) {
         Chunk *chunk = touch(w, in, lane, at, writes);
-        if (writes) chunk->phase = 0, chunk->stored = races_now(), chunk->storer = w->index;
+        if (!writes) continue;
+        if (chunk->stored != races_now() || chunk->storer != w->index) chunk->lanes = 0;
+        chunk->phase = 0, chunk->stored = races_now(), chunk->storer = w->index, chunk->lanes |= 1u << lane;
     }
 }
 
-/* It covers the warp's own stores, and those before the last block barrier. */
-OP(fence_async) { all_fenced = races_epoch(), fenced[w->index] = races_tick(); }
+/* It covers a thread's own stores, and those before the last barrier of its warp or its block. */
+OP(fence_async) {
+    u32 *times = fenced[w->index], now = races_tick();
+    all_fenced = races_epoch();
+    ALL(lane) times[lane] = mask >> lane & 1 ? now : MAX(times[lane], w->synced);
+}
 
 static void require_fence(Warp *w, const Instruction *in, int lane, const Chunk *chunk) {
-    if (chunk->stored && chunk->stored >= MAX(all_fenced, fenced[chunk->storer]))
-        fault(LAUNCH_FAILED, w, in, lane, "missing fence.proxy.async after an ordinary store to this shared memory");
+    EACH(storer, chunk->lanes)
+        if (chunk->stored >= MAX(all_fenced, fenced[chunk->storer][storer]))
+            fault(LAUNCH_FAILED, w, in, lane, "missing fence.proxy.async after an ordinary store to this shared memory");
 }
 
 static void check_read(Warp *w, const Instruction *in, int lane, u32 address, u32 bytes) {
@@ -253,39 +269,47 @@ static u32 nearest_tf32(u32 bits) {
     return (bits >> 23 & 255) == 255 ? bits : (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
 }
 
-/* Reads 16 bytes of the tensor, with zeros outside it. */
-static void fetch(Warp *w, const Instruction *in, int lane, const Map *map, const s64 *at, u32 *data) {
-    u32 size = type_bytes[map->type];
-    u64 address = map->address + at[0] * size;
-    memset(data, 0, CHUNK);
-    for (u32 i = 0; i <= map->last_axis; i++) {
-        if (at[i] < 0 || at[i] >= map->size[i]) return;
-        if (i) address += at[i] * map->stride[i - 1];
-    }
-    u32 bytes = MIN(CHUNK, (map->size[0] - at[0]) * size);
-    memcpy(data, locate_lane(w, in, lane, GLOBAL, address, bytes, LOAD), bytes);
-    for (int i = 0; i < 4 && map->type == TYPE_TF32; i++) data[i] = nearest_tf32(data[i]);
+/* One lane's copy, whose operands begin with the map and the tile, and end with `mode` coordinates
+ * from operand 3. */
+typedef struct { const Map *map; u32 tile, bytes, width; s64 start[5]; } Box;
+
+static Box box_of(Warp *w, const Instruction *in, int lane) {
+    const Map *map = acquired_map(w, in, lane, ARG(u64, 0)[lane]);
+    const char *flaw = flaw_of(map, in->mode);
+    if (flaw) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the tensor map has %s", flaw);
+    Box box = {map, ARG(u64, 1)[lane], type_bytes[map->type], 16 << map->swizzle};
+    if (box.tile % (8 * box.width)) fault(MISALIGNED_ADDRESS, w, in, lane, "the tile is not aligned to %u bytes", 8 * box.width);
+    if (ARG(u32, 3)[lane] * box.bytes % 16) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the box starts at no multiple of 16 bytes");
+    for (u32 i = 0; i < in->mode; i++) box.bytes *= map->box[i], box.start[i] = ARG(s32, 3 + i)[lane];
+    return box;
 }
 
-/* The operands are the map, the target, the mbarrier and `mode` coordinates. */
+/* Finds the chunk that lies `offset` bytes into a box, and returns how much of it is in the tensor. */
+static u32 find_chunk(const Box *box, u32 offset, u64 *address) {
+    const Map *map = box->map;
+    u32 size = type_bytes[map->type], inside = 0;
+    *address = map->address;
+    for (u32 i = 0, rest = offset / size; i <= map->last_axis; rest /= map->box[i++]) {
+        s64 at = box->start[i] + rest % map->box[i];
+        if (at < 0 || at >= map->size[i]) return 0;
+        if (!i) inside = MIN(CHUNK, (map->size[0] - at) * size);
+        *address += at * (i ? map->stride[i - 1] : size);
+    }
+    return inside;
+}
+
+/* A load, which gives zeros outside the tensor. Operand 2 is the mbarrier. */
 OP(copy_tensor) {
     memset(polls, 0, sizeof polls);
     EACH(lane, mask) {
-        const Map *map = acquired_map(w, in, lane, ARG(u64, 0)[lane]);
-        const char *flaw = flaw_of(map, in->mode);
-        if (flaw) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the tensor map has %s", flaw);
+        const Box box = box_of(w, in, lane);
         Barrier *b = barrier_at(w, in, lane, ARG(u64, 2)[lane]);
         require_fence(w, in, lane, &chunks[b->address / CHUNK]);
-        u32 target = ARG(u64, 1)[lane], size = type_bytes[map->type], width = 16 << map->swizzle, bytes = size;
-        if (target % (8 * width)) fault(MISALIGNED_ADDRESS, w, in, lane, "the tile is not aligned to %u bytes", 8 * width);
-        if (ARG(u32, 3)[lane] * size % 16) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the box starts at no multiple of 16 bytes");
-        for (u32 i = 0; i < in->mode; i++) bytes *= map->box[i];
-        for (u32 done = 0; done < bytes; done += CHUNK) {
-            s64 at[5];
-            u32 data[4], address = swizzle(target + done, width);
-            for (u32 i = 0, rest = done / size; i < in->mode; rest /= map->box[i++])
-                at[i] = (s64)ARG(s32, 3 + i)[lane] + rest % map->box[i];
-            fetch(w, in, lane, map, at, data);
+        for (u32 done = 0; done < box.bytes; done += CHUNK) {
+            u64 source;
+            u32 data[4] = {0}, address = swizzle(box.tile + done, box.width), inside = find_chunk(&box, done, &source);
+            if (inside) memcpy(data, locate_lane(w, in, lane, GLOBAL, source, inside, LOAD), inside);
+            for (int i = 0; i < 4 && box.map->type == TYPE_TF32; i++) data[i] = nearest_tf32(data[i]);
             char *host = locate_lane(w, in, lane, SHARED, address, CHUNK, STORE);
             Chunk *chunk = touch(w, in, lane, address, true);
             require_fence(w, in, lane, chunk);
@@ -294,7 +318,41 @@ OP(copy_tensor) {
             memcpy(host, data, CHUNK);
             *chunk = (Chunk){b->phase};
         }
-        b->copied += bytes;
+        b->copied += box.bytes;
         phases.items[b->phase].copier = w, phases.items[b->phase].copy = in;
+    }
+}
+
+/* A store. As on hardware, a chunk that begins inside the tensor is written whole. */
+OP(store_tensor) {
+    EACH(lane, mask) {
+        const Box box = box_of(w, in, lane);
+        if (box.map->type == TYPE_TF32) fault(ILLEGAL_INSTRUCTION, w, in, lane, "the stand-in lacks TMA stores of TF32");
+        for (u32 i = 0; i < in->mode; i++)
+            if (box.start[i] < 0) fault(ILLEGAL_INSTRUCTION, w, in, lane, "a TMA store starts at a negative index");
+        for (u32 done = 0; done < box.bytes; done += CHUNK) {
+            u64 target;
+            u32 address = swizzle(box.tile + done, box.width);
+            const char *data = locate_lane(w, in, lane, SHARED, address, CHUNK, STORE);
+            Chunk *chunk = touch(w, in, lane, address, false);
+            check_read(w, in, lane, address, CHUNK);
+            require_fence(w, in, lane, chunk);
+            chunk->senders++;
+            if (find_chunk(&box, done, &target)) memcpy(locate_lane(w, in, lane, GLOBAL, target, CHUNK, STORE), data, CHUNK);
+        }
+        *APPEND(stores) = (Store){w, in, lane, committed[w->index][lane] + 1, box.tile, box.bytes};
+    }
+}
+
+OP(stores_commit_group) { EACH(lane, mask) committed[w->index][lane]++; }
+
+/* Leaves the latest `mode` groups. The reads last until now, so other threads need a barrier after it. */
+OP(stores_wait_group) {
+    for (size_t i = stores.count; i--;) {
+        const Store s = stores.items[i];
+        if (s.warp != w || !(mask >> s.lane & 1) || s.group + in->mode > committed[w->index][s.lane]) continue;
+        for (u32 address = s.address; address < s.address + s.bytes; address += CHUNK)
+            chunks[address / CHUNK].senders--, check_read(w, in, s.lane, address, CHUNK);
+        REMOVE(stores, i);
     }
 }

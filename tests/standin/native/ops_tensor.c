@@ -1,6 +1,6 @@
-/* ldmatrix, mma.sync and wgmma.
+/* ldmatrix, stmatrix, mma.sync and wgmma.
  *
- * The first two work on tiles of 8 rows by 16 bytes, one register each: lane 4r + i holds word i of row r. */
+ * The first three work on tiles of 8 rows by 16 bytes, one register each: lane 4r + i holds word i of row r. */
 #include "machine.h"
 
 /* Operand 0 is the address, then a register for each tile. `mode` is set for .trans. */
@@ -19,6 +19,21 @@ OP(load_matrix) {
             ARG(u32, 1 + tile)[lane] = in->mode ? ((u16 *)row[2 * i])[r] | (u32)((u16 *)row[2 * i + 1])[r] << 16
                                                 : ((u32 *)row[r])[i];
         }
+    }
+}
+
+/* The reverse, with the same operands. */
+OP(store_matrix) {
+    Access rows;
+    rows.direction = STORE, rows.bytes = 16;
+    u32 givers = (1ull << 8 * in->elements) - 1;
+    locate(&rows, w, in, givers, in->space, ARG(u64, 0), in->offset);
+    EACH(lane, givers & ~rows.shared) fault(ILLEGAL_ADDRESS, w, in, lane, "stmatrix to outside shared memory");
+    if (counting) count_access(&rows, 2, false);
+    EACH(lane, givers) {
+        const u32 *row = ARG(u32, 1 + lane / 8) + lane % 8 * 4;
+        races_write(w, in, lane, rows.address[lane], 16, row);
+        memcpy(rows.host[lane], row, 16);
     }
 }
 

@@ -1,4 +1,4 @@
-"""Lowers what sm_90 adds for matrix products: mbarrier, tensor maps, TMA loads and wgmma."""
+"""Lowers what sm_90 adds for matrix products: mbarrier, tensor maps, TMA copies and wgmma."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _FIELDS = (
     *("global_address", "rank", "box_dim", "global_dim", "global_stride", "element_stride"),
     *("elemtype", "interleave_layout", "swizzle_mode", "fill_mode"),
 )
-_ASYNC = re.compile(r"(barrier|map|warpgroup)_\w+|copy_tensor|fence_async")
+_ASYNC = re.compile(r"(barrier|map|warpgroup|stores)_\w+|(copy|store)_tensor|fence_async")
 _WORDS = {"space": Space.SHARED, "element_bytes": 4, "elements": 1}  # the race finder's cells
 
 
@@ -77,19 +77,21 @@ def proxy_fence(b: Builder, op: Op) -> None:
 
 
 def bulk_copy(b: Builder, op: Op) -> None:
-    if op.take("commit_group", "wait_group"):  # They are for stores, of which there are none.
-        op.take("read")
-        return b.emit("nothing")
+    if action := op.take("commit_group", "wait_group"):
+        op.take("read")  # A store's bytes are in global memory as soon as they are read.
+        return b.emit(f"stores_{action}", mode=int(op.operands[0], 0) if op.operands else 0)
     op.need("tensor")
-    op.need("mbarrier::complete_tx::bytes")
+    is_store = op.need("mbarrier::complete_tx::bytes", "bulk_group") == "bulk_group"
     op.need("shared::cta", "shared::cluster")
     op.skip("global|tile|[1-5]d")
-    target, source, barrier = op.operands[:3]
-    tensor, _, at = source.strip("[]").partition(",")
-    places = [_place(b, each) for each in (tensor, target, barrier)]
-    b.emit(
-        "copy_tensor", *places, *(b.read(x, "s32") for x in elements(at)), mode=len(elements(at))
-    )
+    if is_store:
+        (box, tile), barrier = op.operands[:2], b.constant(0, "u64")
+    else:
+        (tile, box), barrier = op.operands[:2], _place(b, op.operands[2])
+    tensor, _, at = box.strip("[]").partition(",")
+    start = [b.read(each, "s32") for each in elements(at)]
+    handler = "store_tensor" if is_store else "copy_tensor"
+    b.emit(handler, _place(b, tensor), _place(b, tile), barrier, *start, mode=len(start))
 
 
 @lowers("wgmma")

@@ -108,6 +108,22 @@ def _load_matrix(b: Builder, op: Op) -> None:
     )
 
 
+@lowers("stmatrix")
+def _store_matrix(b: Builder, op: Op) -> None:
+    for modifier in ("sync", "aligned", "m8n8", "b16"):
+        op.need(modifier)
+    base, offset, _ = b.address(op.operands[0])
+    b.emit(
+        "store_matrix",
+        *(base, *(b.read(each, "b32") for each in elements(op.operands[1]))),
+        flow=Flow.WHOLE_WARP,
+        offset=offset,
+        space=space(op),
+        element_bytes=4,
+        elements=int(op.need("x1", "x2", "x4")[1]),
+    )
+
+
 @lowers("mma")
 def _multiply_matrices(b: Builder, op: Op) -> None:
     for modifier in ("sync", "aligned", "row", "col"):
