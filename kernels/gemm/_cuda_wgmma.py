@@ -2,9 +2,10 @@
 
 A block computes BM x BN results at a time, 64 rows for each four warps. One thread keeps the copies
 STAGES - 1 steps ahead. A persistent block takes tile after tile, and the copies for its next one
-run during the epilogue.
+run during the epilogue. Where TMA can write the output, each warp leaves its results in BUFFERS
+tiles of shared memory, and TMA stores them while the next products run.
 
-Each block writes its own two tensor maps to a temporary. So the launch takes plain addresses, and a
+Each block writes its own tensor maps to a temporary. So the launch takes plain addresses, and a
 bound call, a graph or another thread repeats it like any other.
 """
 
@@ -13,15 +14,18 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from cuda.bindings import nvjitlink
+from cuda.core import Linker
 from numba import cuda, float32, int32, uint64
 
 from nbtune import Config, autotune, constexpr, specialize
-from nbtune.library import unproven
+from nbtune.library import call_driver, unproven
 
 from .._operands import dense, temporary
 from ..primitives import (
     align_tiles,
     expect_bytes,
+    fence_tiles,
     index,
     index_range,
     init_barrier,
@@ -31,14 +35,19 @@ from ..primitives import (
     registers,
     shared,
     shuffle,
+    store_map,
+    store_tile,
     tensor_map,
     unroll,
     wait_barrier,
     wait_products,
+    wait_stores,
 )
 from ..primitives._hopper import MAP_BYTES, ROW_BYTES, TILE_ALIGNMENT
 from ..primitives._index import Index
 from ..primitives._memory import Pointer
+from ..primitives._tile_stores import CHUNK_BYTES
+from ._cuda_buffers import UNKNOWN, finish_in_buffer
 from ._cuda_common import (
     PIECE,
     STRIP,
@@ -56,15 +65,36 @@ from ._cuda_common import (
 
 BM, THREADS = 128, 256
 SIDE = 64  # the rows of one wgmma, and the side of a tile that runs across k
+WARP_ROWS = 16  # of the results
+MAPS = 3  # of A, B and the output
+OLDEST_CUDA = 12, 5  # Earlier assemblers take a tensor map's strides in units of 16 bytes.
 SMALL = 256  # up to this m, n or k, the pipeline hardly fills
 LONGEST_STRIDE = 2**40  # bytes
 
 WGMMA = [  # GROUP rows of tiles run together, and share B through L2.
-    Config(BN=256, STAGES=4, GROUP=8, PERSISTENT=False),
-    Config(BN=256, STAGES=4, GROUP=8, PERSISTENT=True),
-    Config(BN=256, STAGES=4, GROUP=16, PERSISTENT=True),
-    Config(BN=128, STAGES=6, GROUP=8, PERSISTENT=True),
+    Config(BN=256, STAGES=4, GROUP=8, PERSISTENT=False, BUFFERS=0),
+    Config(BN=256, STAGES=4, GROUP=8, PERSISTENT=True, BUFFERS=0),
+    Config(BN=256, STAGES=4, GROUP=8, PERSISTENT=True, BUFFERS=2),
+    Config(BN=256, STAGES=4, GROUP=16, PERSISTENT=True, BUFFERS=2),
+    Config(BN=256, STAGES=3, GROUP=8, PERSISTENT=True, BUFFERS=4),  # a stage buys two buffers
+    Config(BN=128, STAGES=6, GROUP=8, PERSISTENT=True, BUFFERS=2),
 ]
+
+
+def _oldest_tool() -> tuple[int, int]:
+    """The lowest CUDA version among the driver, the toolkit and the linker that assembles PTX."""
+    versions = [divmod(call_driver("cuDriverGetVersion") // 10, 100), cuda.runtime.get_version()]
+    if Linker.which_backend() != "driver":
+        versions.append(nvjitlink.version())
+    return min(map(tuple, versions))
+
+
+def _can_store_tiles(out: Any, sizes: Ints, strides: Ints) -> bool:
+    """Whether TMA can write the output, which it does in whole chunks."""
+    size = out.dtype.itemsize
+    lengths = out.layout.misalignment, sizes[-2] * size, *(stride * size for stride in strides[:-1])
+    is_aligned = not any(length % CHUNK_BYTES for length in lengths)
+    return size in (2, 4) and is_aligned and max(strides) * size < LONGEST_STRIDE
 
 
 def _fits(meta: Meta) -> bool:
@@ -77,14 +107,17 @@ def _fits(meta: Meta) -> bool:
             return False
         if max(strides[-2:]) < length or max(strides) * size >= LONGEST_STRIDE:
             return False  # TMA is not specified for rows that overlap
-    return bool(cuda.current_context().device.compute_capability == (9, 0))
+    if meta["BUFFERS"] and not _can_store_tiles(meta["out"], sizes, meta["strides"][2]):
+        return False
+    is_hopper = cuda.current_context().device.compute_capability == (9, 0)
+    return bool(is_hopper and _oldest_tool() >= OLDEST_CUDA)
 
 
 @device
-def _map_axes(sizes: Ints, strides: Ints, mn: int, along_k: bool) -> tuple[Ints, Ints]:
-    """The shape and strides of A's or B's tensor map. A broadcast batch axis has one element."""
+def _map_axes(sizes: Ints, strides: Ints, sides: Ints, flipped: bool) -> tuple[Ints, Ints]:
+    """The shape and strides of a tensor map of matrices. A broadcast batch axis has one element."""
     pitch = max(strides[2], strides[3])
-    rows, length = (mn, sizes[4]) if along_k else (sizes[4], mn)
+    rows, length = (sides[1], sides[0]) if flipped else sides
     shape = sizes[0] if strides[0] else 1, sizes[1] if strides[1] else 1, rows, length
     return shape, (strides[0] if strides[0] else pitch, strides[1] if strides[1] else pitch, pitch)
 
@@ -125,16 +158,22 @@ def pipelined(
     B_ACROSS: constexpr,
     BN: constexpr,
     STAGES: constexpr,
+    BUFFERS: constexpr,
+    WIDTH: constexpr,
+    STEPS: constexpr,
 ) -> None:
-    """Takes every gridDim-th tile. An operand is ACROSS if its rows run along m or n."""
+    """Takes every gridDim-th tile. An operand is ACROSS if its rows run along m or n.
+
+    A buffer's rows hold WIDTH results. With no BUFFERS, the threads store the results themselves.
+    STEPS are those of the operands along a row.
+    """
     BK = ROW_BYTES // SPEC.a.dtype.itemsize
     STAGE = (BM + BN) * BK
     tiles, barriers = align_tiles(shared(0, a)), shared(STAGES, uint64)
     thread, depth, count = index(cuda.threadIdx.x), index(sizes[4]), index(tile_count)
-    warp = thread // WARP
-    strip = shared(THREADS // WARP * STRIP, float32) + warp * STRIP
-    a_map = pointer(maps) + cuda.blockIdx.x * (2 * MAP_BYTES)
-    b_map = a_map + MAP_BYTES
+    warp = index(shuffle(thread // WARP, 0))  # so ptxas knows that the lanes agree
+    a_map = pointer(maps) + cuda.blockIdx.x * (MAPS * MAP_BYTES)
+    b_map, out_map = a_map + MAP_BYTES, a_map + 2 * MAP_BYTES
 
     ahead = registers(6, int32)  # the next copy's tile and k, two batch indices, row and column
     ahead[0] = cuda.blockIdx.x
@@ -156,10 +195,13 @@ def pipelined(
                 ahead[0], ahead[1] = tile + cuda.gridDim.x, 0
 
     if warp == 0:
-        shape, steps = _map_axes(sizes, strides[0], sizes[2], not A_ACROSS)
+        shape, steps = _map_axes(sizes, strides[0], (sizes[2], sizes[4]), A_ACROSS)
         tensor_map(a_map, pointer(a), shape, steps, BM - (BM - SIDE) * A_ACROSS)
-        shape, steps = _map_axes(sizes, strides[1], sizes[3], not B_ACROSS)
+        shape, steps = _map_axes(sizes, strides[1], (sizes[3], sizes[4]), B_ACROSS)
         tensor_map(b_map, pointer(b), shape, steps, BN - (BN - SIDE) * B_ACROSS)
+    if BUFFERS and warp == 1:
+        shape, steps = _map_axes(sizes, strides[2], (sizes[2], sizes[3]), False)
+        store_map(out_map, pointer(out), shape, steps, WARP_ROWS)
     if thread == 0:
         for stage in unroll(STAGES):
             init_barrier(barriers + stage)
@@ -168,7 +210,7 @@ def pipelined(
         load_next(stage)
 
     sums = registers(BN // 2, float32)
-    rows = tiles + shuffle(warp // 4, 0) * (SIDE * BK)  # so ptxas knows that the lanes agree
+    rows = tiles + warp // 4 * (SIDE * BK)
     reading, writing, parity = index(0), index(STAGES - 1), index(0)
     for tile in index_range(cuda.blockIdx.x, count, cuda.gridDim.x):
         for k in index_range(0, depth, BK):
@@ -183,9 +225,30 @@ def pipelined(
                 reading, parity = index(0), parity ^ 1
         wait_products(sums, BN, 0)
         batch, top, left = tile_at(sizes, tile, index(BM), index(BN), index(group))
-        for j in unroll(0, BN, PIECE):
-            place = batch, top + warp * 16, left + j
-            finish_piece(sums + j // 2, strip, out, operands, sizes, strides, place, SPEC.epilogue)
+        top, epilogue = top + warp * WARP_ROWS, SPEC.epilogue
+        if BUFFERS:
+            buffers = align_tiles(shared(0, out)) + STAGES * (BM + BN) * WIDTH
+            outer, inner = batch // index(sizes[1]), batch % index(sizes[1])
+            for j in unroll(0, BN, WIDTH):
+                buffer = buffers + (warp * BUFFERS + j // WIDTH % BUFFERS) * (WARP_ROWS * WIDTH)
+                wait_stores(BUFFERS - 1)
+                cuda.syncwarp()
+                for i in unroll(0, WIDTH, PIECE):
+                    piece, place = sums + (j + i) // 2, (batch, top, left + j)
+                    finish_in_buffer(
+                        piece, buffer, i, operands, sizes, strides, STEPS, place, epilogue
+                    )
+                fence_tiles()
+                cuda.syncwarp()
+                if thread % WARP == 0:
+                    store_tile(out_map, (outer, inner, top, left + j), buffer)
+        else:
+            strip = shared(THREADS // WARP * STRIP, float32) + warp * STRIP
+            for j in unroll(0, BN, PIECE):
+                place = batch, top, left + j
+                finish_piece(sums + j // 2, strip, out, operands, sizes, strides, place, epilogue)
+    if BUFFERS:
+        wait_stores(0)
 
 
 @autotune(configs=WGMMA, key=[], when=_fits)
@@ -202,12 +265,16 @@ def wgmma(
     STAGES: int,
     GROUP: int,
     PERSISTENT: bool,
+    BUFFERS: int,
     stream: Any = 0,
 ) -> None:
     """Launches a block for each tile, or if PERSISTENT for each multiprocessor."""
     gpu, count = out.layout.device, blocks(sizes, {"BM": BM, "BN": BN})
     grid = min(count, cuda.gpus[gpu].MULTIPROCESSOR_COUNT) if PERSISTENT else count
-    maps = temporary(dense((grid * 2 * MAP_BYTES,), np.dtype(np.uint8), gpu), stream)
-    launch = pipelined[grid, THREADS, stream, STAGES * (BM + BN) * ROW_BYTES + TILE_ALIGNMENT]
+    maps = temporary(dense((grid * MAPS * MAP_BYTES,), np.dtype(np.uint8), gpu), stream)
+    rows = STAGES * (BM + BN) + BUFFERS * BM
+    launch = pipelined[grid, THREADS, stream, rows * ROW_BYTES + TILE_ALIGNMENT]
     across = SPEC.a.unit == "mn", SPEC.b.unit == "mn"
-    launch(a, b, out, maps, operands, sizes, strides, count, GROUP, SPEC, *across, BN, STAGES)
+    steps = tuple(UNKNOWN if step is None else step for step in SPEC.operand_steps)
+    constants = SPEC, *across, BN, STAGES, BUFFERS, ROW_BYTES // out.dtype.itemsize, steps
+    launch(a, b, out, maps, operands, sizes, strides, count, GROUP, *constants)

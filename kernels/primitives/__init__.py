@@ -49,6 +49,7 @@ from ._memory import (
     store,
     wait_copies,
 )
+from ._tile_stores import fence_tiles, store_map, store_tile, tile_element, wait_stores
 
 __all__ = [
     "align_tiles",
@@ -56,6 +57,7 @@ __all__ = [
     "convert",
     "copy_async",
     "expect_bytes",
+    "fence_tiles",
     "fma",
     "index",
     "index_range",
@@ -76,9 +78,13 @@ __all__ = [
     "shuffle_up",
     "shuffle_xor",
     "store",
+    "store_map",
+    "store_tile",
     "tensor_map",
+    "tile_element",
     "unroll",
     "wait_barrier",
     "wait_copies",
     "wait_products",
+    "wait_stores",
 ]
