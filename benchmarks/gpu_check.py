@@ -7,6 +7,7 @@ it, as soon as it is known. Run it again to go on from where it stopped.
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import enum
@@ -25,7 +26,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from benchmarks._tables import FAILED, SKIPPED, Row, Tables, as_text, columns, write
 from nbtune._driver import find_driver
@@ -40,7 +41,6 @@ _PACKAGES = re.compile(
 _BYTES_FOR_EACH = 4 << 30  # What one process of a benchmark may hold, on the host and on the GPU.
 _MARGIN_S, _POLL_S = 2.0, 0.2
 _LOG_LINES = 30
-_FAMILIES = 22  # A process for each of those in `accuracy`.
 
 
 class Status(enum.StrEnum):
@@ -77,9 +77,16 @@ class Stage(NamedTuple):
     most: float = 1.0  # The share of the time that it may take, so that it cannot starve the next.
 
 
+def _family_count() -> int:
+    """`len(accuracy.FAMILIES)`, from its source: importing it fails where Numba is broken."""
+    tree = ast.parse((ROOT / "benchmarks" / "accuracy.py").read_bytes())
+    values = {ast.unparse(n.targets[0]): n.value for n in tree.body if isinstance(n, ast.Assign)}
+    return len(cast("ast.Tuple", values["FAMILIES"]).elts)
+
+
 def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
     """`processes` is how many benchmarks there is room for at once."""
-    python = [sys.executable, "-m"]
+    python, families = [sys.executable, "-m"], _family_count()
 
     def benchmark(name: str, *flags: str, count: int = 1, label: str = "") -> list[Step]:
         command = [*python, f"benchmarks.{name}", *flags, "--device=cuda"]
@@ -100,7 +107,7 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
     def sanitized(tool: str) -> Iterator[Step]:
         # cuda-python finds out what the driver has by calls that fail.
         flags = [f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]
-        for step in benchmark("accuracy", "--tiny", count=_FAMILIES, label=tool):
+        for step in benchmark("accuracy", "--tiny", count=families, label=tool):
             yield Step(step.name, ["compute-sanitizer", *flags, *step.command])
             if tiny:
                 return
@@ -120,7 +127,7 @@ def plan(tiny: bool, work: Path, processes: int) -> list[Stage]:
     rest = [s for words in in_full for s in benchmark(*words, label=f"all {' '.join(words)}")]
     return [
         Stage("versions", [Step("doctor", [*python, "nbtune", "doctor"])], 1, 0.15),
-        Stage("accuracy", benchmark("accuracy", count=2 if tiny else _FAMILIES), _cores(), 0.3),
+        Stage("accuracy", benchmark("accuracy", count=2 if tiny else families), _cores(), 0.3),
         Stage("overhead", benchmark("overhead"), 1, 0.2),
         Stage("headlines", headlines, processes),
         Stage("models", in_turns("models", count=2), processes),

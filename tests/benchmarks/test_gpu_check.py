@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from benchmarks import accuracy, gpu_check
 from tests import standin
 from tests.nbtune.helpers import ROOT, finish
 
@@ -89,6 +90,11 @@ def test_without_a_gpu_it_says_so_and_needs_no_package(tmp_path):
     env = standin.environment(gpu=False) | {"PYTHONPATH": str(tmp_path)}
     assert "No GPU was found" in finish(start(tmp_path, env=env), status=1)[0]
     assert {step["why"] for step in steps(tmp_path, "accuracy")} == {"no GPU was found"}
+
+
+def test_each_family_of_kernels_gets_a_process(tmp_path):
+    [stage] = [each for each in gpu_check.plan(False, tmp_path, 1) if each.name == "accuracy"]
+    assert len(stage.steps) == len(accuracy.FAMILIES)
 
 
 @pytest.mark.sweep
