@@ -59,5 +59,6 @@ from .memory import (
     store,
     store_first,
     store_streaming,
+    walk,
 )
 from .pool import parallel_for, team

@@ -7,6 +7,9 @@ Memory under the lanes that are off is not touched.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import TypeVar
+
 import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
@@ -30,6 +33,8 @@ from .._codegen.values import (
     suffix,
 )
 from .._codegen.vectors import iota, maximum, minimum, shuffle, where
+
+Pinned = TypeVar("Pinned", PointerValue, Value)
 
 CACHE_LINE = 64
 _STACK_BYTES = 8 << 10
@@ -71,12 +76,21 @@ def reload() -> None:
 
 
 @staged
-def pinned(place: PointerValue) -> PointerValue:
-    """The same pointer, computed here once, where LLVM would fold it into each later address."""
-    signature = ir.FunctionType(BYTE_POINTER, [BYTE_POINTER])
-    return PointerValue(
-        builder().asm(signature, "", "=r,0", [place.ir], side_effect=True), place.dtype
-    )
+def pinned(place: Pinned) -> Pinned:
+    """The same pointer or integer, computed here once.
+
+    LLVM would otherwise fold it into each later address, or work those out before every loop.
+    """
+    kind = place.ir.type
+    same = builder().asm(ir.FunctionType(kind, [kind]), "", "=r,0", [place.ir], side_effect=True)
+    return type(place)(same, place.dtype)
+
+
+def walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue]:
+    """`count` pointers, at an addition each."""
+    for _ in range(count):
+        yield (start := pinned(start))
+        start += step
 
 
 class _FunctionScratch:

@@ -168,15 +168,8 @@ def _later_inputs(
     return strip.source + (back * x.steps.layers + row * x.steps.rows + ahead)
 
 
-def walk(start: PointerValue, step: Value, count: int) -> Iterator[PointerValue]:
-    """`count` pointers, at an addition each."""
-    for _ in range(count):
-        yield (start := simd.pinned(start))
-        start += step
-
-
 def _prefetch_inputs(tile: PixelTile, row: PointerValue, vector: ChannelVector) -> None:
-    for at in walk(row + vector.prefetched, vector.pace, tile.share):
+    for at in simd.walk(row + vector.prefetched, vector.pace, tile.share):
         simd.prefetch(at, 0, 2)
 
 
@@ -340,7 +333,7 @@ def _write(
 
     with simd.when(vector.direct):
         first = start - (tile.line - lanes) if tile.stream else start
-        for j, at in enumerate(walk(first, step, tile.columns)):
+        for j, at in enumerate(simd.walk(first, step, tile.columns)):
             if tile.stream:
                 waiting = [
                     load(held, j * tile.line + i * lanes, lanes) for i in range(tile.vectors - 1)

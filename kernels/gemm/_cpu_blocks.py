@@ -8,16 +8,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from .. import _simd as simd
 from .._simd import CACHE_LINE, Integer, PointerValue, Value, compile_time, loop, store, when
 from ._cpu_tiles import (
+    UNROLL,
     Matrix,
+    Tile,
     add_scaled_rows,
     cdiv,
     dot_products,
     finish,
+    finish_tile,
+    keep,
     outer_products,
     pack_panels,
     pack_rows,
@@ -30,6 +35,8 @@ from ._spec import GemmSpec
 TALLEST_BLOCK = 1024  # rows: packing B again for each block then costs about 1%
 FEW_ROWS = 128  # the tallest block of the methods that do not pack B
 TURNED_WIDTH = 384  # columns whose sums wait in the cache to be transposed
+STREAMS = 32  # rows of B that hardware prefetchers follow at once
+SHORT_EPILOGUE = 12  # operations; longer ones hide the cost of a loop around them
 SERIAL_WORK = 400_000  # multiply-adds that take less time than handing half to another thread
 # What a block pays for each of its columns and rows, in multiply-adds for each step of k.
 COLUMN_COST, ROW_COST = 8, 4
@@ -70,6 +77,10 @@ class Blocking:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def has_short_epilogue(self) -> bool:
+        return len(self.spec.epilogue.steps) <= SHORT_EPILOGUE
 
     @property
     def line(self) -> int:
@@ -118,7 +129,10 @@ class Blocking:
         """Equal steps along k, and the blocks with which the threads end soonest."""
         batch, m, n, k = sizes
         some = simd.maximum(k, 1)
-        depth = simd.minimum(_round_up(cdiv(some, cdiv(some, self.depth)), self.lanes), self.depth)
+        most: Any = self.depth
+        if self.method == "direct":  # Few rows wait for memory, and more for their sums.
+            most = simd.minimum(most, _round_up(m, STREAMS))
+        depth = simd.minimum(_round_up(cdiv(some, cdiv(some, most)), self.lanes), most)
         threads = simd.where(batch * (m + COLUMN_COST) * n * some > SERIAL_WORK, team, 1)
         units = cdiv(m, self.unit[0]), cdiv(n, self.unit[1])
         fewest = [
@@ -193,11 +207,25 @@ class Block:
         rows, columns = self.blocking.rows, self.blocking.columns
         return Matrix(self.sums + (j * (self.height + rows) + i * columns), columns, 1)
 
-    def finish(
-        self, sums: Matrix, i: Integer, j: Integer, rows: Integer, columns: Integer, usual: int = 0
-    ) -> None:
+    def finish(self, sums: Matrix, i: Integer, j: Integer, rows: Integer, columns: Integer) -> None:
         targets = [target.at(i, j) for target in self.targets]
-        finish(sums, targets, rows, columns, self.blocking.spec, usual)
+        finish(sums, targets, rows, columns, self.blocking.spec)
+
+    def deliver(
+        self, sums: Matrix, i: Value, j: Value, size: tuple[Any, ...], is_last: Value, tile: Tile
+    ) -> None:
+        """Finishes a tile in its registers if `skips_sums`, and else leaves it in `sums`."""
+        if len(tile) < self.blocking.rows or not self.blocking.has_short_epilogue:
+            return keep(sums, tile)
+        with when(skips := is_last & self.skips_sums(*size)):
+            finish_tile(tile, [target.at(i, j) for target in self.targets], self.blocking.spec)
+        with when(~skips):
+            keep(sums, tile)
+
+    def skips_sums(self, rows: Value, columns: Value) -> Value:
+        """Whether a tile of this size is finished in its registers."""
+        is_whole = (rows == self.blocking.rows) & (columns & self.blocking.lanes - 1 == 0)
+        return is_whole & self.blocking.has_short_epilogue
 
 
 def _each(size: Value, most: Integer, body: Body) -> None:
@@ -207,10 +235,8 @@ def _each(size: Value, most: Integer, body: Body) -> None:
     loop(0, cdiv(size, most), part, unroll=False)
 
 
-def _pack_and_multiply(
-    block: Block, place: Callable[..., Matrix], done: Callable[..., None] | None = None
-) -> None:
-    """`place(i, j)` says where a tile's sums go, and `done` is called when they are complete."""
+def _pack_and_multiply(block: Block, place: Callable[..., Matrix], is_turned: bool) -> None:
+    """`place(i, j)` says where a tile's sums go. If it `is_turned`, they end there."""
     blocking = block.blocking
     panel_height = blocking.panel_height(block.depth)
 
@@ -226,21 +252,20 @@ def _pack_and_multiply(
                 a = pack_rows(block.a_room, blocking.pitch, a, rows, depth)
 
             def tile(j: Value, columns: Value) -> None:
-                # Tiles prefetch A's next rows: all in one sweep if they adjoin, else one row each.
-                adjoin = next_a.down == depth
-                turn = simd.where(adjoin, 0, simd.minimum(j // blocking.columns, blocking.rows - 1))
-                sweep = Matrix(next_a.at(turn, 0).data, simd.where(adjoin, blocking.rows, 1), 1)
+                later = next_a.at(simd.minimum(j // blocking.columns, blocking.rows - 1), 0)
 
-                def prefetch(k: Value, _: object) -> None:
-                    if next_a.has_dense_rows:
-                        prefetch_row(sweep.at(k, 0), 1)
+                def prefetch(k: Value) -> None:  # Each tile asks for one of A's next rows.
+                    if later.has_dense_rows:
+                        prefetch_row(later.at(0, k), 1)
 
                 sums, b = place(i, j), panels.at(0, j * panel_height)
-                size = rows, columns, depth
-                outer_products(sums, start == 0, a, b, size, blocking.rows, prefetch)
-                if done:
-                    with when(is_last):
-                        done(sums, i, j, rows, columns, blocking.rows)
+                size, deliver = (rows, columns, depth), partial(keep, sums)
+                if not is_turned:
+                    deliver = partial(block.deliver, sums, i, j, (rows, columns), is_last)
+                outer_products(sums, start == 0, a, b, size, blocking.rows, prefetch, deliver)
+                if not is_turned:
+                    with when(is_last & ~block.skips_sums(rows, columns)):
+                        block.finish(sums, i, j, rows, columns)
 
             block.each_column(tile)
 
@@ -259,13 +284,13 @@ def packed(block: Block) -> None:
         at = simd.where(block.k > block.depth, cdiv(i, rows) * width + j, 0)
         return Matrix(block.sums + at * rows, columns, 1)
 
-    _pack_and_multiply(block, place, block.finish)
+    _pack_and_multiply(block, place, is_turned=False)
 
 
 def turned(block: Block) -> None:
     """`packed`, as B.T @ A.T: A's few rows are packed, and B's dense columns stream past them."""
     other = replace(block, a=block.b.T, b=block.a.T, height=block.width, width=block.height)
-    _pack_and_multiply(other, other.sums_at)
+    _pack_and_multiply(other, other.sums_at, is_turned=True)
     strip = Matrix(block.a_room, block.blocking.lanes, 1)
 
     def finish_panel(i: Value, rows: Value) -> None:
@@ -282,37 +307,45 @@ def direct(block: Block) -> None:
     """Streams B a few long rows at a time, so that memory delivers it while the tiles run.
 
     The first tile of each column reads B in place, and leaves a dense copy for those below it.
+    If there are enough of those, they share the prefetching, which then overlaps all their work.
     """
-    blocking = block.blocking
-    panel, ahead = Matrix(block.b_room, blocking.columns, 1), PANELS_AHEAD * blocking.columns
+    blocking, height, whole = block.blocking, block.blocking.rows, block.blocking.columns
+    panel, ahead = Matrix(block.b_room, whole, 1), PANELS_AHEAD * whole
+    below = cdiv(block.height, height) - 1
+    share = cdiv(block.depth, simd.maximum(below, UNROLL))  # of B's rows, for each tile below
 
     def step(start: Value, depth: Value) -> None:
         a = pack_rows(block.a_room, blocking.pitch, block.a.at(0, start), block.height, depth)
+        is_first, is_last = start == 0, start + depth == block.k
 
         def column(j: Value, columns: Value) -> None:
-            b, is_whole = block.b.at(start, j), columns == blocking.columns
-            wraps = simd.cast(j + ahead >= block.width, "int64")
+            b, wraps = block.b.at(start, j), simd.cast(j + ahead >= block.width, "int64")
             next_b = b.at(wraps * depth, ahead - wraps * block.width)
 
-            def copy(k: Value, row: list[Value]) -> None:
-                prefetch_row(next_b.at(k, 0), blocking.columns)
-                for number, vector in enumerate(row):
-                    store(panel.at(k, number * blocking.lanes).data, 0, vector)
+            def prefetch_all(k: Value) -> None:
+                down = simd.where(below < UNROLL, b.down, 0)
+                for row in simd.walk(next_b.data + k * down, down, UNROLL):
+                    prefetch_row(Matrix(row, 0, 1), whole)
 
             def tile(i: Value, rows: Value) -> None:
-                sums, in_place = block.sums_at(i, j), is_whole & (i == 0)
-                with when(in_place):
-                    whole = rows, blocking.columns, depth
-                    outer_products(sums, start == 0, a, b, whole, blocking.rows, copy)
-                with when(~in_place):
-                    size = rows, columns, depth
-                    outer_products(sums, start == 0, a.at(i, 0), panel, size, blocking.rows)
+                sums, in_place = block.sums_at(i, j), (columns == whole) & (i == 0)
+                own = next_b.at(simd.maximum(cdiv(i, height) - 1, 0) * share, 0)
 
-            with when(~is_whole):
+                def prefetch(k: Value) -> None:
+                    prefetch_row(own.at(simd.minimum(k // UNROLL, share - 1), 0), whole)
+
+                deliver = partial(block.deliver, sums, i, j, (rows, columns), is_last)
+                multiply = partial(outer_products, sums, is_first, a.at(i, 0))
+                with when(in_place):
+                    multiply(b, (rows, whole, depth), height, prefetch_all, deliver, copy=panel)
+                with when(~in_place):
+                    multiply(panel, (rows, columns, depth), height, prefetch, deliver)
+                with when(is_last & ~block.skips_sums(rows, columns)):
+                    block.finish(sums, i, j, rows, columns)
+
+            with when(columns != whole):
                 pack_panels(panel, 0, b, depth, columns)
             block.each_row(tile)
-            with when(start + depth == block.k):
-                block.finish(block.sums_at(0, j), 0, j, block.height, columns)
 
         block.each_column(column)
 

@@ -1,7 +1,7 @@
 """The CPU kernel's innermost loops: packing matrices, register tiles, and the epilogue.
 
 A tile adds its product to `sums`, a buffer in the cache. The epilogue reads it from there, so its
-code appears once however many shapes of tile there are.
+code appears once however many shapes of tile there are. A short one can also run on the registers.
 """
 
 from __future__ import annotations
@@ -148,7 +148,7 @@ def pack_rows(
 Tile = list[list[Value]]
 
 DOT_COLUMNS = 4
-SHORT_EPILOGUE = 12  # operations; longer ones hide the cost of a loop around them
+UNROLL = 4  # steps along k in one turn of a tile's loop, which gains 7% on a Xeon
 
 
 def short(rows: int) -> int:
@@ -158,18 +158,30 @@ def short(rows: int) -> int:
 
 def _rows_of(a: Matrix, rows: Value, height: int) -> list[PointerValue]:
     """Where each row of a tile starts. Those past the edge repeat the last."""
-    return [a.at(simd.minimum(i, rows - 1) if i else 0, 0).data for i in range(height)]
+    starts = [simd.pinned(a.data)]
+    for i in range(1, height):
+        starts.append(starts[-1] + simd.where(i < rows, a.down, 0))
+    return starts
 
 
-def _add_to(sums: Matrix, tile: Tile, is_first: Value) -> None:
+def _with_earlier(sums: Matrix, tile: Tile, is_first: Value) -> Tile:
+    """A tile plus what the steps before it along k left in `sums`."""
     lanes = simd.lanes_of(sums.data.dtype)
-    places = [(i * sums.down + j * lanes, v) for i, r in enumerate(tile) for j, v in enumerate(r)]
-    with when(is_first):
-        for at, vector in places:
-            store(sums.data, at, vector)
-    with when(~is_first):
-        for at, vector in places:
-            store(sums.data, at, load(sums.data, at, lanes) + vector)
+
+    def add(_: Value, tile: Tile) -> Tile:
+        return [
+            [load(sums.data, i * sums.down + j * lanes, lanes) + v for j, v in enumerate(row)]
+            for i, row in enumerate(tile)
+        ]
+
+    return loop(cast(is_first, "int64"), 1, add, tile, unroll=False)  # once or never
+
+
+def keep(sums: Matrix, tile: Tile) -> None:
+    """Writes a tile to `sums`, in whole vectors."""
+    for i, row in enumerate(tile):
+        for j, vector in enumerate(row):
+            store(sums.data, i * sums.down + j * simd.lanes_of(sums.data.dtype), vector)
 
 
 def outer_products(
@@ -179,12 +191,15 @@ def outer_products(
     b: Matrix,
     size: tuple[Value, Integer, Value],
     max_rows: int,
-    visit: Callable[[Value, list[Value]], None] | None = None,
+    prefetch: Callable[[Value], None],
+    deliver: Callable[[Tile], None],
+    copy: Matrix | None = None,
 ) -> None:
     """Adds A times B to `sums`, one row of B and one broadcast column of A at a time.
 
-    `size` is (rows, columns, depth). B is read, and `sums` written, in whole vectors and whole
-    tiles. `visit(k, vectors)` sees each row of B.
+    `size` is (rows, columns, depth). B and `sums` are read in whole vectors and whole tiles.
+    `prefetch(k)` is called before every `UNROLL` rows of B, and `deliver` gets the total, in
+    registers. The rows of B are left in `copy`, if there is one.
     """
     rows, columns, depth = size
     dtype = sums.data.dtype
@@ -193,19 +208,34 @@ def outer_products(
     def multiply(height: int, width: int) -> None:
         starts = _rows_of(a, rows, height)
 
-        def step(k: Value, tile: Tile) -> Tile:
-            row = b.at(k, 0).data
+        def step(k: Value, tile: Tile, ahead: int = 0) -> Tile:
+            row = b.at(k, 0).at(ahead, 0).data
             right = [cast(load(row, j * lanes, lanes), dtype) for j in range(width)]
-            if visit:
-                visit(k, right)
+            if copy:
+                keep(copy.at(k, 0).at(ahead, 0), [right])
             return [
                 [fma(x, y, total) for y, total in zip(right, totals, strict=True)]
                 for start, totals in zip(starts, tile, strict=True)
-                for x in [simd.broadcast(start[k], lanes)]
+                for x in [simd.broadcast((start + k)[ahead], lanes)]
             ]
 
-        zeros = simd.full_tile(0, height, width, lanes, dtype)
-        _add_to(sums, loop(0, depth, step, zeros, unroll=False), is_first)
+        def steps(tile: Tile, first: Value, stop: Value) -> Tile:
+            return loop(first, stop, lambda k, tile: step(simd.pinned(k), tile), tile, unroll=False)
+
+        def turn(number: Value, tile: Tile) -> Tile:
+            prefetch(k := simd.pinned(number * UNROLL))
+            if not is_unrolled:
+                return steps(tile, k, simd.minimum(k + UNROLL, depth))
+            for ahead in range(UNROLL):
+                tile = step(k, tile, ahead)
+                simd.reload()
+            return tile
+
+        is_unrolled = height == max_rows and dtype.kind == "f"  # It takes long to compile.
+        turns = depth // UNROLL if is_unrolled else cdiv(depth, UNROLL)
+        tile = loop(0, turns, turn, simd.full_tile(0, height, width, lanes, dtype), unroll=False)
+        tile = steps(tile, turns * UNROLL, depth) if is_unrolled else tile
+        deliver(_with_earlier(sums, tile, is_first))
 
     low, vectors = short(max_rows), cdiv(columns, lanes)
     widths = [vectors] if isinstance(vectors, int) else range(sums.down // lanes, 0, -1)
@@ -291,38 +321,43 @@ def _sum_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
+def _result(
+    total: Value, operands: list[Matrix], i: Integer, j: Integer, spec: GemmSpec, inside: Any = None
+) -> Value:
+    """The epilogue of the vector of sums that starts at row `i` and column `j`."""
+    values, lanes = [total], simd.lanes_of(total.dtype)
+    for operand, step in zip(operands, spec.operand_steps, strict=True):
+        at = operand.at(i, 0).data
+        if isinstance(at, Value):
+            values.append(at)
+        elif step is None:
+            values.append(simd.gather(at, j * operand.across, operand.across, lanes, inside))
+        else:
+            values.append(load(at, j, lanes, inside) if step else at[0])
+    return _expr.evaluate(spec.epilogue, values)[0]
+
+
+def finish_tile(tile: Tile, targets: list[Matrix], spec: GemmSpec) -> None:
+    """`finish`, without a loop, for sums that are in registers and all inside the result."""
+    lanes, (out, *operands) = simd.lanes_of(spec.accumulator), targets
+    for i, (row, at) in enumerate(zip(tile, simd.walk(out.data, out.down, len(tile)), strict=True)):
+        for j, total in enumerate(row):
+            store(at, j * lanes, _result(total, operands, i, j * lanes, spec))
+
+
 def finish(
-    sums: Matrix,
-    targets: list[Matrix],
-    rows: Integer,
-    columns: Integer,
-    spec: GemmSpec,
-    usual: int = 0,
+    sums: Matrix, targets: list[Matrix], rows: Integer, columns: Integer, spec: GemmSpec
 ) -> None:
-    """Runs the epilogue on `sums`. `targets` are the output and then its operands.
-
-    A tile of the `usual` height and the full width of `sums` is finished without a loop.
-    """
+    """Runs the epilogue on `sums`. `targets` are the output and then its operands."""
     lanes, (out, *operands) = simd.lanes_of(sums.data.dtype), targets
-
-    def result(i: Integer, j: Integer, inside: Value | None = None) -> Value:
-        values = [load(sums.data, i * sums.down + j, lanes)]
-        for operand, step in zip(operands, spec.operand_steps, strict=True):
-            at = operand.at(i, 0).data
-            if isinstance(at, Value):
-                values.append(at)
-            elif step is None:
-                values.append(simd.gather(at, j * operand.across, operand.across, lanes, inside))
-            else:
-                values.append(load(at, j, lanes, inside) if step else at[0])
-        return _expr.evaluate(spec.epilogue, values)[0]
 
     def finish_column(number: Value, _: object) -> None:
         j = number * lanes
         inside = simd.first_lanes(columns - j, lanes)
 
         def finish_vector(i: Value, _: object) -> None:
-            vector = result(i, j, inside)
+            total = load(sums.data, i * sums.down + j, lanes)
+            vector = _result(total, operands, i, j, spec, inside)
             with when(j + lanes <= columns):
                 store(out.data, i * out.down + j, vector)
             with when(j + lanes > columns):
@@ -330,12 +365,4 @@ def finish(
 
         loop(0, rows, finish_vector, unroll=False)
 
-    is_usual = cast(False, bool)
-    if usual and len(spec.epilogue.steps) <= SHORT_EPILOGUE:
-        is_usual = (rows == usual) & (columns == sums.down)
-        with when(is_usual):
-            for i in range(usual):
-                for j in range(0, sums.down, lanes):
-                    store(out.data, i * out.down + j, result(i, j))
-    with when(~is_usual):
-        loop(0, cdiv(columns, lanes), finish_column, unroll=False)
+    loop(0, cdiv(columns, lanes), finish_column, unroll=False)
