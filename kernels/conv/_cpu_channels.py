@@ -56,7 +56,7 @@ RowAdder = Callable[[PixelTile, PointerValue, Reader, Any], Any]
 PREFETCH_ROWS = 3
 MOST_UNROLLED = 400  # multiply-adds in straight-line code
 L1_BYTES = 32 << 10
-L2_BYTES = 256 << 10  # the part of it that a strip's ring and weights may take
+L2_BYTES = 384 << 10  # the part of it that a strip's ring and weights may take
 SCRATCH_BYTES = 576 << 10
 
 _WIDEST = (12, 8) if REGISTERS == 32 else (8,)
@@ -64,6 +64,7 @@ PIXEL_TILES = (  # columns, lines of channels, and whether to stream the output 
     *((columns, 4, False) for columns in (*_WIDEST, *((14, 7) if REGISTERS == 32 else (7,)), 1)),
     *((columns, 1, False) for columns in (_WIDEST[0], 1)),
     *((columns, *rest) for columns in _WIDEST for rest in ((16, False), (4, True), (16, True))),
+    (_WIDEST[0], 64, True),  # a page of each pixel, which Intel's prefetchers need
 )
 CONFIGS = [Config(COLUMNS=c, LINES=n, STREAM=s) for c, n, s in PIXEL_TILES]
 
@@ -321,14 +322,13 @@ def pass_rows(
 
 def _write(
     tile: PixelTile,
-    strip: Strip,
     vector: ChannelVector,
     sums: list[Value],
     held: PointerValue,
     target: tuple[PointerValue, Value, Value],
 ) -> None:
     """Store a vector's results. `target` is (its first pixel, their step, where to prefetch)."""
-    (start, step, ahead), lanes = target, tile.lanes
+    (start, step, ahead), lanes, pitch = target, tile.lanes, 2 * tile.line
     results = [activate(tile.spec, total) for total in sums]
 
     with simd.when(vector.direct):
@@ -336,7 +336,7 @@ def _write(
         for j, at in enumerate(simd.walk(first, step, tile.columns)):
             if tile.stream:
                 waiting = [
-                    load(held, j * tile.line + i * lanes, lanes) for i in range(tile.vectors - 1)
+                    load(held, j * pitch + i * lanes, lanes) for i in range(tile.vectors - 1)
                 ]
                 for i, piece in enumerate([*waiting, results[j]]):
                     simd.store_streaming(at, i * lanes, piece)
@@ -345,20 +345,25 @@ def _write(
                 simd.store(at, 0, results[j])
 
     def write_part(j: Value, _: object) -> None:
-        at = start + (j * step + vector.skip - vector.held)
-        part = load(held, j * tile.line + vector.skip, tile.line)
-        simd.prefetch(at, ahead + vector.length - 1, 2, True)
-        with simd.when(vector.length == tile.line):
-            simd.store(at, 0, part)
-        with simd.when(vector.length < tile.line):
-            simd.store_first(at, 0, part, vector.length)
+        at = start + (j * step + vector.skip - (vector.held & tile.line - 1))
+        part = load(held, j * pitch + (vector.held & -tile.line) + vector.skip, tile.line)
+        is_joined = j < vector.joined if tile.stream else simd.cast(False, bool)
+        if tile.stream:
+            with simd.when(is_joined):
+                simd.store_streaming(at, 0, part)
+        with simd.when(~is_joined):
+            simd.prefetch(at, ahead + vector.length - 1, 2, True)
+            with simd.when(vector.length == tile.line):
+                simd.store(at, 0, part)
+            with simd.when(vector.length < tile.line):
+                simd.store_first(at, 0, part, vector.length)
 
     with simd.when(vector.direct == 0):
         place = simd.pinned(held + vector.held)
         for j, result in enumerate(results):
-            simd.store(place, j * tile.line, result)
+            simd.store(place, j * pitch, result)
         with simd.when(vector.length):
-            simd.loop(0, strip.columns, write_part, unroll=False)
+            simd.loop(0, vector.columns, write_part, unroll=False)
 
 
 @staged
@@ -383,9 +388,7 @@ def _compute_row(
         sums = [load(weights, spec.taps * tile.lanes, tile.lanes)] * tile.columns
         sums = pass_rows(tile, strips, row, scratch, x, v, weights, _add_row, sums)
         vector = listed_vector(scratch, v)
-        _write(
-            tile, strip, vector, sums, scratch.results, (outputs + vector.channel, across, ahead)
-        )
+        _write(tile, vector, sums, scratch.results, (outputs + vector.channel, across, ahead))
 
     simd.loop(0, vectors, compute, unroll=False)
 
@@ -437,7 +440,7 @@ def prune(configs: list[Config], meta: Meta) -> list[Config]:
             t for t in legal if t not in plain and sizes.channels > max(2, t.lines // 4) * t.line
         ]
         least = min(map(cost, others), default=0)
-        tiles += [tile for tile in others if tile.lines > 1 and cost(tile) == least][:3]
+        tiles += [tile for tile in others if tile.lines > 1 and cost(tile) == least][:4]
     return [legal[tile] for tile in tiles]
 
 

@@ -192,7 +192,9 @@ class StripBuffers(NamedTuple):
     ring: PointerValue
     weights: PointerValue
     vectors: PointerValue
-    results: PointerValue  # of a line that is not written a vector at a time
+    # Of a line that is not written a vector at a time. Each pixel has room for two: the line that
+    # it is on, and before that its first, which so follows the last of the pixel before.
+    results: PointerValue
     table: PointerValue
     zeros: PointerValue
 
@@ -204,10 +206,12 @@ class ChannelVector(NamedTuple):
     source: Value  # from the strip's source
     prefetched: Value  # from the strip's source, the first of the places that it prefetches
     pace: Value  # and the distance between them
-    held: Value  # its place in its line
+    held: Value  # its place in the first pixel's `results`
     direct: Value  # whether it goes from the registers to the output
     skip: Value  # if it ends a line that is not direct, the part of that line to write
     length: Value
+    columns: Value  # for how many pixels
+    joined: Value  # and for how many the next pixel's first channels complete the line
 
 
 def listed_vector(scratch: StripBuffers, v: Value) -> ChannelVector:
@@ -225,7 +229,7 @@ def reserve_scratch(tile: PixelTile, x: Images) -> StripBuffers:
         simd.scratch(vectors * tile.ring, dtype),
         simd.scratch(vectors * tile.filter, dtype),
         simd.scratch(vectors * len(ChannelVector._fields), np.int64),
-        simd.scratch((tile.columns + 1) * tile.line, dtype),
+        simd.scratch((2 * tile.columns + 1) * tile.line, dtype) + tile.line,
         simd.scratch(tile.spec.layers.size * tile.spec.rows.step * (tile.width + 3), np.int64),
         zeros,
     )
@@ -241,6 +245,10 @@ def list_vectors(
     in_order = (pixel_step == x.shape.channels) & (strip.lines * tile.line >= out.shape.channels)
     requests = cdiv(out.shape.channels, tile.lanes) * tile.share
     pace = simd.where(in_order, cdiv(tile.width * pixel_step, requests), pixel_step)
+    # A line that two pixels share can be streamed too, if the strip has both its parts.
+    is_dense = out.steps.columns * tile.spec.columns.spacing == out.shape.channels
+    stop = strip.channel + strip.lines * tile.line
+    joins = is_dense & (strip.channel < 0) & (stop > out.shape.channels)
 
     def line(n: Value, v: Value) -> Value:
         start = strip.channel + n * tile.line
@@ -250,6 +258,7 @@ def list_vectors(
         # Streaming takes whole lines. Otherwise it is enough that no vector is cut.
         uncut = start == channel if tile.stream else (skip | count) % tile.lanes == 0
         whole = uncut & (strip.columns == tile.columns)
+        is_head, is_tail = joins & (n == 0), joins & (n == strip.lines - 1)
         # Of a line that is not aligned, the start came with the line before.
         end = (own + count - 1) // tile.spec.multiplier - strip.x_channel
 
@@ -260,11 +269,13 @@ def list_vectors(
                 _feeding(tile, channel + part * tile.lanes, x) - strip.x_channel,
                 simd.where(in_order, v * tile.share * pace, end + pixel * pace),
                 pace,
-                part * tile.lanes,
+                part * tile.lanes - simd.where(is_head, tile.line, 0),
                 # A streamed line goes out in one piece, so its vectors wait for the last of them.
                 whole & (part == last if tile.stream else True),
                 skip,
                 simd.where(part == last, count, 0),
+                simd.where(is_head, 1, strip.columns),
+                simd.where(is_tail, strip.columns - 1, 0),
             )
             for i, field in enumerate(entry):
                 scratch.vectors[v * len(entry) + i] = field
