@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numba import njit
 
 from nbtune import kernels
 
@@ -99,19 +99,24 @@ def block(x: Array, weights: Block) -> Array:
     return y + x if weights.is_residual else y
 
 
+@njit
 def patches(images: np.ndarray) -> np.ndarray:
     """The 27 inputs of each output pixel of the first layer, which makes that layer a product."""
     batch, rows, columns, _ = images.shape
-    padded = np.zeros((batch, rows + 2, columns + 2, 3), images.dtype)
-    padded[:, 1:-1, 1:-1] = images
-    # Three neighbouring pixels are copied as one item, in a third of the time.
-    runs = sliding_window_view(padded.reshape(batch, rows + 2, -1), 9, axis=2)[:, :, ::6]
-    runs = runs.view(f"V{9 * images.itemsize}")[..., 0]
-    windows = sliding_window_view(runs, 3, axis=1)[:, ::2]
-    result = np.empty(windows.shape, runs.dtype)
-    for row in range(3):
-        result[..., row] = windows[..., row]
-    return result.view(images.dtype)
+    result = np.empty((batch, (rows + 1) // 2, (columns + 1) // 2, 27), images.dtype)
+    padded = np.zeros((3, 3 * columns + 6), images.dtype)  # the rows under a row of windows
+    for image, i in np.ndindex(result.shape[:2]):
+        for k in range(3):
+            is_inside, line = 0 <= 2 * i + k - 1 < rows, padded[k, 3:]
+            source = images[image, (2 * i + k - 1) % rows].ravel()
+            for j in range(len(source)):
+                line[j] = source[j] if is_inside else 0
+        for j in range(result.shape[2]):
+            for k in range(3):
+                run, pixel = padded[k, 6 * j :], result[image, i, j, 9 * k :]
+                for n in range(9):
+                    pixel[n] = run[n]
+    return result
 
 
 def on_kernels(model: Model, place: Callable[[Array], Array]) -> Callable[[np.ndarray], Array]:
