@@ -71,6 +71,8 @@ def _compare(report: Report, problem: str, calls: Calls, reference: Callable[[],
     report.add(problem.partition(",")[0], **row)
     if by_torch and device_of(report.options) == "cpu":
         report.target(f"{problem}: speed against PyTorch", min(by_torch), at_least=1)
+    if (gain := gains.get("vs ONNX Runtime")) and device_of(report.options) == "cpu":
+        report.target(f"{problem}: speed against ONNX Runtime", gain, at_least=1.2)
 
 
 def minilm(report: Report, device: str) -> None:

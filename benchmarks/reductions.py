@@ -1,7 +1,8 @@
 """Reductions, softmax and the norms against NumPy and PyTorch, or on a GPU against a copy.
 
 The data is float32, and every result is checked first. Reductions and softmax write into an
-existing output on every side. PyTorch's norms cannot, so for those every side allocates.
+existing output on every side. PyTorch's norms cannot, so for those every side allocates, and
+PyTorch's `clone` shows what any kernel that reads and writes as much would take.
 """
 
 from __future__ import annotations
@@ -14,7 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from nbtune.kernels.reduction import _reference
 
-from benchmarks._harness import Report, device_of, interleave, on_host, parser, place, ratios
+from benchmarks._harness import (
+    Report,
+    device_of,
+    geometric_mean,
+    interleave,
+    on_host,
+    parser,
+    place,
+    ratios,
+)
 from nbtune import kernels
 
 Calls = dict[str, Callable[[], Any]]
@@ -105,7 +115,9 @@ def _contenders(report: Report, case: Case) -> Calls:
         return np.allclose(on_host(call()).reshape(out.shape), reference, rtol, least)
 
     calls = report.checked(f"{case.operation} of {case}", calls, is_right)
-    if device == "cuda":
+    if device == "cpu" and torch and case.operation in NORMS:
+        calls["copy"] = tensors[0].clone
+    elif device == "cuda":
         from numba import cuda
 
         twin = cuda.device_array_like(arrays[0])
@@ -156,6 +168,10 @@ def main() -> None:
         gains = _measure(report, operation)
         for peer, least in _targets(operation, device_of(options)).items():
             report.mean_target(operation, gains, peer, least)
+        copied = [gain for gain in gains if {"vs PyTorch", "vs copy"} <= gain.keys()]
+        if copied and operation in NORMS:
+            limit = geometric_mean(gain["vs PyTorch"] / gain["vs copy"] for gain in copied)
+            report.add("The limit", operation=operation, **{"a copy vs PyTorch": limit})
     report.finish()
 
 

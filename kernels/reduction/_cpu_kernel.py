@@ -140,8 +140,8 @@ class _Along(_CpuRows):
 
             def add(state: State, offset: Value, lanes: int, live: Value | None) -> State:
                 at = advance(start, self.reduced[-1], offset)
-                if live is None and any(stage is second for second in self.stages.passes[1:2]):
-                    self._prefetch_next_row(at, lanes)
+                if live is None:
+                    self._prefetch(stage, at, lanes)
                 loaded = self.fetch(stage.loads, at, lanes, live)
                 terms = self.visit(stage, fixed, loaded, at, position + offset, lanes, live)
                 return plain.combine(state, terms, ordered=True)
@@ -153,13 +153,24 @@ class _Along(_CpuRows):
         total = loop(*self.batches, add_batch, totals.identity(narrow), unroll=False)
         return totals.settle(totals.fold(total, None))
 
-    def _prefetch_next_row(self, at: Cursor, lanes: int) -> None:
-        """Later stages work from the cache, and would leave the memory bus idle."""
-        passes, below = self.stages.passes, advance(at, self.kept[-1], 1)
-        for number in (*passes[0].loads, *passes[-1].stores):
+    def _prefetch(self, stage: Stage, at: Cursor, lanes: int) -> None:
+        """Later stages work from the cache, and would leave the memory bus idle.
+
+        The first that writes asks for the next row's inputs, and the one before it for this row's
+        outputs. Both in one stage would wait for each other, which costs a layer norm up to 30%.
+        """
+        first, *later = self.stages.passes
+        writer = next((n for n, each in enumerate(later) if each.stores), len(later) - 1)
+        if later and stage is later[writer]:
+            at, numbers = advance(at, self.kept[-1], 1), first.loads
+        elif writer > 0 and stage is later[writer - 1]:
+            numbers = later[writer].stores
+        else:
+            return
+        for number in numbers:
             if isinstance(self.lane_strides[number], int) and self.lane_strides[number]:
-                for offset in range(0, lanes, CACHE_LINE // below[number].bits.itemsize):
-                    prefetch(below[number], offset, 2)
+                for offset in range(0, lanes, CACHE_LINE // at[number].bits.itemsize):
+                    prefetch(at[number], offset)
 
 
 class _Across(_CpuRows):
