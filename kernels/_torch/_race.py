@@ -182,9 +182,11 @@ def _raced(kind: str, options: Options, arrays: Any, place: Any, autocast: Any) 
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach),
     ):
         try:
-            if (name := layers.explain(*arguments).candidate) is None:
+            if (known := layers.explain(*arguments)).candidate is None:
                 layers(*arguments)
-            return name or layers.explain(*arguments).candidate
+                known = layers.explain(*arguments)
+            # Mode "cached" would borrow the winner of the nearest key, which may be any layer's.
+            return known.candidate and (known.candidate if known.results else PYTORCH)
         finally:
             for kept in (_tensors, _gradient, _keeps_layout):
                 kept.cache_clear()

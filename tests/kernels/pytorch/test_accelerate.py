@@ -111,6 +111,19 @@ def racing(tmp_path):
 
 
 @pytest.mark.sweep
+def test_mode_cached_does_not_borrow_another_layers_winner(racing):
+    with torch.no_grad():
+        norm, x = kernels.accelerate(nn.RMSNorm(1024)), torch.randn(4096, 1024)
+        norm(x)  # PyTorch takes several times as long
+        winners = dict(norm.winners)
+        with nbtune.settings(mode="cached"):
+            norm(x)
+            plain, ours, x = _pair((lambda: nn.Conv1d(2, 2, 300, groups=2), (1, 2, 301)), True)
+            torch.testing.assert_close(ours(x), plain(x))
+    assert (norm.winners, ours.winners) == (winners, {"forward": "PyTorch"})
+
+
+@pytest.mark.sweep
 def test_each_race_has_both_sides_and_disturbs_nothing(racing):
     plain, ours, x = _pair(LAYERS["LayerNorm"], race=True)
     generator = torch.get_rng_state()
