@@ -122,7 +122,7 @@ def _add_workloads(command: _Command) -> None:
         ("num-trials-per-iter", _whole_number(1), "N", "the trials that a task gets at a time"),
         ("max-seconds", _seconds, "S", "stop after this long"),
         ("trial-timeout", _seconds, "S", "give up on a config that takes longer than this"),
-        ("seed", _whole_number(0), "N", "the seed of the search and the scheduler"),
+        ("seed", _whole_number(0), "N", "the seed of the strategy"),
         ("dask", _text, "ADDRESS", "run the trials on the workers of this Dask scheduler"),
     ]
     for name, kind, metavar, text in options:
