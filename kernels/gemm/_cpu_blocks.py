@@ -37,7 +37,7 @@ FEW_ROWS = 128  # the tallest block of the methods that do not pack B
 TURNED_WIDTH = 384  # columns whose sums wait in the cache to be transposed
 STREAMS = 32  # rows of B that hardware prefetchers follow at once
 SHORT_EPILOGUE = 12  # operations; longer ones hide the cost of a loop around them
-SERIAL_WORK = 400_000  # multiply-adds that take less time than handing half to another thread
+SERIAL_WORK = 200_000  # multiply-adds that take less time than handing half to another thread
 # What a block pays for each of its columns and rows, in multiply-adds for each step of k.
 COLUMN_COST, ROW_COST = 8, 4
 
