@@ -148,10 +148,12 @@ def strategies(cuda: bool) -> list[TilingRules]:
     if not cuda:
         from nbtune.kernels.conv import _cpu_channels as channels
         from nbtune.kernels.conv import _cpu_rows as rows
+        from nbtune.kernels.conv import _cpu_tiles as tiles
 
         return [
             TilingRules("channel_vectors", channels.CONFIGS, channels.obstacle, channels.prune),
             TilingRules("row_vectors", rows.CONFIGS, rows.obstacle, rows.prune),
+            TilingRules("window_tiles", tiles.CONFIGS, tiles.obstacle),
         ]
     from nbtune.kernels.conv import _cuda_registers as registers
     from nbtune.kernels.conv import _cuda_shared as shared

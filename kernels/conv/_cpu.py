@@ -11,7 +11,7 @@ from nbtune.library import Layout
 
 from .._operands import Bound, View, dense, dense_unless, element_strides, flat
 from .._simd import CACHE_LINE, as_storage, lanes_of, team
-from . import _cpu_channels, _cpu_rows, _cpu_small, _cpu_weights
+from . import _cpu_channels, _cpu_rows, _cpu_small, _cpu_tiles, _cpu_weights
 from ._cpu_common import LARGE_BYTES
 from ._problem import ConvProblem
 from ._spec import ConvSpec, Dims, FilterSteps, Meta, flops, nbytes, size_class
@@ -27,7 +27,7 @@ def alike(meta: Meta) -> tuple[Any, ...]:
     legal = [config for config in kernel.CONFIGS if not kernel.obstacle({**meta, **config})]
     best = kernel.prune(legal, meta)[0]
     size = size_class(meta, (CACHED_BYTES, LARGE_BYTES))
-    return *size, *best.values(), meta["x_steps"].columns == 1
+    return *size, *best.values(), meta["x_steps"].columns == 1, meta["w_steps"].channels == 1
 
 
 tuned = OperationSet(
@@ -35,6 +35,7 @@ tuned = OperationSet(
 )
 tuned.candidate(_cpu_channels.channel_vectors)
 tuned.candidate(_cpu_rows.row_vectors)
+tuned.candidate(_cpu_tiles.window_tiles)
 
 
 def _power_of_two_up_to(number: int) -> int:

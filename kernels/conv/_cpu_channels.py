@@ -495,6 +495,6 @@ def channel_vectors(
         SPEC, (x, w, bias, out), sizes, x_steps, w_steps, out_steps
     )
     images, outputs = as_walked(pixel_tile(SPEC, COLUMNS, LINES, STREAM), images, outputs)
-    grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs)
+    grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, STREAM), outputs, len(team))
     tasks = min(grid.strips, task_count(len(team), outputs, SPEC.taps))
     parallel_for(team, tasks, task, (images, filters, outputs, padding, grid, tasks))

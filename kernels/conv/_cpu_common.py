@@ -79,7 +79,17 @@ def describe_arrays(
 def task_count(threads: Value, out: Images, taps: int) -> Value:
     """How many tasks to cut a convolution into."""
     most = simd.where(threads > 1, threads * TASKS_PER_THREAD, 1)
-    return simd.maximum(1, simd.minimum(prod(out.shape) * taps // SMALLEST_TASK, most))
+    count = simd.maximum(1, simd.minimum(prod(out.shape) * taps // SMALLEST_TASK, most))
+    return simd.where(count > threads, count // threads * threads, count)
+
+
+def shares_rows(spec: ConvSpec, out: Images) -> Value:
+    """Whether threads should divide an image by its rows, and not by its channels.
+
+    The products around a layer mostly do, and then each thread finds its inputs in its own cache.
+    """
+    pixels = out.shape.rows * spec.rows.stride * out.shape.columns * spec.columns.stride
+    return 4 * pixels >= out.shape.channels
 
 
 def even_parts(total: Integer, most: Integer, unit: int) -> tuple[Integer, Integer]:

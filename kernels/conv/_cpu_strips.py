@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from nbtune import cdiv
 
 from .. import _simd as simd
 from .._simd import Integer, PointerValue, Value, staged
-from ._cpu_common import Images, Padding, digits, even_parts
+from ._cpu_common import Images, Padding, digits, even_parts, shares_rows
 from ._spec import ConvSpec, Dims
 
 TALLEST_STRIP = 48  # so that the columns it shares with the next are still in a cache
+LOWEST_STRIP = 4  # rows, to pay for filling the ring
 LONGEST_WALK = 16  # tiles along a sequence: enough to pay for packing the weights
 
 
@@ -113,7 +114,7 @@ class StripGrid(NamedTuple):
 
 
 @staged
-def plan_strips(tile: PixelTile, out: Images) -> StripGrid:
+def plan_strips(tile: PixelTile, out: Images, threads: Any) -> StripGrid:
     rows, columns = tile.spec.rows, tile.spec.columns
     batch, height, width, channels, layers = out.shape
     lead = simd.address(out.start) // out.start.dtype.itemsize % tile.line if tile.stream else 0
@@ -121,7 +122,10 @@ def plan_strips(tile: PixelTile, out: Images) -> StripGrid:
     blocks, across = cdiv(lines, tile.lines), cdiv(width, tile.span)
     if tile.spec.rank == 1:  # What is left after the whole tiles is a strip of its own.
         across = cdiv(width // tile.span, LONGEST_WALK) + simd.where(width % tile.span, 1, 0)
-    down, tall = even_parts(cdiv(height, rows.spacing), TALLEST_STRIP, 1)
+    sharing = simd.where(shares_rows(tile.spec, out), cdiv(threads, batch * layers), 1)
+    total = cdiv(height, rows.spacing)
+    parts = cdiv(cdiv(total, TALLEST_STRIP), sharing) * sharing
+    down, tall = even_parts(total, simd.maximum(cdiv(total, parts), LOWEST_STRIP), 1)
     lattices = simd.minimum(width, columns.spacing), simd.minimum(height, rows.spacing)
     strips = batch * layers * blocks * across * down * lattices[0] * lattices[1]
     return StripGrid(lead, lines, blocks, across, down, tall, *lattices, strips)

@@ -228,7 +228,7 @@ def channel_products(
         SPEC, (x, sums, sums, dy), sizes, x_steps, FilterSteps(0, 0, 0), dy_steps
     )
     images, gradients = as_walked(pixel_tile(SPEC, COLUMNS, LINES, False), images, gradients)
-    grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, False), gradients)
+    grid = plan_strips(pixel_tile(SPEC, COLUMNS, LINES, False), gradients, 1)
     tasks = min(parts * grid.blocks, task_count(len(team), gradients, SPEC.taps))
     arguments = images, gradients, filters.weights, padding, grid, (parts, tasks)
     parallel_for(team, tasks, task, arguments)

@@ -153,6 +153,25 @@ def test_channels_first_in_name_but_last_in_memory():
         assert_close(got, expected, **allowed)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form("NHWC", (3, 3), BORDERS[:2], 2, multiplier=9),
+        pytest.param(Form("NHWC", (5, 5), BORDERS[1:], mode="reflect"), marks=sweep),
+        pytest.param(Form("NHWC", (2, 3), (4, 5), (3, 4), dtype=np.float64), marks=sweep),
+        pytest.param(Form("NHWC", (3, 1), 1, dtype=np.float16, weights=np.float32), marks=sweep),
+    ],
+    ids=str,
+)
+def test_window_tiles(form):
+    def tiles(choices):
+        return [choice for choice in choices if choice.candidate == "window_tiles"]
+
+    # One vector and a little more; threads that share rows; and several parts of the channels.
+    for batch, outputs, *image in (1, 17, 5, 6), (3, 40, 37, 30), (1, 1100, 7, 9):
+        form.draw(batch, -(-outputs // form.multiplier), *image).check_forward("cpu", tiles)
+
+
 def last_of_each(choices):
     return each_strategy(choices[::-1])
 
