@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from nbtune import kernels
 
@@ -99,39 +98,22 @@ def block(x: Array, weights: Block) -> Array:
     return y + x if weights.is_residual else y
 
 
-@njit
-def patches(images: np.ndarray) -> np.ndarray:
-    """The 27 inputs of each output pixel of the first layer, which makes that layer a product."""
-    batch, rows, columns, _ = images.shape
-    result = np.empty((batch, (rows + 1) // 2, (columns + 1) // 2, 27), images.dtype)
-    padded = np.zeros((3, 3 * columns + 6), images.dtype)  # the rows under a row of windows
-    for image, i in np.ndindex(result.shape[:2]):
-        for k in range(3):
-            is_inside, line = 0 <= 2 * i + k - 1 < rows, padded[k, 3:]
-            source = images[image, (2 * i + k - 1) % rows].ravel()
-            for j in range(len(source)):
-                line[j] = source[j] if is_inside else 0
-        for j in range(result.shape[2]):
-            for k in range(3):
-                run, pixel = padded[k, 6 * j :], result[image, i, j, 9 * k :]
-                for n in range(9):
-                    pixel[n] = run[n]
-    return result
-
-
 def on_kernels(model: Model, place: Callable[[Array], Array]) -> Callable[[np.ndarray], Array]:
     """NHWC images to scores. `place` puts a weight where the model is to run."""
-    model = model._replace(stem=(model.stem[0].reshape(27, -1), model.stem[1]))
+    # The first layer is a product with each pixel's 27 inputs, which filters of a single 1 gather.
+    pickers = place(np.tile(np.eye(9, dtype=np.float32).reshape(3, 3, 9), 3))
+    by_channel = model.stem[0].transpose(2, 0, 1, 3).reshape(27, -1)
+    model = model._replace(stem=(by_channel, model.stem[1]))
     stem, blocks, head, classifier = _converted(model, lambda p: (place(p[0]), place(p[1])))
 
     @kernels.fuse
-    def classify(pixels: Array) -> Array:
-        x = _activated(pixels, stem)
+    def classify(images: Array) -> Array:
+        x = _activated(kernels.depthwise(images, pickers, 2, 1, layout="NHWC"), stem)
         for weights in blocks:
             x = block(x, weights)
         return _activated(x, head).mean(axis=(1, 2)) @ classifier[0] + classifier[1]
 
-    return lambda images: classify(patches(images))
+    return classify
 
 
 def _as_filters(weight: np.ndarray) -> np.ndarray:
