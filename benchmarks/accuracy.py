@@ -23,7 +23,7 @@ from nbtune import kernels
 Shapes = list[tuple[int, ...]]
 
 # As a share of the largest value. The 16-bit formats round each result once.
-TOLERANCES = {"float32": 2e-5, "tf32": 2e-3, "float16": 1e-3, "bfloat16": 8e-3}
+TOLERANCES = {"float32": 2e-5, "tf32": 2e-3, "float16": 1e-3, "bfloat16": 8e-3, "float64": 1e-13}
 
 
 class Family(NamedTuple):
@@ -82,6 +82,16 @@ def _product(name: str, m: int, k: int, n: int, precision: str = "float32") -> F
     return Family(f"matmul, {name}", ours, np.matmul, [(m, k), (k, n)], tiny, precision)
 
 
+def _linear(name: str, m: int, k: int, n: int) -> Family:
+    """`x @ w.T` in TF32: Hopper's instructions need both dense along k."""
+
+    def ours(x: np.ndarray, w: np.ndarray) -> Any:
+        return kernels.matmul(x, w.T, precision="tf32")
+
+    shapes: tuple[Shapes, Shapes] = [(m, k), (n, k)], [(16, 32), (16, 32)]
+    return Family(f"matmul, {name}", ours, lambda x, w: x @ w.T, *shapes, "tf32")
+
+
 def _rows(operation: str, name: str, shape: tuple[int, int], **options: Any) -> Family:
     ours = partial(getattr(kernels, operation), **options)
     exact = partial(reference, operation, **options)
@@ -113,6 +123,8 @@ FAMILIES = (
     _convolution("large filters", *_LARGE, "float16", padding=6),
     _product("tensor cores", 512, 384, 264, "bfloat16"),
     _product("tensor cores", 512, 384, 264, "tf32"),
+    _linear("a linear layer", 512, 384, 264),
+    _product("tensor cores", 512, 384, 264, "float64"),
     _product("matrix by vector", 1, 4096, 1003),
     _product("split k", 32, 65536, 24),
     _rows("var", "columns", (4099, 515), axis=0),
