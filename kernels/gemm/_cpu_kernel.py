@@ -25,12 +25,13 @@ THIN = 8  # rows or columns up to which dot products can beat a packed copy
 
 # A tile's sums, a row of B and one element of A must all fit the registers.
 WIDE, TALL = REGISTERS // 8, REGISTERS // 4
+_ROWS, _VECTORS = (6, WIDE) if REGISTERS == 32 else (TALL, 3)  # at least 96 bytes of B's rows
 BLOCK_KB = 96 if VECTOR_BYTES < 64 else 192  # cores with wider vectors have more cache
 CONFIGS = [
     Config(METHOD="turned", ROWS=3 * WIDE, VECTORS=2, DEPTH=2048, BLOCK_KB=2 * BLOCK_KB),
     Config(METHOD="packed", ROWS=TALL, VECTORS=3, DEPTH=192, BLOCK_KB=2 * BLOCK_KB),
     Config(METHOD="packed", ROWS=6, VECTORS=WIDE, DEPTH=384, BLOCK_KB=3 * BLOCK_KB),
-    Config(METHOD="direct", ROWS=6, VECTORS=WIDE, DEPTH=96, BLOCK_KB=2 * BLOCK_KB),
+    Config(METHOD="direct", ROWS=_ROWS, VECTORS=_VECTORS, DEPTH=96, BLOCK_KB=2 * BLOCK_KB),
     Config(METHOD="one_row", ROWS=1, VECTORS=2, DEPTH=3 * WIDE, BLOCK_KB=BLOCK_KB),
     Config(METHOD="one_row_ahead", ROWS=1, VECTORS=2, DEPTH=8, BLOCK_KB=BLOCK_KB),
     Config(METHOD="dots", ROWS=WIDE, VECTORS=1, DEPTH=4096, BLOCK_KB=BLOCK_KB),
