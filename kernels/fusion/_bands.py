@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise, product
 from typing import Any
 
-from nbtune import cdiv
+from nbtune import Config, autotune, cdiv, space
 
-from .._simd import VECTOR_BYTES, team
+from .._simd import VECTOR_BYTES
 from ._graph import convolution
 from ._places import Place, Task
 from ._steps import FusedKernel
@@ -73,10 +73,27 @@ def _as_layer(task: Task) -> _Layer | None:
     return _Layer(task, axis.stride, axis.reach, ends[0], sides) if max(ends) < axis.reach else None
 
 
-def in_bands(tasks: list[Task]) -> Iterator[Task]:
-    """Tasks with the same results, in which layers that pass on a large value take turns."""
+def _for_this_team(configs: list[Config], meta: Mapping[str, Any]) -> list[Config]:
+    return [config for config in configs if config["THREADS"] <= len(meta["team"])][-1:]
+
+
+@autotune(
+    name="fusion_bands",
+    configs=space(THREADS=[1 << power for power in range(10)]),
+    key=["team"],
+    prune_configs_by={"early_config_prune": _for_this_team},
+)
+def band_bytes(team: Any, THREADS: int) -> int:
+    """How large a band is. Nothing races: it is tuned so that it is stored with the winners.
+
+    Their keys follow the bands' sizes. So where they outlive a change of threads, this must too.
+    """
+    return BAND_BYTES * THREADS
+
+
+def _chains(tasks: list[Task], room: int) -> Iterator[list[_Layer] | Task]:
+    """The tasks in order, with layers that pass on values of over `room` bytes in one list."""
     uses = Counter(buffer for task in tasks for buffer in task.buffers)
-    room = BAND_BYTES * len(team())
 
     def feeds(layer: _Layer, task: Task) -> bool:
         value = layer.result
@@ -84,16 +101,26 @@ def in_bands(tasks: list[Task]) -> Iterator[Task]:
         return is_private and value == task.reads[0] and _nbytes(value) > room
 
     chain: list[_Layer] = []
-    for task in tasks:
-        layer = _as_layer(task)
-        if chain and not (layer and feeds(chain[-1], task)):
-            yield from _cut(chain, room)
+    for task in [*tasks, None]:
+        layer = task and _as_layer(task)
+        if chain and not (layer and feeds(chain[-1], layer.task)):
+            yield chain if len(chain) > 1 else chain[0].task
             chain = []
         if layer:
             chain.append(layer)
-        else:
+        elif task:
             yield task
-    yield from _cut(chain, room)
+
+
+def has_bands(tasks: list[Task]) -> bool:
+    """Whether `in_bands` would change anything, for the smallest of bands."""
+    return any(isinstance(each, list) for each in _chains(tasks, BAND_BYTES))
+
+
+def in_bands(tasks: list[Task], room: int) -> Iterator[Task]:
+    """Tasks with the same results, in which layers take turns on bands of about `room` bytes."""
+    for each in _chains(tasks, room):
+        yield from _cut(each, room) if isinstance(each, list) else [each]
 
 
 def _parts(size: int, count: int) -> list[range]:
@@ -112,9 +139,6 @@ def _most_bands(chain: list[_Layer]) -> int:
 
 def _cut(chain: list[_Layer], room: int) -> Iterator[Task]:
     """A chain's tasks, for bands of about `room` bytes: of several images, or of rows of one."""
-    if len(chain) < 2:
-        yield from (layer.task for layer in chain)
-        return
     images, height = chain[-1].result.shape[:2]
     count = cdiv(max(_nbytes(layer.result) for layer in chain[:-1]), room)
     groups = _parts(images, min(count, images))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtune.library import Layout
 
@@ -18,11 +18,18 @@ from .._operands import (
     temporary,
     view,
 )
-from ._bands import in_bands
+from .._simd import team
+from ._bands import band_bytes, has_bands, in_bands
 from ._binding import bind_kernel
 from ._graph import Node
-from ._places import Buffer, Place, Placer
+from ._places import Buffer, Place, Placer, Task
 from ._steps import FusedKernel
+
+
+class _BoundTask(NamedTuple):
+    task: Task
+    bound: Bound | None
+    spent: set[Buffer]  # which no later task uses
 
 
 class Schedule(Bound):
@@ -55,13 +62,25 @@ class Schedule(Bound):
             for slot, end in enumerate(ends)
         ]
         super().__init__(outputs, layouts.inputs)
-        tasks = [*in_bands(placer.tasks)] if self.device is None else placer.tasks
-        self._last_use = {buffer: n for n, task in enumerate(tasks) for buffer in task.buffers}
-        self._tasks: list[tuple[Bound | None, Any, Any]] = []
-        bind = cache(bind_kernel)  # Most bands are alike.
-        for step, reads, writes in tasks:
-            sides = tuple(map(self._layout, writes)), tuple(map(self._layout, reads))
-            self._tasks.append((bind(step, *sides) if step else None, reads, writes))
+        self._whole = placer.tasks
+        self._has_bands = self.device is None and has_bands(placer.tasks)
+        self._bound = {0: self._bind(placer.tasks)}  # by the size of a band, if there are any
+
+    def _bind(self, tasks: list[Task]) -> list[_BoundTask]:
+        last_use = {buffer: task for task in tasks for buffer in task.buffers}
+        bind, result = cache(bind_kernel), []  # Most bands are alike.
+        for task in tasks:
+            sides = (tuple(map(self._layout, places)) for places in (task.writes, task.reads))
+            spent = {buffer for buffer in task.buffers if last_use[buffer] is task}
+            bound = bind(task.kernel, *sides) if task.kernel else None
+            result.append(_BoundTask(task, bound, spent))
+        return result
+
+    def _tasks(self) -> list[_BoundTask]:
+        room = band_bytes(team()) if self._has_bands else 0
+        if room not in self._bound:
+            self._bound[room] = self._bind([*in_bands(self._whole, room)])
+        return self._bound[room]
 
     def _layout(self, place: Place | Node) -> Any:
         given: list[Any] = [*self.outputs, *self.inputs]
@@ -89,14 +108,14 @@ class Schedule(Bound):
                 passing[buffer] = temporary(layout, stream)
             return view(passing[buffer], *place[1:])
 
-        for number, (bound, reads, writes) in enumerate(self._tasks):
+        for (_, reads, writes), bound, spent in self._tasks():
             if bound is None:
                 copy(operand(reads[0]), operand(writes[0]), stream)
             else:
                 absent = [None] * (len(bound.inputs) - len(reads))
                 bound.run([*map(operand, writes)], [*map(operand, reads), *absent], stream)
-            for buffer in [buffer for buffer in passing if self._last_use[buffer] <= number]:
-                del passing[buffer]
+            for buffer in spent:
+                passing.pop(buffer, None)
 
 
 def _check_unchanged(node: Node, layout: Layout) -> None:

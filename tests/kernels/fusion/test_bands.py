@@ -1,6 +1,9 @@
 """Chains of layers that run on one band of the images at a time."""
 
+import os
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -80,3 +83,22 @@ def test_values_between_layers_take_little_memory(low_bands):
         tracemalloc.stop()
     whole = x[..., 0].nbytes * CHANNELS
     assert peak < whole / 4
+
+
+PROGRAM = """
+import numpy as np
+from nbtune import kernels
+
+shapes = (1, 112, 112, 4), (4, 96), (96, 8)
+result = kernels.fuse(lambda x, a, b: x @ a @ b)(*(np.ones(s, "f4") for s in shapes), device="cpu")
+assert (result == 4 * 96).all()
+"""
+
+
+@pytest.mark.sweep
+def test_winners_outlive_a_change_of_threads(tmp_path):
+    for threads, mode in (2, "tune"), (1, "strict"), (16, "strict"):
+        settings = {"NBTUNE_MODE": mode, "NBTUNE_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | settings | {"NUMBA_NUM_THREADS": str(threads)}
+        done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True)
+        assert not done.returncode, done.stderr.decode()
