@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,8 +68,8 @@ class Task(NamedTuple):
 class Placer:
     """Gives each value a place. Views cost nothing, unless no kernel could read them."""
 
-    def __init__(self, given: dict[Node, Place]) -> None:
-        self.places = given
+    def __init__(self, given: dict[Node, Place], orders: dict[Node, Shape]) -> None:
+        self.places, self._orders = given, orders
         self.tasks: list[Task] = []
 
     def add(self, kernel: FusedKernel) -> None:
@@ -80,7 +81,8 @@ class Placer:
         for node, axes in kernel.outputs:
             moving = iter([axes[axis] for axis in order if axes[axis] is not None])
             own = [next(moving) if axis in axes else axis for axis in range(node.ndim)]
-            self.places[node] = Place.fresh(node.shape, node.dtype, tuple(own))  # type: ignore[arg-type]
+            wanted: Any = self._orders.get(node) or tuple(own)
+            self.places[node] = Place.fresh(node.shape, node.dtype, wanted)
         outputs = [self.places[each.node].seen_as(each) for each in kernel.outputs]
         self.tasks.append(Task(kernel, inputs, outputs))
 
@@ -125,6 +127,20 @@ class Placer:
         target = Place.fresh(place.shape, place.buffer.dtype, order)
         self.tasks.append(Task(None, [place], [target]))
         return target
+
+
+def merged_orders(kernels: Sequence[FusedKernel], results: Sequence[Node]) -> dict[Node, Shape]:
+    """The order in memory that spares a copy, for products that are transposed and then reshaped.
+
+    That is how attention merges its heads. A product's rows stay dense.
+    """
+    orders, returned = {}, {node.root for node in results}
+    for node in (operand.node for kernel in kernels for operand in kernel.inputs):
+        if node.kind == "reshape" and (turned := node.args[0]).kind == "transpose":
+            orders[turned.args[0]] = tuple(turned.options["axes"])
+    products = (each for each in kernels if each.product and each.product.kind == "matmul")
+    made = {kernel.outputs[0].node for kernel in products} - returned
+    return {n: axes for n, axes in orders.items() if n in made and axes[-1:] == (n.ndim - 1,)}
 
 
 def _order_for(kernel: FusedKernel, inputs: list[Place]) -> Shape:

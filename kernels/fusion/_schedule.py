@@ -22,7 +22,7 @@ from .._simd import team
 from ._bands import band_bytes, has_bands, in_bands
 from ._binding import bind_kernel
 from ._graph import Node
-from ._places import Buffer, Place, Placer, Task
+from ._places import Buffer, Place, Placer, Task, merged_orders
 from ._steps import FusedKernel
 
 
@@ -53,7 +53,7 @@ class Schedule(Bound):
                 _check_unchanged(node, layout)
                 buffer = Buffer(0, layout.dtype, slot=slot)
                 places[node] = Place(buffer, layout.shape, element_strides(layout))
-        placer = Placer(places)
+        placer = Placer(places, merged_orders(kernels, results))
         for kernel in kernels:
             placer.add(kernel)
         ends = [placer.result(node, slot) for slot, node in enumerate(results)]

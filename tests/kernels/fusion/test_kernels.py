@@ -220,6 +220,20 @@ def test_a_hand_written_softmax_is_one_launch_that_moves_each_byte_once(untuned)
 
 
 @pytest.mark.standin
+def test_merging_heads_copies_nothing(untuned):
+    def function(p, v, w):
+        return (p @ v).swapaxes(1, 2).reshape(2, 5, 12) @ w
+
+    arrays = normal(2, 3, 5, 7), normal(2, 3, 7, 4), normal(12, 6)
+    assert_like_numpy(function, *arrays)
+    fused, placed = kernels.fuse(function), [place(each, "cuda") for each in arrays]
+    with standin.counters() as counted:
+        result = fused(*placed)
+    assert counted.launches == 2
+    assert_same(fetch(result), function(*arrays))
+
+
+@pytest.mark.standin
 def test_every_step_and_copy_runs_on_the_given_stream(untuned):
     from numba import cuda
 
