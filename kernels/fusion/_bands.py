@@ -19,7 +19,7 @@ from nbtune import Config, autotune, cdiv, space
 
 from .._simd import VECTOR_BYTES
 from ._graph import convolution
-from ._places import Place, Task
+from ._places import Place, PlanTask
 from ._steps import FusedKernel
 
 # Of one value, for each thread: half of a core's own cache, which is larger with AVX-512.
@@ -34,7 +34,7 @@ Pair = tuple[int, int]
 class _Layer:
     """Row `i` of the task's result needs `reach` rows of its input, from `i * stride - top`."""
 
-    task: Task
+    task: PlanTask
     stride: int = 1
     reach: int = 1
     top: int = 0
@@ -56,7 +56,7 @@ def _nbytes(place: Place) -> int:
     return math.prod(place.shape) * place.buffer.dtype.itemsize
 
 
-def _as_layer(task: Task) -> _Layer | None:
+def _as_layer(task: PlanTask) -> _Layer | None:
     node = task.kernel and task.kernel.product
     if not node or not node.size or not node.ndim == len(task.reads[0].shape) == 4:
         return None
@@ -91,11 +91,11 @@ def band_bytes(team: Any, THREADS: int) -> int:
     return BAND_BYTES * THREADS
 
 
-def _chains(tasks: list[Task], room: int) -> Iterator[list[_Layer] | Task]:
+def _chains(tasks: list[PlanTask], room: int) -> Iterator[list[_Layer] | PlanTask]:
     """The tasks in order, with layers that pass on values of over `room` bytes in one list."""
     uses = Counter(buffer for task in tasks for buffer in task.buffers)
 
-    def feeds(layer: _Layer, task: Task) -> bool:
+    def feeds(layer: _Layer, task: PlanTask) -> bool:
         value = layer.result
         is_private = value.buffer.slot is None and uses[value.buffer] == 2
         return is_private and value == task.reads[0] and _nbytes(value) > room
@@ -112,12 +112,12 @@ def _chains(tasks: list[Task], room: int) -> Iterator[list[_Layer] | Task]:
             yield task
 
 
-def has_bands(tasks: list[Task]) -> bool:
+def has_bands(tasks: list[PlanTask]) -> bool:
     """Whether `in_bands` would change anything, for the smallest of bands."""
     return any(isinstance(each, list) for each in _chains(tasks, BAND_BYTES))
 
 
-def in_bands(tasks: list[Task], room: int) -> Iterator[Task]:
+def in_bands(tasks: list[PlanTask], room: int) -> Iterator[PlanTask]:
     """Tasks with the same results, in which layers take turns on bands of about `room` bytes."""
     for each in _chains(tasks, room):
         yield from _cut(each, room) if isinstance(each, list) else [each]
@@ -137,7 +137,7 @@ def _most_bands(chain: list[_Layer]) -> int:
     return most
 
 
-def _cut(chain: list[_Layer], room: int) -> Iterator[Task]:
+def _cut(chain: list[_Layer], room: int) -> Iterator[PlanTask]:
     """A chain's tasks, for bands of about `room` bytes: of several images, or of rows of one."""
     images, height = chain[-1].result.shape[:2]
     count = cdiv(max(_nbytes(layer.result) for layer in chain[:-1]), room)
@@ -158,7 +158,7 @@ def _cut(chain: list[_Layer], room: int) -> Iterator[Task]:
             if layer.sides is None:
                 operands = [_band(each, group, own) for each in operands]
             kernel = resized(kernel, result.shape, layer.sides and (padding, layer.sides))
-            yield Task(kernel, [value, weights, *operands], [value := result])
+            yield PlanTask(kernel, [value, weights, *operands], [value := result])
 
 
 def _band(place: Any, images: range, rows: range) -> Any:

@@ -53,7 +53,7 @@ class Place(NamedTuple):
         return is_dense and not self.offset and math.prod(self.shape) == self.buffer.size > 0
 
 
-class Task(NamedTuple):
+class PlanTask(NamedTuple):
     """A kernel's launch, or a copy if there is none. It reads places, and the nodes of scalars."""
 
     kernel: FusedKernel | None
@@ -70,7 +70,7 @@ class Placer:
 
     def __init__(self, given: dict[Node, Place], orders: dict[Node, Shape]) -> None:
         self.places, self._orders = given, orders
-        self.tasks: list[Task] = []
+        self.tasks: list[PlanTask] = []
 
     def add(self, kernel: FusedKernel) -> None:
         inputs = [
@@ -84,7 +84,7 @@ class Placer:
             wanted: Any = self._orders.get(node) or tuple(own)
             self.places[node] = Place.fresh(node.shape, node.dtype, wanted)
         outputs = [self.places[each.node].seen_as(each) for each in kernel.outputs]
-        self.tasks.append(Task(kernel, inputs, outputs))
+        self.tasks.append(PlanTask(kernel, inputs, outputs))
 
     def result(self, node: Node, slot: int) -> Place:
         """A place that fills a buffer of its own, which the caller will be given."""
@@ -125,7 +125,7 @@ class Placer:
 
     def _copied(self, place: Place, order: Shape | None = None) -> Place:
         target = Place.fresh(place.shape, place.buffer.dtype, order)
-        self.tasks.append(Task(None, [place], [target]))
+        self.tasks.append(PlanTask(None, [place], [target]))
         return target
 
 

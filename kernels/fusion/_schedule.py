@@ -22,12 +22,12 @@ from .._simd import team
 from ._bands import band_bytes, has_bands, in_bands
 from ._binding import bind_kernel
 from ._graph import Node
-from ._places import Buffer, Place, Placer, Task, merged_orders
+from ._places import Buffer, Place, Placer, PlanTask, merged_orders
 from ._steps import FusedKernel
 
 
 class _BoundTask(NamedTuple):
-    task: Task
+    task: PlanTask
     bound: Bound | None
     spent: set[Buffer]  # which no later task uses
 
@@ -66,7 +66,7 @@ class Schedule(Bound):
         self._has_bands = self.device is None and has_bands(placer.tasks)
         self._bound = {0: self._bind(placer.tasks)}  # by the size of a band, if there are any
 
-    def _bind(self, tasks: list[Task]) -> list[_BoundTask]:
+    def _bind(self, tasks: list[PlanTask]) -> list[_BoundTask]:
         last_use = {buffer: task for task in tasks for buffer in task.buffers}
         bind, result = cache(bind_kernel), []  # Most bands are alike.
         for task in tasks:

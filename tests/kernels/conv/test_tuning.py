@@ -26,7 +26,8 @@ def test_a_race_agrees_and_is_remembered(device, layout, recwarn):
     assert not [w for w in recwarn if issubclass(w.category, nbtune.TuningWarning)]
     call = case.bound(device)
     raced = [each for each in call.tuned.explain(*call.arguments.values()).results if each.time_ms]
-    assert len({result.candidate for result in raced}) == (3 if device == "cuda" else 1)
+    candidates = 3 if device == "cuda" else {"NHWC": 2, "NCHW": 1}[layout]
+    assert len({result.candidate for result in raced}) == candidates
 
 
 @both_devices
