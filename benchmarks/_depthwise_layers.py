@@ -151,7 +151,9 @@ def strategies(cuda: bool) -> list[TilingRules]:
         from nbtune.kernels.conv import _cpu_tiles as tiles
 
         return [
-            TilingRules("channel_vectors", channels.CONFIGS, channels.obstacle, channels.prune),
+            TilingRules(
+                "channel_vectors", channels.CONFIGS, channels.obstacle, channels.contenders
+            ),
             TilingRules("row_vectors", rows.CONFIGS, rows.obstacle, rows.prune),
             TilingRules("window_tiles", tiles.CONFIGS, tiles.obstacle),
         ]

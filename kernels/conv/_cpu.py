@@ -12,11 +12,10 @@ from nbtune.library import Layout
 from .._operands import Bound, View, dense, dense_unless, element_strides, flat
 from .._simd import CACHE_LINE, as_storage, lanes_of, team
 from . import _cpu_channels, _cpu_rows, _cpu_small, _cpu_tiles, _cpu_weights
-from ._cpu_common import LARGE_BYTES
+from ._cpu_common import CACHED_BYTES, LARGE_BYTES
 from ._problem import ConvProblem
 from ._spec import ConvSpec, Dims, FilterSteps, Meta, flops, nbytes, size_class
 
-CACHED_BYTES = 512 << 10  # an output below this stays in a core's own cache, with its input
 MOST_TASKS = 256  # that the weights' gradient is cut into, however many threads there are
 FEWEST_PIXELS = 32  # in a part, for each tap: else writing its sums would show
 

@@ -48,6 +48,7 @@ from ._cpu_strips import (
     plan_strips,
     reserve_scratch,
 )
+from ._cpu_tiles import is_unrivalled
 from ._spec import ConvSizes, Dims, FilterAxis, FilterSteps, Meta
 
 Reader = Callable[..., Value]  # from a slot of one row to the vector of inputs there
@@ -444,10 +445,14 @@ def prune(configs: list[Config], meta: Meta) -> list[Config]:
     return [legal[tile] for tile in tiles]
 
 
+def contenders(configs: list[Config], meta: Meta) -> list[Config]:
+    return [] if is_unrivalled(meta) else prune(configs, meta)
+
+
 @autotune(
     configs=CONFIGS,
     when=lambda meta: not obstacle(meta),
-    prune_configs_by={"early_config_prune": prune},
+    prune_configs_by={"early_config_prune": contenders},
 )
 @njit(nogil=True, error_model="numpy")
 def channel_vectors(

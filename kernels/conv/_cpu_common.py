@@ -22,6 +22,7 @@ Tile = TypeVar("Tile")
 
 TASKS_PER_THREAD = 4  # so that a thread that was held up does not hold up the call
 SMALLEST_TASK = 100_000  # multiply-adds: a few microseconds, which is what waking a thread takes
+CACHED_BYTES = 512 << 10  # an output below this stays in a core's own cache, with its input
 LARGE_BYTES = 8 << 20  # a smaller output is better left in the caches for the next layer
 PIPELINE = 8  # the sums that it takes to keep the multiply-add units busy
 

@@ -22,6 +22,7 @@ from .. import _simd as simd
 from .._simd import REGISTERS, PointerValue, Value, load, parallel_for, staged
 from ._borders import locate
 from ._cpu_common import (
+    CACHED_BYTES,
     Array,
     Filters,
     Images,
@@ -242,18 +243,28 @@ def compute_tiles(
 
 def obstacle(meta: Meta) -> str | None:
     """Why a config cannot run a call, if it cannot."""
-    spec, tile = meta["SPEC"], WindowTile(meta["SPEC"], meta["COLUMNS"])
+    spec = meta["SPEC"]
     if not spec.channels_last or spec.rank != 2 or meta["w_steps"].channels != 1:
         return "needs images and weights with channels last"
     if spec.taps > MOST_TAPS:
         return f"needs a filter of up to {MOST_TAPS} taps"
     if spec.rows.dilation > 1 or spec.columns.dilation > 1:
         return "needs a dilation of 1"
-    if meta["sizes"].channels < tile.lanes:
-        return f"needs {tile.lanes} channels"
+    if meta["sizes"].channels < (lanes := simd.lanes_of(spec.dtype)):
+        return f"needs {lanes} channels"
     if spec.multiplier > 1 and meta["x"].itemsize == 2:
         return "needs a multiplier of 1 for 16-bit floats"
     return "needs an output that the caches can hold" if is_large(meta) else None
+
+
+def is_unrivalled(meta: Meta) -> bool:
+    """Whether this kernel is so sure to win that no other is worth the second it takes to compile.
+
+    Every limit ends a class of sizes.
+    """
+    sizes = meta["sizes"]
+    is_small = sizes.outputs * meta["out"].itemsize < CACHED_BYTES and meta["SPEC"].taps <= 9
+    return is_small and sizes.out_height > 1 and sizes.out_width > 4 and not obstacle(meta)
 
 
 @autotune(configs=CONFIGS, when=lambda meta: not obstacle(meta))
