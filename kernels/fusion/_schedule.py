@@ -64,7 +64,8 @@ class Schedule(Bound):
         super().__init__(outputs, layouts.inputs)
         self._whole = placer.tasks
         self._has_bands = self.device is None and has_bands(placer.tasks)
-        self._bound = {0: self._bind(placer.tasks)}  # by the size of a band, if there are any
+        # By the size of a band, which only a launch can look up, or under 0 if there are none.
+        self._bound = {} if self._has_bands else {0: self._bind(placer.tasks)}
 
     def _bind(self, tasks: list[PlanTask]) -> list[_BoundTask]:
         last_use = {buffer: task for task in tasks for buffer in task.buffers}
