@@ -348,10 +348,8 @@ def _write(
     def write_part(j: Value, _: object) -> None:
         at = start + (j * step + vector.skip - (vector.held & tile.line - 1))
         part = load(held, j * pitch + (vector.held & -tile.line) + vector.skip, tile.line)
-        is_joined = j < vector.joined if tile.stream else simd.cast(False, bool)
-        if tile.stream:
-            with simd.when(is_joined):
-                simd.store_streaming(at, 0, part)
+        with simd.when(is_joined := (j < vector.joined) & tile.stream):
+            simd.store_streaming(at, 0, part)
         with simd.when(~is_joined):
             simd.prefetch(at, ahead + vector.length - 1, 2, True)
             with simd.when(vector.length == tile.line):

@@ -19,7 +19,7 @@ from numba import njit
 from nbtune import Config, autotune, cdiv, constexpr
 
 from .. import _simd as simd
-from .._simd import REGISTERS, PointerValue, Value, load, parallel_for, staged
+from .._simd import REGISTERS, Integer, PointerValue, Value, load, parallel_for, staged
 from ._borders import locate
 from ._cpu_common import (
     CACHED_BYTES,
@@ -113,7 +113,7 @@ def reserve_tables(tile: WindowTile, x: Images, out: Images) -> Tables:
     return Tables(inputs, outputs, zeros, simd.scratch(MOST_VECTORS * tile.lanes, out.start.dtype))
 
 
-Axis = Callable[[int | list[int]], tuple[Value, Value]]  # where slots lie, and whether they exist
+Axis = Callable[[Integer], tuple[Value, Value]]  # where slots lie, and whether they exist
 
 
 def _tabulate(
@@ -121,7 +121,7 @@ def _tabulate(
 ) -> None:
     """The addresses of `size` pixels of an array's first image, or `other` where it has none."""
     (height, pitch), entries, itemsize = size, simd.lanes_of(np.int64), array.start.bits.itemsize
-    columns = [axes[1]([*range(j, j + entries)]) for j in range(0, pitch, entries)]
+    columns = [axes[1](simd.iota(entries, np.int64) + j) for j in range(0, pitch, entries)]
     offsets = [(at * (array.steps.columns * itemsize), inside) for at, inside in columns]
     for i in range(height):
         row, present = axes[0](i)
@@ -132,13 +132,7 @@ def _tabulate(
 
 
 def _axis(axis: FilterAxis, corner: Value, size: Value, border: int) -> Axis:
-    def place(slots: int | list[int]) -> tuple[Value, Value]:
-        if isinstance(slots, int):
-            return locate(corner + axis.offset(slots), size, axis.spread, border)
-        offsets = simd.constant([*map(axis.offset, slots)], np.int64)
-        return locate(offsets + corner, size, axis.spread, border)
-
-    return place
+    return lambda slots: locate(axis.offset(slots) + corner, size, axis.spread, border)
 
 
 def _reader(tile: WindowTile, x: Images, channel: Value) -> Callable[[Value], Value]:
