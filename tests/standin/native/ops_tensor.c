@@ -3,13 +3,19 @@
  * The first three work on tiles of 8 rows by 16 bytes, one register each: lane 4r + i holds word i of row r. */
 #include "machine.h"
 
+/* Finds the tiles' rows from the addresses in operand 0, and returns the lanes that give one. */
+static u32 locate_rows(Access *rows, Warp *w, const Instruction *in, Direction direction, const char *action) {
+    rows->direction = direction, rows->bytes = 16;
+    u32 givers = (1ull << 8 * in->elements) - 1;
+    locate(rows, w, in, givers, in->space, ARG(u64, 0), in->offset);
+    EACH(lane, givers & ~rows->shared) fault(ILLEGAL_ADDRESS, w, in, lane, "%s outside shared memory", action);
+    return givers;
+}
+
 /* Operand 0 is the address, then a register for each tile. `mode` is set for .trans. */
 OP(load_matrix) {
     Access rows;
-    rows.direction = LOAD, rows.bytes = 16;
-    u32 givers = (1ull << 8 * in->elements) - 1;
-    locate(&rows, w, in, givers, in->space, ARG(u64, 0), in->offset);
-    EACH(lane, givers & ~rows.shared) fault(ILLEGAL_ADDRESS, w, in, lane, "ldmatrix from outside shared memory");
+    locate_rows(&rows, w, in, LOAD, "ldmatrix from");
     races_read(w, in, &rows);
     if (counting) count_access(&rows, 2, false);
     for (int tile = 0; tile < in->elements; tile++) {
@@ -25,10 +31,7 @@ OP(load_matrix) {
 /* The reverse, with the same operands. */
 OP(store_matrix) {
     Access rows;
-    rows.direction = STORE, rows.bytes = 16;
-    u32 givers = (1ull << 8 * in->elements) - 1;
-    locate(&rows, w, in, givers, in->space, ARG(u64, 0), in->offset);
-    EACH(lane, givers & ~rows.shared) fault(ILLEGAL_ADDRESS, w, in, lane, "stmatrix to outside shared memory");
+    u32 givers = locate_rows(&rows, w, in, STORE, "stmatrix to");
     if (counting) count_access(&rows, 2, false);
     EACH(lane, givers) {
         const u32 *row = ARG(u32, 1 + lane / 8) + lane % 8 * 4;

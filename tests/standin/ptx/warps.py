@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from . import machine as m
 from .builder import Builder, Op, elements, lowers, storage, unsigned
 from .machine import Flow, Register
@@ -92,36 +94,27 @@ def _sleep(b: Builder, op: Op) -> None:
     b.emit("sleep", b.read(op.operands[0], op.need("u32")))
 
 
-@lowers("ldmatrix")
-def _load_matrix(b: Builder, op: Op) -> None:
+def _matrix_rows(b: Builder, op: Op, address: str) -> tuple[Register, dict[str, Any]]:
+    """The base of each lane's row for ldmatrix or stmatrix, and the fields that both have."""
     for modifier in ("sync", "aligned", "m8n8", "b16"):
         op.need(modifier)
-    base, offset, _ = b.address(op.operands[1])
-    b.emit(
-        "load_matrix",
-        *(base, *(b.destination(each, "b32") for each in elements(op.operands[0]))),
-        flow=Flow.WHOLE_WARP,
-        mode=bool(op.take("trans")),
-        offset=offset,
-        space=space(op),
-        elements=int(op.need("x1", "x2", "x4")[1]),
-    )
+    base, offset, _ = b.address(address)
+    count = int(op.need("x1", "x2", "x4")[1])
+    return base, {"flow": Flow.WHOLE_WARP, "offset": offset, "space": space(op), "elements": count}
+
+
+@lowers("ldmatrix")
+def _load_matrix(b: Builder, op: Op) -> None:
+    base, fields = _matrix_rows(b, op, op.operands[1])
+    tiles = [b.destination(each, "b32") for each in elements(op.operands[0])]
+    b.emit("load_matrix", base, *tiles, mode=bool(op.take("trans")), **fields)
 
 
 @lowers("stmatrix")
 def _store_matrix(b: Builder, op: Op) -> None:
-    for modifier in ("sync", "aligned", "m8n8", "b16"):
-        op.need(modifier)
-    base, offset, _ = b.address(op.operands[0])
-    b.emit(
-        "store_matrix",
-        *(base, *(b.read(each, "b32") for each in elements(op.operands[1]))),
-        flow=Flow.WHOLE_WARP,
-        offset=offset,
-        space=space(op),
-        element_bytes=4,
-        elements=int(op.need("x1", "x2", "x4")[1]),
-    )
+    base, fields = _matrix_rows(b, op, op.operands[0])
+    tiles = [b.read(each, "b32") for each in elements(op.operands[1])]
+    b.emit("store_matrix", base, *tiles, element_bytes=4, **fields)
 
 
 @lowers("mma")
